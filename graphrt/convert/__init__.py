@@ -1,0 +1,1 @@
+"""Foreign files to a Program and its parameters, and weights back."""

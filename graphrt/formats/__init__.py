@@ -1,0 +1,1 @@
+"""The program file, the checkpoint file, and durable writes."""

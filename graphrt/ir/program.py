@@ -1,0 +1,174 @@
+"""A program: typed inputs and parameters, a list of ops in single assignment, and named outputs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir.dtypes import DTYPES, dtype_name
+
+Dim = int | str | None
+"""A size, the name of a dynamic size (equal names must get equal sizes), or None for any size."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """What an input or parameter holds. None leaves the rank, or the dtype, open."""
+
+    shape: tuple[Dim, ...] | None = None
+    dtype: str | None = None
+    sequence: bool = False  # A list of such tensors.
+    optional: bool = False  # May be None, or left out.
+
+    def __str__(self) -> str:
+        dims = "..." if self.shape is None else ", ".join("?" if n is None else str(n) for n in self.shape)
+        text = f"{self.dtype or 'any'}[{dims}]"
+        text = f"list of {text}" if self.sequence else text
+        return f"optional {text}" if self.optional else text
+
+
+@dataclass(frozen=True, repr=False)
+class Tensor:
+    """A constant inside a program: row-major, little-endian bytes, one element per `itemsize`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    @staticmethod
+    def of(value: Any) -> Tensor:
+        array = np.asarray(value)
+        name = dtype_name(array.dtype)
+        return Tensor(name, array.shape, array.astype(DTYPES[name], copy=False).tobytes())
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        """A read-only view of the bytes."""
+        return np.frombuffer(self.data, DTYPES[self.dtype]).reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}, {self.shape}, {hashlib.blake2b(self.data, digest_size=16).hexdigest()})"
+
+
+class Input(NamedTuple):
+    name: str
+    type: TensorType
+
+
+class Param(NamedTuple):
+    """A tensor that the checkpoint holds. Its shape is all integers."""
+
+    name: str
+    type: TensorType
+    trainable: bool = True
+
+
+class Output(NamedTuple):
+    """`value` under the name that the caller sees. `type` is what the source declared, and is never enforced."""
+
+    name: str
+    value: str
+    type: TensorType = TensorType()
+
+
+def _frozen(value: Any) -> Any:
+    """An attribute as immutable data: None, bool, int, float, str, Tensor, Program, or a tuple of those."""
+    if value is None or type(value) in (bool, int, float, str, Tensor, Program):
+        return value
+    if isinstance(value, list | tuple | range):
+        return tuple(_frozen(item) for item in value)
+    if isinstance(value, np.dtype | type):
+        return dtype_name(value)
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+        return value.item()
+    if hasattr(value, "__array__"):
+        return Tensor.of(value)
+    raise GraphrtError(
+        f"An attribute cannot hold a {type(value).__name__}. Use numbers, strings, arrays, programs or lists of them."
+    )
+
+
+@dataclass(frozen=True)
+class Op:
+    """One step. An empty input name is an omitted operand; an empty output name drops that result."""
+
+    kind: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    origin: str = ""  # The node of the source model that this came from, for messages and profiles.
+
+    def __post_init__(self) -> None:
+        attrs = {name: _frozen(self.attrs[name]) for name in sorted(self.attrs)}
+        object.__setattr__(self, "inputs", tuple(self.inputs))
+        object.__setattr__(self, "outputs", tuple(self.outputs))
+        object.__setattr__(self, "attrs", MappingProxyType(attrs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Op, (self.kind, self.inputs, self.outputs, dict(self.attrs), self.origin)
+
+    @property
+    def subprograms(self) -> tuple[Program, ...]:
+        return tuple(value for value in self.attrs.values() if isinstance(value, Program))
+
+    @property
+    def label(self) -> str:
+        """How a message names this op."""
+        return f"{self.kind} op {self.origin or next(iter(self.outputs), '')!r}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """An immutable op list that compares by value.
+
+    A sub-program sits in an attribute of an op. It is closed: it gets all that it reads through its inputs and then
+    its parameters, by position. `overrides` lists parameters and constants that a caller may feed like inputs.
+    """
+
+    inputs: tuple[Input, ...] = ()
+    params: tuple[Param, ...] = ()
+    ops: tuple[Op, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    overrides: tuple[Input, ...] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of everything in the program."""
+        text = repr((self.inputs, self.params, self.outputs, self.overrides))
+        hasher = hashlib.blake2b(text.encode(), digest_size=20)
+        for op in self.ops:
+            hasher.update(repr((op.kind, op.inputs, op.outputs, tuple(op.attrs.items()), op.origin)).encode())
+        return hasher.hexdigest()
+
+    @cached_property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of the inputs, then those of the parameters."""
+        return tuple(item.name for item in self.inputs) + tuple(item.name for item in self.params)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those of sub-programs included."""
+        for op in self.ops:
+            yield op
+            for subprogram in op.subprograms:
+                yield from subprogram.walk()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self.ops)} ops, {self.digest}>"
+
+    def __str__(self) -> str:
+        from graphrt.ir.printer import format_program
+
+        return format_program(self)

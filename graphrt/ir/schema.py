@@ -1,0 +1,108 @@
+"""Op signatures: what the verifier, the passes and the planner know about each op.
+
+The kernel table fills `SIGNATURES` as ops are defined.
+"""
+
+import difflib
+import inspect
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+
+from graphrt.errors import GraphrtError
+from graphrt.ir.program import Op
+
+Role = Literal["array", "static", "host", "shaped"]
+REQUIRED = inspect.Parameter.empty
+
+
+class Operand(NamedTuple):
+    name: str
+    role: Role
+    optional: bool = False
+    variadic: bool = False
+
+
+class Attribute(NamedTuple):
+    annotation: Any
+    default: Any = REQUIRED
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    name: str
+    operands: tuple[Operand, ...]
+    attributes: Mapping[str, Attribute]
+    context: bool = False  # The kernel's first argument is a Context.
+    folds: bool = False  # The built-in kernel also works on NumPy arrays.
+    effects: bool = False  # The op touches files: it is never dropped or reordered with another such op.
+    random: bool = False  # The result depends on the seed of the run.
+
+    def roles(self, count: int) -> tuple[Role, ...]:
+        """The role of each of `count` operands."""
+        return self._roles[:count] + self._roles[-1:] * (count - len(self._roles))
+
+    @cached_property
+    def _roles(self) -> tuple[Role, ...]:
+        return tuple(operand.role for operand in self.operands)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {name: item.default for name, item in self.attributes.items() if item.default is not REQUIRED}
+
+    def __str__(self) -> str:
+        operands = [
+            f"{'*' * item.variadic}{item.name}{'?' * item.optional}{'' if item.role == 'array' else ': ' + item.role}"
+            for item in self.operands
+        ]
+        attrs = [f"{name}={self.defaults[name]!r}" if name in self.defaults else name for name in self.attributes]
+        return f"{self.name}({', '.join(operands)}{'; ' * bool(attrs)}{', '.join(attrs)})"
+
+
+SIGNATURES: dict[str, Signature] = {}
+
+
+def signature_of(kind: str) -> Signature:
+    if kind not in SIGNATURES:
+        close = difflib.get_close_matches(str(kind), SIGNATURES, n=1)
+        advice = f"Did you mean {close[0]!r}? Otherwise install" if close else "Install"
+        raise GraphrtError(
+            f"There is no op named {kind!r}. {advice} the plugin that provides it, or define it with @graphrt.op."
+        )
+    return SIGNATURES[kind]
+
+
+def attributes_of(op: Op) -> dict[str, Any]:
+    """The op's attributes, with the defaults filled in."""
+    return {**SIGNATURES[op.kind].defaults, **op.attrs}
+
+
+def has_effects(op: Op) -> bool:
+    return SIGNATURES[op.kind].effects or any(has_effects(inner) for sub in op.subprograms for inner in sub.ops)
+
+
+def is_random(op: Op) -> bool:
+    return SIGNATURES[op.kind].random or any(is_random(inner) for sub in op.subprograms for inner in sub.ops)
+
+
+def accepts(annotation: Any, value: Any) -> bool:
+    """Whether an attribute's value fits its annotation. A Literal lists the values that are supported."""
+    if annotation is float:
+        return type(value) in (int, float)
+    if annotation in (bool, int, str, type(None)):
+        return type(value) is annotation
+    origin, args = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return value in args
+    if origin in (Union, types.UnionType):
+        return any(accepts(option, value) for option in args)
+    if origin is tuple:
+        if not isinstance(value, tuple):
+            return False
+        items = args[:1] * len(value) if args[-1] is Ellipsis else args
+        return len(items) == len(value) and all(map(accepts, items, value))
+    if isinstance(annotation, type) and annotation not in (Any, REQUIRED, list):
+        return isinstance(value, annotation)
+    return True

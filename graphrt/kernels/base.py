@@ -1,0 +1,150 @@
+"""What a kernel is written with: the annotations that give each operand its role, and a few helpers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import DTYPES, Program, dtype_name
+
+Array: TypeAlias = jax.Array
+"""An ordinary operand."""
+Value: TypeAlias = Any
+"""An operand that may also be a sequence (a list of arrays) or an empty optional (None)."""
+Static: TypeAlias = Annotated[np.ndarray, "static"]
+"""A small operand that decides a shape. The kernel gets its value, and is compiled once for each value."""
+Host: TypeAlias = Annotated[np.ndarray, "host"]
+"""An operand whose data decides a shape. The kernel gets the data, and runs between compiled segments."""
+Shaped: TypeAlias = Annotated[Any, "shaped"]
+"""An operand of which the kernel reads only the shape and dtype, or the length."""
+
+Ints: TypeAlias = tuple[int, ...]
+Layout: TypeAlias = Literal["nchw", "nhwc"]
+"""Channels first or channels last, for any number of spatial dims."""
+if TYPE_CHECKING:
+    DType: TypeAlias = str
+else:
+    DType = Literal[tuple(DTYPES)]
+
+
+class NeedsValue(GraphrtError):
+    """A kernel needs data that tracing does not have. The runtime ends the segment and runs the op from the host."""
+
+
+class Context(Protocol):
+    """What the runtime offers to an op whose first parameter has this annotation."""
+
+    @property
+    def mode(self) -> Literal["segment", "host", "apply"]:
+        """Being compiled by graphrt, being run between segments, or being traced by the caller."""
+
+    @property
+    def folder(self) -> Path | None:
+        """Where file ops may read and write."""
+
+    def call(self, program: Program, args: Sequence[Value], step: Any = 0) -> list[Value]:
+        """Run a sub-program. Each `step` draws other random numbers."""
+
+    def known(self, value: Value) -> np.ndarray | None:
+        """The data of `value`, or None while it is being traced."""
+
+    def key(self) -> Array:
+        """A random key for this op, in this run."""
+
+
+def namespace(*values: Any) -> Any:
+    """NumPy when an op is being folded on the host, else jax.numpy."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def dtype_for(name: Any, xp: Any = jnp) -> np.dtype:
+    """The dtype to compute `name` in. With the caller's x64 flag off, integers narrow and floats are refused."""
+    dtype = DTYPES[dtype_name(name)]
+    if xp is np or dtype.itemsize < 8 or jax.config.jax_enable_x64:
+        return dtype
+    if dtype in (np.float64, np.complex128):
+        raise GraphrtError(
+            f"The program computes in {dtype}, but JAX's 64-bit mode is off. "
+            "Call `apply` inside `with jax.enable_x64():`, or use `run`, which is always exact."
+        )
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def ints(value: np.ndarray) -> list[int]:
+    """A Static operand as a flat list of Python integers."""
+    return [int(n) for n in value.reshape(-1)]
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise GraphrtError(f"Axis {axis} is out of range for a tensor of rank {rank}.")
+    return axis % rank
+
+
+def widened(x: Array) -> Array:
+    """`x` as float32 if it is a narrower float. Sums and exponentials overflow or lose too much in 16 bits."""
+    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 else x
+
+
+class Checks:
+    """The run-time checks of the code being traced. A code is 0, or one more than the index of a failed check."""
+
+    def __init__(self, messages: list[str] | None = None) -> None:
+        self.messages: list[str] = [] if messages is None else messages
+        self.codes: list[Array] = []
+        self.where = ""
+
+    def code(self) -> Array:
+        """The first failure, since later ones may only follow from it."""
+        codes = jnp.stack([jnp.zeros((), jnp.int32), *self.codes])
+        return codes[jnp.argmax(codes > 0)]
+
+
+CHECKS: ContextVar[Checks | None] = ContextVar("checks", default=None)
+
+
+@contextmanager
+def collecting(checks: Checks | None) -> Iterator[None]:
+    token = CHECKS.set(checks)
+    try:
+        yield
+    finally:
+        CHECKS.reset(token)
+
+
+def require(ok: Any, message: str) -> None:
+    """Fail the run unless all of `ok` is true. Under the caller's transforms nothing can be raised, so nothing is."""
+    if not isinstance(ok, jax.core.Tracer):
+        if not np.all(ok):
+            raise GraphrtError(message)
+    elif (checks := CHECKS.get()) is not None:
+        checks.messages.append(f"{checks.where}: {message}")
+        checks.codes.append(jnp.where(jnp.all(ok), 0, len(checks.messages)).astype(jnp.int32))
+
+
+def with_checks(function: Callable[..., Any]) -> Callable[..., tuple[Any, Array]]:
+    """Make `function` return its checks' code too. Needed inside `lax.scan` or `jax.vjp`; pass it to `report` after."""
+
+    def checked(*args: Any) -> tuple[Any, Array]:
+        outer = CHECKS.get()
+        if outer is None:
+            return function(*args), jnp.zeros((), jnp.int32)
+        inner = Checks(outer.messages)
+        inner.where = outer.where
+        with collecting(inner):
+            return function(*args), inner.code()
+
+    return checked
+
+
+def report(codes: Array) -> None:
+    if (checks := CHECKS.get()) is not None and checks.messages:
+        checks.codes.append(jnp.max(codes, initial=0))

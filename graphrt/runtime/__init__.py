@@ -1,0 +1,1 @@
+"""Devices, planning, compiling, caching and gradients."""
