@@ -1,0 +1,1 @@
+"""ONNX files to a Program and its parameters, and weights back."""

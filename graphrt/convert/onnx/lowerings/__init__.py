@@ -1,0 +1,1 @@
+"""One file per family of ONNX ops. Importing this package registers them."""
