@@ -1,0 +1,184 @@
+"""Named tensors in one file, in the safetensors layout, each with a checksum."""
+
+import difflib
+import mmap as mmap_module
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from graphrt.errors import GraphrtError
+from graphrt.formats.buffers import ALIGNMENT, aligned_empty, frozen_copy
+from graphrt.formats.checkpoint_header import (
+    METADATA,
+    RESERVED,
+    Entry,
+    Header,
+    encode_header,
+    make_header,
+    parse_header,
+    room_for,
+)
+from graphrt.formats.durable import writing
+from graphrt.formats.reading import PathLike, damaged, reading
+from graphrt.ir import DTYPES, dtype_name
+from graphrt.ir.verify import MAX_RANK
+
+Place = Callable[[str, np.ndarray], Any]
+
+_CHUNK = 512 * 1024  # Small enough to be hashed while it is still in the CPU's cache.
+_MOST_HELD = 64 * 2**20
+
+
+def save_combine(params: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
+    """Write named arrays to one file, atomically and durably. Each is taken from `params` once, in order."""
+    with writing(path) as file:
+        write_tensors(file, params, metadata, path)
+
+
+def read_checkpoint(
+    path: PathLike, names: Iterable[str] | None = None, *, mmap: bool = False, place: Place | None = None
+) -> dict[str, Any]:
+    """The verified tensors, in the saved order or that of `names`, as 64-byte-aligned NumPy arrays.
+
+    With `mmap` they are read-only views of the file. `place(name, array)` replaces each as soon as it is verified.
+    """
+    with reading(path) as file:
+        return read_tensors(file, parse_header(file, path), path, names, mmap=mmap, place=place)
+
+
+def read_header(path: PathLike) -> Header:
+    """A checkpoint's names, types and metadata, without its data."""
+    with reading(path) as file:
+        return parse_header(file, path)
+
+
+def write_tensors(
+    file: BinaryIO, params: Mapping[str, Any], metadata: Mapping[str, str] | None, path: PathLike
+) -> Header:
+    """Write the data, then go back for the header."""
+    names, metadata = _checked_names(params, path), _checked_metadata(metadata, path)
+    start = file.seek(room_for(names, metadata))
+    entries: dict[str, Entry] = {}
+
+    def write(name: str, array: np.ndarray) -> None:
+        data = _bytes_of(array)
+        entries[name] = Entry(dtype_name(array.dtype), array.shape, file.tell() - start, xxhash.xxh3_64_hexdigest(data))
+        file.write(data)
+
+    # The layout allows no gaps, so a tensor of an odd size would misalign all after it. Those go last, memory allowing.
+    held: dict[str, np.ndarray] = {}
+    held_bytes = 0
+    for name in names:
+        array = _as_array(name, params[name], path)
+        if array.nbytes % ALIGNMENT and held_bytes + array.nbytes <= _MOST_HELD:
+            held[name] = array.copy()  # A mapping that makes its values on demand may reuse its buffer.
+            held_bytes += array.nbytes
+        else:
+            write(name, array)
+        del array
+    for name in sorted(held, key=lambda name: -held[name].itemsize):
+        write(name, held[name])
+    header = make_header({name: entries[name] for name in names}, metadata, start)
+    file.seek(0)
+    file.write(encode_header(header, path))
+    return header
+
+
+def read_tensors(
+    file: BinaryIO,
+    header: Header,
+    path: PathLike,
+    names: Iterable[str] | None = None,
+    *,
+    mmap: bool = False,
+    place: Place | None = None,
+) -> dict[str, Any]:
+    wanted = _selected(header, names, path)
+    mapping = mmap_module.mmap(file.fileno(), 0, access=mmap_module.ACCESS_READ) if mmap else None
+
+    def load(name: str) -> Any:
+        entry = header.tensors[name]
+        start = header.size + entry.offset
+        array, checksum = _read(file, start, entry, path) if mapping is None else _view(mapping, start, entry)
+        if entry.checksum not in (None, checksum):
+            raise damaged(path, f"the data of tensor {name!r} does not match its checksum")
+        return array if place is None else place(name, array)
+
+    return {name: load(name) for name in wanted}
+
+
+def _read(file: BinaryIO, start: int, entry: Entry, path: PathLike) -> tuple[np.ndarray, str]:
+    array = aligned_empty(entry.shape, DTYPES[entry.dtype])
+    data, hasher = _bytes_of(array), xxhash.xxh3_64()
+    file.seek(start)
+    for offset in range(0, len(data), _CHUNK):
+        chunk = data[offset : offset + _CHUNK]
+        if file.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
+            raise damaged(path, "it was truncated while it was being read")
+        hasher.update(chunk)
+    return array, hasher.hexdigest()
+
+
+def _view(mapping: mmap_module.mmap, start: int, entry: Entry) -> tuple[np.ndarray, str | None]:
+    data = np.frombuffer(mapping, np.uint8, entry.nbytes, start)
+    array = data.view(DTYPES[entry.dtype]).reshape(entry.shape)
+    checksum = None if entry.checksum is None else xxhash.xxh3_64_hexdigest(data.data)
+    return frozen_copy(array) if start % ALIGNMENT else array, checksum
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _selected(header: Header, names: Iterable[str] | None, path: PathLike) -> list[str]:
+    if names is None:
+        return list(header.tensors)
+    wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if missing := [name for name in wanted if not isinstance(name, str) or name not in header.tensors]:
+        close = difflib.get_close_matches(str(missing[0]), header.tensors, n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else "`graphrt inspect` lists what it holds."
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise GraphrtError(f"{path} has no tensor named {', '.join(map(repr, missing[:5]))}{more}. {advice}")
+    return list(dict.fromkeys(map(str, wanted)))
+
+
+def _checked_names(params: Mapping[str, Any], path: PathLike) -> list[str]:
+    if not isinstance(params, Mapping):
+        raise GraphrtError(f"Cannot write {path}: expected {{name: array}}, but got a {type(params).__name__}.")
+    names = list(params)
+    for name in names:
+        if not _is_text(name) or name == METADATA:
+            raise GraphrtError(f"Cannot write {path}: {name!r} cannot name a tensor. Use any text but {METADATA!r}.")
+    return names
+
+
+def _checked_metadata(metadata: Mapping[str, str] | None, path: PathLike) -> dict[str, str]:
+    if not isinstance(metadata, Mapping | None):
+        raise GraphrtError(f"Cannot write {path}: metadata is {{str: str}}, but got a {type(metadata).__name__}.")
+    for key, value in (metadata or {}).items():
+        if not _is_text(key) or not _is_text(value) or key.startswith(RESERVED):
+            raise GraphrtError(
+                f"Cannot write {path}: the metadata has {key!r}: {value!r}. "
+                f"Keys and values must be strings, and keys that start with {RESERVED!r} are reserved."
+            )
+    return dict(sorted((metadata or {}).items()))
+
+
+def _is_text(value: Any) -> bool:
+    """Whether `value` is a string that UTF-8 can hold."""
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
+
+
+def _as_array(name: str, value: Any, path: PathLike) -> np.ndarray:
+    """`value` as a row-major array in the machine's byte order."""
+    try:
+        array = np.asarray(value)
+        if array.ndim > MAX_RANK:
+            raise GraphrtError(f"Its rank is {array.ndim}, and the limit is {MAX_RANK}.")
+        return np.asarray(array, DTYPES[dtype_name(array.dtype)], order="C")
+    except (GraphrtError, ValueError, TypeError, RuntimeError) as error:
+        raise GraphrtError(
+            f"Cannot write {path}: {name!r} is a {type(value).__name__} that cannot be saved as a tensor. {error}"
+        ) from error
