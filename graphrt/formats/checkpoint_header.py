@@ -165,7 +165,7 @@ def _check_version(version: str, path: PathLike) -> None:
 def _entry(name: str, field: Any, path: PathLike) -> Entry:
     if not isinstance(field, dict) or not isinstance(field.get("dtype"), str):
         raise damaged(path, f"tensor {name!r} has no dtype")
-    code, shape, offsets = field["dtype"], field.get("shape"), field.get("data_offsets")
+    code, shape, offsets = field["dtype"], field.get("shape", ""), field.get("data_offsets", "")
     if code not in _DTYPES:
         raise GraphrtError(f"{path} gives tensor {name!r} the dtype {code!r}. graphrt reads {', '.join(_DTYPES)}.")
     if not (_are_sizes(shape, MAX_RANK + 1) and _are_sizes(offsets, 2) and len(offsets) == 2):

@@ -1,0 +1,56 @@
+"""Read a model of any format, and write weights back. Each importer is imported when it is first needed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphrt.convert.sniff import find_model
+from graphrt.errors import GraphrtError
+from graphrt.extras import require
+from graphrt.formats.bundle import load_model
+from graphrt.formats.reading import PathLike
+from graphrt.ir import Program
+
+
+def read_model(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
+    """The program and read-only weights of a model file, a model folder, a Paddle prefix or an ONNX ModelProto."""
+    format_, source = _identify(source)
+    if format_ == "graphrt":
+        return load_model(source)
+    if format_ == "onnx":
+        from graphrt.convert.onnx import import_onnx
+
+        return import_onnx(source)
+    from graphrt.convert.paddle import import_paddle
+
+    return import_paddle(source)
+
+
+def export_weights(params: Mapping[str, Any], source: Any, destination: PathLike) -> None:
+    """Write a copy of the ONNX or Paddle model `source` that holds these weights."""
+    if not isinstance(params, Mapping):
+        raise GraphrtError(f"Expected {{name: array}}, such as `model.params`, but got a {type(params).__name__}.")
+    format_, source = _identify(source)
+    if format_ == "graphrt":
+        raise GraphrtError(
+            f"{source} is a graphrt model. Give the ONNX or Paddle model that it was converted from, "
+            "or save the weights with graphrt.Model(model.program, params).save(path)."
+        )
+    if format_ == "onnx":
+        from graphrt.convert import onnx
+
+        onnx.export_weights(params, source, destination)
+    else:
+        from graphrt.convert import paddle
+
+        paddle.export_weights(params, source, destination)
+
+
+def _identify(source: Any) -> tuple[str, Any]:
+    if type(source).__name__ == "ModelProto":
+        return "onnx", source
+    found = find_model(source)
+    if found.format == "onnx":
+        require("onnx", extra="convert")
+    return found

@@ -1,0 +1,117 @@
+"""Which model a path means, and in which format. A file's content decides before its name does."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from graphrt.errors import GraphrtError
+from graphrt.formats.reading import PathLike, as_path, kind_of, read_head, wrong_kind
+
+Format = Literal["graphrt", "onnx", "paddle"]
+
+_SUFFIXES: dict[str, Format] = {".grt": "graphrt", ".onnx": "onnx", ".pdmodel": "paddle", ".json": "paddle"}
+_WEIGHTS = (".pdiparams", ".pdiparams.info", "__params__", ".onnx_data", ".data", ".bin", ".weights")
+_WANTED = "a model that graphrt reads (.grt, .onnx, .pdmodel, Paddle .json, or a folder with one of them)"
+
+
+class Source(NamedTuple):
+    format: Format
+    path: Path  # The file that holds the program.
+
+
+def find_model(path: PathLike) -> Source:
+    """The model that a file, a folder, or a file's name without its extension stands for."""
+    given = as_path(path)
+    try:
+        file = _only_model_in(given) if given.is_dir() else given if os.path.lexists(given) else _completed(given)
+        return Source(_format_of(file), file)
+    except OSError as error:
+        raise GraphrtError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def _format_of(file: Path) -> Format:
+    head = read_head(file)
+    kind = kind_of(head)
+    if kind == "program":
+        return "graphrt"
+    if kind is not None:
+        raise GraphrtError(f"{wrong_kind(file, head, _WANTED)}{_suggestion(file) if kind == 'checkpoint' else ''}")
+    if file.name.lower().endswith(_WEIGHTS) and not _is_legacy_paddle(head) and not _is_onnx(head):
+        raise GraphrtError(
+            f"{file} looks like a model's weights file. Give the file of its program.{_suggestion(file)}"
+        )
+    if _is_legacy_paddle(head) or _is_pir(head) or file.name == "__model__":
+        return "paddle"
+    if _is_onnx(head):
+        return "onnx"
+    if file.suffix.lower() in _SUFFIXES:
+        return _SUFFIXES[file.suffix.lower()]
+    raise GraphrtError(f"{wrong_kind(file, head, _WANTED)}{_suggestion(file)}")
+
+
+def _is_onnx(head: bytes) -> bool:
+    """The IR version, then the producer's name, another small field or the graph."""
+    return re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]", head) is not None
+
+
+def _is_legacy_paddle(head: bytes) -> bool:
+    """A block of any length, whose index is 0 and whose parent is -1."""
+    return re.match(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10\xff", head) is not None
+
+
+def _is_pir(head: bytes) -> bool:
+    return re.search(rb'\{\s*"(base_code|regions)"', head[:256]) is not None
+
+
+def _is_model(file: Path) -> bool:
+    """Whether a folder's entry is meant as a model, even a broken one. Most .json files are not."""
+    if file.name.startswith(".") or file.is_dir():
+        return False
+    if file.suffix.lower() == ".json":
+        return file.with_suffix(".pdiparams").exists() or (file.is_file() and _is_pir(read_head(file)))
+    return file.suffix.lower() in _SUFFIXES or file.name in ("__model__", "model")
+
+
+def _models_in(folder: Path) -> list[Path]:
+    return sorted(filter(_is_model, folder.iterdir())) if folder.is_dir() else []
+
+
+def _only_model_in(folder: Path) -> Path:
+    models = _models_in(folder)
+    if len(models) > 1:
+        raise GraphrtError(f"The folder {folder} holds {len(models)} models: {_listed(models)}. Give one of the files.")
+    if models:
+        return models[0]
+    entries = sorted(folder.iterdir())
+    if deeper := [model for entry in entries if os.access(entry, os.R_OK) for model in _models_in(entry)]:
+        raise GraphrtError(f"The folder {folder} holds no model of its own. Did you mean {deeper[0]}?")
+    found = f"It holds {_listed(entries)}" if entries else "It is empty"
+    raise GraphrtError(
+        f"The folder {folder} holds no model: no .grt, .onnx, .pdmodel, Paddle .json or __model__ file. {found}."
+    )
+
+
+def _completed(prefix: Path) -> Path:
+    """Paddle names a model by what its files' names share."""
+    models = _models_in(prefix.parent)
+    matches = [model for model in models if model.stem == prefix.name]
+    if len(matches) > 1:
+        raise GraphrtError(f"{prefix} could mean {len(matches)} models: {_listed(matches)}. Give one of the files.")
+    if matches:
+        return matches[0]
+    close = difflib.get_close_matches(prefix.name, [model.name for model in models], n=1)
+    advice = f"Did you mean {prefix.with_name(close[0])}?" if close else f"Give the path of {_WANTED}."
+    raise GraphrtError(f"{prefix} does not exist. {advice}")
+
+
+def _suggestion(file: Path) -> str:
+    """The model beside `file` that it most likely belongs to."""
+    names = [model.name for model in _models_in(file.parent) if model != file]
+    close = difflib.get_close_matches(file.name.lower(), names, n=1, cutoff=0)
+    return f" Did you mean {file.with_name(close[0])}?" if close else ""
+
+
+def _listed(files: list[Path]) -> str:
+    return ", ".join(file.name for file in files[:8]) + (f" and {len(files) - 8} more" if len(files) > 8 else "")
