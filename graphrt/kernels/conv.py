@@ -99,6 +99,19 @@ def conv_transpose(
 
 
 @op
+def causal_conv(
+    x: Array, w: Array, bias: Array | None = None, state: Array | None = None, *, dilation: int = 1
+) -> tuple[Array, Array]:
+    """A depthwise 1-D `conv` that continues from `state`, the samples before `x`. Also gives the next state."""
+    history = (w.shape[2] - 1) * dilation
+    if state is not None and state.shape != (*x.shape[:2], history):
+        raise GraphrtError(f"The state must have shape {(*x.shape[:2], history)}, but has {state.shape}.")
+    joined = jnp.pad(x, ((0, 0), (0, 0), (history, 0))) if state is None else jnp.concatenate([state, x], axis=2)
+    y = conv(joined, w, bias, dilations=(dilation,), groups=x.shape[1]) if x.size else x
+    return y, joined[:, :, x.shape[2] :]
+
+
+@op
 def col2im(
     columns: Array, size: Static, kernel: Static, *, strides: Ints = (), pads: Ints = (), dilations: Ints = ()
 ) -> Array:

@@ -71,7 +71,7 @@ def layer_norm(
     `scale` and `bias` broadcast against `x`, or are flat with one value per normalised element.
     """
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
-    y, mean, inverse = _standardise(widened(x), axes, epsilon)
+    y, mean, inverse = _normalize(widened(x), axes, epsilon)
     return _affine(y, scale, bias, axes).astype(x.dtype), mean, inverse
 
 
@@ -105,7 +105,7 @@ def group_norm(
         raise GraphrtError(f"{channels} channels do not divide into {groups} groups.")
     split = widened(x).reshape(*x.shape[:at], groups, channels // groups, *x.shape[at + 1 :])
     axes = tuple(axis for axis in range(1, split.ndim) if axis != at)
-    y = _standardise(split, axes, epsilon)[0].reshape(x.shape)
+    y = _normalize(split, axes, epsilon)[0].reshape(x.shape)
 
     def spread(values: Array) -> Array:
         values = jnp.repeat(values, channels // groups) if values.size == groups else values
@@ -113,6 +113,13 @@ def group_norm(
 
     y = y if scale is None else y * spread(scale)
     return (y if bias is None else y + spread(bias)).astype(x.dtype)
+
+
+@op
+def standardize(x: Array, *, axes: Ints | None = None, epsilon: float = 1e-9) -> Array:
+    """(x - mean) / (standard deviation + epsilon), over `axes` (by default all)."""
+    centred = widened(x) - widened(x).mean(axes, keepdims=True)
+    return (centred / (root(jnp.square(centred).mean(axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
 
 
 @op
@@ -148,7 +155,7 @@ def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten
     return function(widened(x).reshape(shape), axis).reshape(x.shape).astype(x.dtype)
 
 
-def _standardise(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
+def _normalize(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     inverse = lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)

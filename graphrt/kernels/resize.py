@@ -1,6 +1,6 @@
 """Resizing by interpolation. Positions and weights are worked out on the host, one axis at a time."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,9 +84,11 @@ def resize(
     return y.astype(x.dtype)
 
 
-def cubic_weight(distance: np.ndarray | Array, a: float) -> tuple[np.ndarray | Array, np.ndarray | Array]:
-    """Keys' cubic filter, for a distance up to 1 and for one from 1 to 2."""
-    return ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
+def cubic_weight(distance: Any, near: bool, a: float = -0.75) -> Any:
+    """Keys' cubic filter, for a distance up to 1 if `near`, else for one from 1 to 2."""
+    if near:
+        return ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    return a * (((distance - 5) * distance + 8) * distance - 4)
 
 
 def _plan(
@@ -146,7 +148,9 @@ def _filter(
     if mode == "linear":
         weights = np.maximum(1 - distance, 0)
     else:
-        weights = np.select([distance <= 1, distance < 2], cubic_weight(distance, cubic_a))
+        weights = np.select(
+            [distance <= 1, distance < 2], [cubic_weight(distance, near, cubic_a) for near in (True, False)]
+        )
     if exclude_outside:
         weights = weights * ((indices >= 0) & (indices < size))
     totals = weights.sum(1, keepdims=True)

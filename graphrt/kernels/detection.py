@@ -1,0 +1,162 @@
+"""Detection heads: pooling regions of interest, and suppressing overlapping boxes."""
+
+import functools
+import itertools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from graphrt.errors import GraphrtError
+from graphrt.kernels.base import Array, Context, Host, NeedsValue, require, widened
+from graphrt.kernels.table import op
+
+
+@op
+def roi_align(
+    ctx: Context,
+    x: Array,
+    boxes: Array,
+    batch: Array,
+    *,
+    size: tuple[int, int],
+    scale: float = 1.0,
+    samples: int = 0,
+    mode: Literal["avg", "max"] = "avg",
+    aligned: bool = True,
+) -> Array:
+    """Pool each box (x1, y1, x2, y2) of image `batch` to `size`, from `samples` x `samples` bilinear reads per cell.
+
+    With `samples` 0, a box gets about one read per pixel. "max" takes the largest weighted pixel, as ONNX defines it.
+    """
+    _check_images(x, batch)
+    if samples:
+        most = (samples, samples)
+    elif (known := ctx.known(boxes)) is not None:
+        extents = np.abs(known[:, 2:] - known[:, :2]).astype(np.float64).max(0, initial=0)[::-1]
+        # Rounded up to a power of two, so that few variants are compiled. Each box masks the reads it does not need.
+        most = tuple(
+            1 << int(extent * scale / cells * 1.001).bit_length() for extent, cells in zip(extents, size, strict=True)
+        )
+    else:
+        raise NeedsValue("With a sampling ratio of 0, the number of samples depends on the boxes' data.")
+    return _align(x, boxes, batch, size, scale, samples, most, mode, aligned)
+
+
+@functools.partial(jax.jit, static_argnums=range(3, 9))
+def _align(
+    x: Array,
+    boxes: Array,
+    batch: Array,
+    size: tuple[int, int],
+    scale: float,
+    samples: int,
+    most: tuple[int, int],
+    mode: str,
+    aligned: bool,
+) -> Array:
+    pixels = jnp.moveaxis(widened(x), 1, -1)
+    corners = widened(boxes)[:, jnp.array([1, 0, 3, 2])] * scale - (0.5 if aligned else 0)
+    starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    cells = (extents if aligned else jnp.maximum(extents, 1)) / jnp.array(size, corners.dtype)
+    counts = jnp.full_like(cells, samples) if samples else jnp.ceil(cells)
+
+    def neighbours(axis: int, sample: Array) -> list[tuple[Array, Array]]:
+        """The two pixels beside this sample of every cell along an axis, with their weights: [boxes, cells]."""
+        length, cell, count = pixels.shape[1 + axis], cells[:, axis, None], jnp.maximum(counts[:, axis, None], 1)
+        place = starts[:, axis, None] + jnp.arange(size[axis], dtype=cell.dtype) * cell + (sample + 0.5) * cell / count
+        inside, place = (place >= -1) & (place <= length), jnp.clip(place, 0, length - 1)
+        low = jnp.floor(place)
+        index, past = low.astype(jnp.int32), place - low
+        return [(index, (1 - past) * inside), (jnp.minimum(index + 1, length - 1), past * inside)]
+
+    def read(total: Array, sample: Array) -> tuple[Array, None]:
+        terms = jnp.stack(
+            [
+                pixels[batch[:, None, None], row[:, :, None], column[:, None]] * (a[:, :, None] * b[:, None])[..., None]
+                for (row, a), (column, b) in itertools.product(neighbours(0, sample[0]), neighbours(1, sample[1]))
+            ]
+        )
+        merged = total + terms.sum(0) if mode == "avg" else jnp.maximum(total, terms.max(0))
+        return jnp.where((sample < counts).all(1)[:, None, None, None], merged, total), None
+
+    start = jnp.full((len(boxes), *size, x.shape[1]), 0 if mode == "avg" else -jnp.inf, pixels.dtype)
+    total, _ = lax.scan(read, start, np.indices(most).reshape(2, -1).T.astype(corners.dtype))
+    reads = jnp.maximum(counts, 0).prod(1)[:, None, None, None]
+    y = jnp.where(reads > 0, total / jnp.maximum(reads, 1) if mode == "avg" else total, 0)
+    return jnp.moveaxis(y, -1, 1).astype(x.dtype)
+
+
+@op
+def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], scale: float = 1.0) -> Array:
+    """Round each box (x1, y1, x2, y2) of image `batch` to whole pixels, and max-pool it to `size`. Empty cells are 0."""
+    _check_images(x, batch)
+
+    def covered(first: Array, last: Array, cells: int, length: int) -> Array:
+        """Which pixels each cell covers along one axis: [cells, length]."""
+        edges = jnp.arange(cells + 1, dtype=first.dtype)[:, None] * (jnp.maximum(last - first + 1, 1) / cells)
+        pixel = jnp.arange(length, dtype=first.dtype) - first
+        return (pixel >= jnp.floor(edges[:-1])) & (pixel < jnp.ceil(edges[1:]))
+
+    def pool(region: tuple[Array, Array]) -> Array:
+        (x1, y1, x2, y2), image = region
+        rows, columns = covered(y1, y2, size[0], x.shape[2]), covered(x1, x2, size[1], x.shape[3])
+        strips = jnp.where(rows[:, :, None], x[image][:, None], -jnp.inf).max(2)
+        cells = jnp.where(columns, strips[:, :, None], -jnp.inf).max(3)
+        return jnp.where(rows.any(1)[:, None] & columns.any(1), cells, 0)
+
+    return lax.map(pool, (lax.round(widened(boxes) * scale), batch))
+
+
+@op
+def non_max_suppression(
+    boxes: Host,
+    scores: Host,
+    limit: Host | None = None,
+    iou_threshold: Host | None = None,
+    score_threshold: Host | None = None,
+    *,
+    centered: bool = False,
+) -> np.ndarray:
+    """Rows of (batch, class, box): per class, the best `limit` boxes that overlap no better one by more than the threshold.
+
+    `boxes` is [batch, boxes, 4], as two opposite corners or, if `centered`, a centre and a size. `scores` is
+    [batch, classes, boxes].
+    """
+    if boxes.ndim != 3 or scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise GraphrtError(
+            f"Expected boxes [batch, n, 4] and scores [batch, classes, n]: {boxes.shape}, {scores.shape}."
+        )
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if centered:
+        first, second = first - second / 2, first + second / 2
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    most, overlap, floor = _number(limit, 0), _number(iou_threshold, 0), _number(score_threshold, -np.inf)
+    rows = []
+    for image, label in np.argwhere((scores > floor).any(2)):
+        candidates = np.flatnonzero(scores[image, label] > floor)
+        ranked = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
+        rows += [(image, label, box) for box in _suppress(low[image], high[image], ranked, most, overlap)]
+    return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _suppress(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: float, overlap: float) -> list[int]:
+    areas = (high - low).prod(1)
+    kept: list[int] = []
+    while ranked.size and len(kept) < most:
+        best, rest = ranked[0], ranked[1:]
+        kept.append(best)
+        shared = np.maximum(np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest]), 0).prod(1)
+        union = areas[best] + areas[rest] - shared
+        ranked = rest[shared / np.where(union > 0, union, 1) <= overlap]
+    return kept
+
+
+def _number(value: np.ndarray | None, default: float) -> float:
+    return default if value is None or value.size == 0 else value.item()
+
+
+def _check_images(x: Array, batch: Array) -> None:
+    require((batch >= 0) & (batch < x.shape[0]), f"A box's batch index is outside the {x.shape[0]} image(s).")
