@@ -1,3 +1,21 @@
 """The kernel table and the built-in ops, one file per family. Importing this package registers them."""
 
-from graphrt.kernels import conv, detection, loss, norm, pool, resize, rnn, sample  # noqa: F401  # noqa: F401
+from graphrt.kernels import (  # noqa: F401  # noqa: F401  # noqa: F401
+    arithmetic,
+    calls,
+    cast,
+    control,
+    conv,
+    detection,
+    index,
+    linalg,
+    loss,
+    norm,
+    pool,
+    reduce,
+    resize,
+    rnn,
+    sample,
+    shape,
+    unary,
+)

@@ -35,6 +35,10 @@ else:
     DType = Literal[tuple(DTYPES)]
 
 
+FOLD_LIMIT = 1 << 16
+"""The most elements that an operand or a result may have for the op to be folded on the host."""
+
+
 class NeedsValue(GraphrtError):
     """A kernel needs data that tracing does not have. The runtime ends the segment and runs the op from the host."""
 
@@ -51,7 +55,7 @@ class Context(Protocol):
         """Where file ops may read and write."""
 
     def call(self, program: Program, args: Sequence[Value], step: Any = 0) -> list[Value]:
-        """Run a sub-program. Each `step` draws other random numbers."""
+        """Run a sub-program. Each `step` draws other random numbers; None draws those of the calling program."""
 
     def known(self, value: Value) -> np.ndarray | None:
         """The data of `value`, or None while it is being traced."""
@@ -76,6 +80,21 @@ def dtype_for(name: Any, xp: Any = jnp) -> np.dtype:
             "Call `apply` inside `with jax.enable_x64():`, or use `run`, which is always exact."
         )
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def on_device(value: Value) -> Value:
+    """`value` with each NumPy array in it as a JAX array. Where x64 is off, integers are narrowed only if they fit."""
+    if isinstance(value, list | tuple):
+        return type(value)(on_device(item) for item in value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    narrowed = value.astype(dtype_for(value.dtype), copy=False)
+    if narrowed.dtype != value.dtype and not np.array_equal(narrowed, value):
+        raise GraphrtError(
+            f"The {value.dtype} value {value[narrowed != value].flat[0]} does not fit {narrowed.dtype}, and JAX's "
+            "64-bit mode is off. Call `apply` inside `with jax.enable_x64():`, or use `run`, which is always exact."
+        )
+    return jnp.asarray(narrowed)
 
 
 def ints(value: np.ndarray) -> list[int]:

@@ -1,0 +1,145 @@
+"""Gathers, scatters and sorts. A negative index counts from the end; one that is out of range is an error."""
+
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import lax
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import is_float, is_integer
+from graphrt.kernels.base import Array, DType, Static, axis_of, dtype_for, namespace, require
+from graphrt.kernels.table import op
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+
+
+def in_range(indices: Array, size: int) -> Array:
+    """`indices`, checked against an axis. Left alone, XLA would clamp them or fill in a value."""
+    if not is_integer(indices.dtype):
+        raise GraphrtError(f"Indices must be integers, but these are {indices.dtype}.")
+    if indices.dtype.itemsize < 4 or indices.dtype.kind == "u":
+        indices = indices.astype(dtype_for("int64", namespace(indices)))
+    require((indices >= -size) & (indices < size), f"An index is out of range for an axis of size {size}.")
+    return indices
+
+
+@op(folds=True)
+def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    """As numpy.take: the dims of `indices` replace `axis`."""
+    return namespace(x, indices).take(x, in_range(indices, x.shape[axis_of(axis, x.ndim)]), axis)
+
+
+def _along(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    if indices.ndim != x.ndim or any(
+        m > n for i, (m, n) in enumerate(zip(indices.shape, x.shape, strict=True)) if i != axis
+    ):
+        raise GraphrtError(f"Indices of shape {indices.shape} do not fit data of shape {x.shape}.")
+    grid = jnp.indices(indices.shape, sparse=True)
+    return (*grid[:axis], in_range(indices, x.shape[axis]), *grid[axis + 1 :])
+
+
+def _coordinates(x: Array, indices: Array, first: int = 0) -> tuple[Array, ...]:
+    return tuple(in_range(indices[..., i], x.shape[first + i]) for i in range(indices.shape[-1]))
+
+
+def _read(x: Array, index: tuple[Array, ...]) -> Array:
+    return x.at[index].get(mode="fill")
+
+
+def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: Reduction) -> Array:
+    place = x.at[index]
+    if reduction == "mul" and is_float(x.dtype):
+        return x * _scattered_product(x, index, updates)
+    method = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}
+    return method[reduction](updates, mode="drop")
+
+
+def _scattered_product(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """The product of the updates at each place. JAX cannot differentiate a multiplying scatter whose indices repeat."""
+    places = jnp.arange(x.size).reshape(x.shape)[index]
+    if not places.size:
+        return jnp.ones_like(x)
+    order = jnp.argsort(places.ravel())
+    places, values = places.ravel()[order], jnp.broadcast_to(updates, places.shape).ravel()[order]
+
+    def combine(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return right[0], jnp.where(left[0] == right[0], left[1] * right[1], right[1])
+
+    products = lax.associative_scan(combine, (places, values))[1]
+    last = jnp.append(places[1:] != places[:-1], True)
+    return jnp.ones(x.size, x.dtype).at[jnp.where(last, places, x.size)].set(products, mode="drop").reshape(x.shape)
+
+
+@op
+def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    """The result has the shape of `indices`, which replace each element's coordinate on `axis`."""
+    return _read(x, _along(x, indices, axis_of(axis, x.ndim)))
+
+
+@op
+def scatter_elements(
+    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
+) -> Array:
+    return _write(x, _along(x, indices, axis_of(axis, x.ndim)), updates, reduction)
+
+
+@op
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    """The last dim of `indices` holds coordinates into the dims of `x` that follow the shared `batch_dims`."""
+    if not indices.shape[-1] and not batch_dims:
+        return jnp.broadcast_to(x, indices.shape[:-1] + x.shape)
+    batch = jnp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return _read(x, (*batch, *_coordinates(x, indices, batch_dims)))
+
+
+@op
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    return _write(x, _coordinates(x, indices), updates, reduction)
+
+
+@op
+def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
+    """Booleans, with a new axis of size `depth`. An index outside [-depth, depth) gives a row without a true."""
+    size, indices = int(depth.item()), indices.astype(dtype_for("int64"))
+    hot = jnp.where(indices < 0, indices + size, indices)[..., None] == jnp.arange(size)
+    return jnp.moveaxis(hot, -1, axis)
+
+
+@op
+def sort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
+    """The sorted values and their int64 positions. Equal values keep their order."""
+    order = jnp.argsort(x, axis, stable=True, descending=descending)
+    return jnp.take_along_axis(x, order, axis), order.astype(dtype_for("int64"))
+
+
+@op
+def top_k(x: Array, k: Static, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` best values, best first, and their int64 positions. Of equal values, the earlier comes first."""
+    count, rows = int(k.item()), jnp.moveaxis(x, axis, -1)
+    if not 0 <= count <= rows.shape[-1]:
+        raise GraphrtError(f"k is {count}, but the axis has {rows.shape[-1]} elements.")
+    keys: Any = rows if largest else -rows if is_float(x.dtype) else ~rows
+    keys = jnp.where(keys == 0, 0, keys)  # top_k ranks -0.0 below 0.0.
+    order = jnp.moveaxis(lax.top_k(lax.stop_gradient(keys), count)[1], -1, axis)
+    return jnp.take_along_axis(x, order, axis), order.astype(dtype_for("int64"))
+
+
+def _arg(search: Any, x: Array, axis: int | None, keepdims: bool, last: bool, dtype: str) -> Array:
+    found = search(jnp.flip(x, axis) if last else x, axis, keepdims=keepdims)
+    size = x.size if axis is None else x.shape[axis]
+    return (size - 1 - found if last else found).astype(dtype_for(dtype))
+
+
+@op
+def argmax(
+    x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
+) -> Array:
+    """Of equal values the first wins, or the `last`."""
+    return _arg(jnp.argmax, x, axis, keepdims, last, dtype)
+
+
+@op
+def argmin(
+    x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
+) -> Array:
+    return _arg(jnp.argmin, x, axis, keepdims, last, dtype)

@@ -1,0 +1,118 @@
+"""Reductions and running totals. The result has the operand's dtype; narrow floats accumulate in float32."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from graphrt.ir import is_float, is_inexact
+from graphrt.kernels.base import Array, Ints, Static, axis_of, ints, namespace, widened
+from graphrt.kernels.table import op
+from graphrt.kernels.unary import abs_
+
+
+def reduction(function: Callable[[Any, Ints, bool], Any], folds: bool = False) -> Callable[..., Array]:
+    """Define an op from `function(x, axes, keepdims)`. Omitted axes mean all; `empty_axes` says what [] means."""
+
+    def body(
+        x: Array, axes: Static | None = None, *, keepdims: bool = False, empty_axes: Literal["all", "none"] = "all"
+    ) -> Array:
+        everything = axes is None or (not axes.size and empty_axes == "all")
+        listed = range(x.ndim) if axes is None or everything else ints(axes)
+        chosen = {axis_of(axis, x.ndim or 1) for axis in listed} if x.ndim else ()
+        return function(widened(x), tuple(sorted(chosen)), keepdims).astype(x.dtype)
+
+    body.__name__, body.__doc__ = function.__name__, function.__doc__
+    return op(folds=folds)(body)
+
+
+def folding_reduction(function: Callable[[Any, Ints, bool], Any]) -> Callable[..., Array]:
+    return reduction(function, folds=True)
+
+
+def _limits(x: Array) -> tuple[Any, Any]:
+    if x.dtype == bool:
+        return False, True
+    return (-jnp.inf, jnp.inf) if is_float(x.dtype) else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
+
+
+def _floating(x: Array) -> Array:
+    return x if is_inexact(x.dtype) else x.astype(float)
+
+
+@folding_reduction
+def reduce_sum(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return x.sum(axes, keepdims=keepdims)
+
+
+@folding_reduction
+def reduce_prod(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return x.prod(axes, keepdims=keepdims)
+
+
+@folding_reduction
+def reduce_max(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return x.max(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(_limits(x)[0]))
+
+
+@folding_reduction
+def reduce_min(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return x.min(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(_limits(x)[1]))
+
+
+@folding_reduction
+def reduce_all(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return namespace(x).all(x, axes, keepdims=keepdims)
+
+
+@folding_reduction
+def reduce_any(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return namespace(x).any(x, axes, keepdims=keepdims)
+
+
+@reduction
+def reduce_mean(x: Array, axes: Ints, keepdims: bool) -> Array:
+    """The mean of integers rounds toward zero."""
+    if is_inexact(x.dtype):
+        return x.mean(axes, keepdims=keepdims)
+    total = x.sum(axes, keepdims=keepdims)
+    return lax.div(total, jnp.asarray(max(x.size // max(total.size, 1), 1), total.dtype))
+
+
+@reduction
+def reduce_l1(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return abs_(x).sum(axes, keepdims=keepdims)
+
+
+@reduction
+def reduce_l2(x: Array, axes: Ints, keepdims: bool) -> Array:
+    """The gradient of a zero norm is 0."""
+    squares = jnp.square(_floating(x)).sum(axes, keepdims=keepdims)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+@reduction
+def reduce_logsumexp(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return jax.nn.logsumexp(_floating(x), axes, keepdims=keepdims)
+
+
+def _running(total: Any, neutral: int, x: Array, axis: Static, exclusive: bool, reverse: bool) -> Array:
+    dim = axis_of(int(axis.item()), x.ndim)
+    y = widened(x)
+    if exclusive:
+        widths = [(0, 0, 0)] * x.ndim
+        widths[dim] = (-1, 1, 0) if reverse else (1, -1, 0)
+        y = lax.pad(y, jnp.asarray(neutral, y.dtype), widths)
+    return total(y, dim, reverse).astype(x.dtype)
+
+
+@op
+def cumsum(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
+    return _running(lax.cumsum, 0, x, axis, exclusive, reverse)
+
+
+@op
+def cumprod(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
+    return _running(lax.cumprod, 1, x, axis, exclusive, reverse)

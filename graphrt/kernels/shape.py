@@ -1,0 +1,218 @@
+"""Ops that make tensors, or rearrange them without arithmetic."""
+
+import itertools
+import math
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Tensor, is_integer
+from graphrt.kernels.arithmetic import same_dtype
+from graphrt.kernels.base import (
+    FOLD_LIMIT,
+    Array,
+    DType,
+    Ints,
+    Shaped,
+    Static,
+    Value,
+    axis_of,
+    dtype_for,
+    ints,
+    namespace,
+)
+from graphrt.kernels.table import op
+
+
+@op(folds=True)
+def constant(*, value: Tensor) -> np.ndarray:
+    return value.array
+
+
+@op(folds=True)
+def identity(x: Value) -> Value:
+    return x
+
+
+@op
+def stop_gradient(x: Array) -> Array:
+    return lax.stop_gradient(x)
+
+
+@op(folds=True)
+def shape(x: Shaped, *, start: int = 0, end: int | None = None, dtype: DType = "int64") -> np.ndarray:
+    return np.array(x.shape[start:end], dtype)
+
+
+@op(folds=True)
+def size(x: Shaped) -> np.ndarray:
+    return np.array(math.prod(x.shape), np.int64)
+
+
+@op(folds=True)
+def range_(start: Static, stop: Static, step: Static) -> Array:
+    """The dtype is that of `start`."""
+    first, last, stride = start.item(), stop.item(), step.item()
+    if stride == 0:
+        raise GraphrtError("The step of a range cannot be 0.")
+    count = -((first - last) // stride) if is_integer(start.dtype) else math.ceil((last - first) / stride)
+    xp = np if count <= FOLD_LIMIT else jnp  # A long range is computed, not stored in the executable.
+    return (first + stride * xp.arange(max(count, 0))).astype(dtype_for(start.dtype, xp))
+
+
+@op(folds=True)
+def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
+    """Give `x` a new shape. -1 is inferred. A 0 keeps that axis's size, unless `allow_zero`."""
+    return x.reshape([x.shape[i] if n == 0 and not allow_zero else n for i, n in enumerate(ints(shape))])
+
+
+@op(folds=True)
+def flatten(x: Array, *, start: int = 0, stop: int = -1) -> Array:
+    """Merge the dims from `start` to `stop`, both included."""
+    dims = x.shape or (1,)
+    start, stop = axis_of(start, len(dims)), axis_of(stop, len(dims))
+    if start > stop:
+        raise GraphrtError(f"The first dim to merge, {start}, comes after the last, {stop}.")
+    return x.reshape((*dims[:start], math.prod(dims[start : stop + 1]), *dims[stop + 1 :]))
+
+
+@op(folds=True)
+def as_matrix(x: Array, *, axis: int = 1) -> Array:
+    """The dims before `axis` become the rows, and the others the columns."""
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@op(folds=True)
+def squeeze(x: Array, axes: Static | None = None, *, strict: bool = True) -> Array:
+    """Drop `axes`, or all of size 1. Unless `strict`, a listed axis of another size stays."""
+    if axes is None:
+        return x.squeeze()
+    listed = {axis_of(axis, x.ndim) for axis in ints(axes)}
+    return x.squeeze(tuple(axis for axis in listed if strict or x.shape[axis] == 1))
+
+
+@op(folds=True)
+def unsqueeze(x: Array, axes: Static) -> Array:
+    """`axes` are positions in the result."""
+    return namespace(x).expand_dims(x, tuple(ints(axes)))
+
+
+@op(folds=True)
+def transpose(x: Array, *, perm: Ints | None = None) -> Array:
+    return namespace(x).transpose(x, perm)
+
+
+@op(folds=True)
+def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
+    """Broadcast `x` and `shape` against each other. With `keep_negative`, a negative size keeps that of `x`."""
+    dims = tuple(1 if n < 0 and keep_negative else n for n in ints(shape))
+    return namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, dims))
+
+
+@op(folds=True)
+def tile(x: Array, repeats: Static) -> Array:
+    return namespace(x).tile(x, ints(repeats))
+
+
+@op(folds=True)
+def concat(*parts: Array, axis: int = 0) -> Array:
+    """A part without elements fits any others."""
+    same_dtype(*parts)
+    filled = [part for part in parts if part.size]
+    return namespace(*parts).concatenate(filled or parts, axis)
+
+
+@op(folds=True)
+def stack(*parts: Array, axis: int = 0) -> Array:
+    same_dtype(*parts)
+    return namespace(*parts).stack(parts, axis)
+
+
+@op(folds=True)
+def split(x: Array, sizes: Static | None = None, *, axis: int = 0, count: int | None = None) -> tuple[Array, ...]:
+    """Cut into `sizes`, of which one may be -1; or into `count` equal parts, of which the last may be smaller."""
+    total = x.shape[axis_of(axis, x.ndim)]
+    if sizes is not None:
+        parts = [total - sum(ints(sizes)) - 1 if n == -1 else n for n in ints(sizes)]
+    elif count:
+        parts = [-(-total // count)] * (count - 1)
+        parts.append(total - sum(parts))
+    else:
+        raise GraphrtError("A split needs either sizes or a count.")
+    if sum(parts) != total or min(parts) < 0:
+        raise GraphrtError(f"An axis of size {total} cannot be split into {parts}.")
+    return tuple(namespace(x).split(x, list(itertools.accumulate(parts[:-1])), axis))
+
+
+@op(folds=True)
+def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
+    return tuple(namespace(x).unstack(x, axis=axis))
+
+
+def slices(dims: Ints, starts: Static, ends: Static, axes: Static | None, steps: Static | None) -> tuple[slice, ...]:
+    """One slice per dim. Negative bounds count from the end, and all bounds are clamped to the dim."""
+    index = [slice(None)] * len(dims)
+    chosen = range(starts.size) if axes is None else ints(axes)
+    strides = [1] * starts.size if steps is None else ints(steps)
+    for start, end, axis, step in zip(ints(starts), ints(ends), chosen, strides, strict=True):
+        n = dims[axis_of(axis, len(dims))]
+        start, end, step = slice(max(start, -n), end, step).indices(n)
+        index[axis] = slice(start, None if end < 0 else end, max(-n, min(step, n))) if n else slice(None)
+    return tuple(index)
+
+
+@op(folds=True)
+def slice_(x: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None) -> Array:
+    return x[slices(x.shape, starts, ends, axes, steps)]
+
+
+@op
+def set_slice(
+    x: Array, value: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None
+) -> Array:
+    """`x` with `value` broadcast into the part that `slice` would take."""
+    return x.at[slices(x.shape, starts, ends, axes, steps)].set(value.astype(x.dtype))
+
+
+@op(folds=True)
+def flip(x: Array, *, axes: Ints) -> Array:
+    return namespace(x).flip(x, axes)
+
+
+@op
+def roll(x: Array, shifts: Static, *, axes: Ints = ()) -> Array:
+    """Without `axes`, the flattened tensor is rolled."""
+    return jnp.roll(x, tuple(ints(shifts)), axes) if axes else jnp.roll(x, ints(shifts)[0])
+
+
+@op
+def pad(
+    x: Array,
+    pads: Static,
+    value: Array | None = None,
+    axes: Static | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Array:
+    """`pads` lists the amounts before each axis, then those after. A negative amount crops."""
+    chosen, amounts = range(x.ndim) if axes is None else ints(axes), ints(pads)
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        widths[axis_of(axis, x.ndim)] = before, after
+    fill = jnp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
+    if mode == "constant":
+        return lax.pad(x, fill, [(before, after, 0) for before, after in widths])
+    cropped = lax.pad(x, fill, [(min(before, 0), min(after, 0), 0) for before, after in widths])
+    return jnp.pad(cropped, [(max(before, 0), max(after, 0)) for before, after in widths], mode) if x.ndim else x
+
+
+@op
+def triangle(x: Array, diagonal: Static | None = None, *, upper: bool = False) -> Array:
+    """Zero what lies outside one triangle of the last two dims."""
+    limit = max(x.shape[-2:])
+    k = 0 if diagonal is None else max(-limit, min(diagonal.item(), limit))
+    return jnp.triu(x, k) if upper else jnp.tril(x, k)
