@@ -64,12 +64,12 @@ class Builder:
 
     def op(self, kind: str, /, *operands: Any, name: str | None = None, **attrs: Any) -> str:
         """Add an op with one result. An operand is a value, None where omitted, or data for a constant."""
-        return self.ops(kind, *operands, outputs=[name or self._fresh()], **attrs)[0]
+        return self.ops(kind, *operands, outputs=[name or self.fresh()], **attrs)[0]
 
     def ops(self, kind: str, /, *operands: Any, outputs: int | Sequence[str], **attrs: Any) -> tuple[str, ...]:
         """Add an op with any number of results. `outputs` is that number, or their names."""
         inputs = ["" if item is None else item if isinstance(item, str) else self.constant(item) for item in operands]
-        names = tuple(self._fresh() for _ in range(outputs)) if isinstance(outputs, int) else tuple(outputs)
+        names = tuple(self.fresh() for _ in range(outputs)) if isinstance(outputs, int) else tuple(outputs)
         self._taken.update(names)
         self._ops.append(Op(kind, tuple(inputs), names, attrs, self.origin))
         return names
@@ -86,7 +86,8 @@ class Builder:
         verify(program)
         return program
 
-    def _fresh(self) -> str:
+    def fresh(self) -> str:
+        """A name that no value has."""
         while (name := f"%{self._count}") in self._taken:
             self._count += 1
         self._taken.add(name)

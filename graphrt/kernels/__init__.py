@@ -1,11 +1,12 @@
 """The kernel table and the built-in ops, one file per family. Importing this package registers them."""
 
-from graphrt.kernels import (  # noqa: F401  # noqa: F401  # noqa: F401
+from graphrt.kernels import (  # noqa: F401
     arithmetic,
     calls,
     cast,
     control,
     conv,
+    cpu,
     detection,
     index,
     linalg,

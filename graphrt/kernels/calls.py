@@ -40,7 +40,7 @@ def run_program_grad(
     for name in chosen:
         if name not in values:
             raise GraphrtError(f"There is no input or parameter {name!r} to differentiate by.")
-        if not _has_gradient(values[name]):
+        if not has_gradient(values[name]):
             raise GraphrtError(f"{name!r} is not a float, so it has no gradient. Leave it out of `wrt`.")
 
     def forward(varied: list[Value]) -> list[Value]:
@@ -57,18 +57,18 @@ def run_program_grad(
 
 
 def default_wrt(program: Program, values: dict[str, Value]) -> tuple[str, ...]:
-    inputs = [item.name for item in program.inputs if _has_gradient(values.get(item.name))]
+    inputs = [item.name for item in program.inputs if has_gradient(values.get(item.name))]
     return (*inputs, *(param.name for param in program.params if param.trainable))
 
 
-def _has_gradient(value: Value) -> bool:
+def has_gradient(value: Value) -> bool:
     return value is not None and all(is_inexact(leaf.dtype) for leaf in jax.tree.leaves(value))
 
 
 def _fit(name: str, cotangent: Value, result: Value) -> Any:
     if isinstance(result, list) and len(cotangent) == len(result):
         return [_fit(name, *pair) for pair in zip(cotangent, result, strict=True)]
-    if isinstance(result, list) or not _has_gradient(result):
+    if isinstance(result, list) or not has_gradient(result):
         raise GraphrtError(f"Output {name!r} is not a float, or not a list as long as its cotangent. Leave it out.")
     if cotangent.shape != result.shape or (cotangent.dtype.kind == "c" and result.dtype.kind != "c"):
         raise GraphrtError(

@@ -1,0 +1,147 @@
+"""What users hold: a program, its parameters and a device."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from graphrt.convert.load import read_model
+from graphrt.errors import GraphrtError
+from graphrt.formats.bundle import save_model
+from graphrt.ir import Program, verify
+from graphrt.runtime.buckets import Buckets, sample_inputs
+from graphrt.runtime.devices import DeviceLike, resolve
+from graphrt.runtime.inputs import check_inputs, check_params, require_mapping
+from graphrt.runtime.plan import delivered, plan_for
+from graphrt.runtime.run import Folder, apply_plan, options_for, xla_errors
+from graphrt.runtime.weights import Weights
+
+
+class Model:
+    """A program with its parameters, on a device. Several threads may run it at once.
+
+    `params` is a plain dict of read-only arrays, in the source's names, shapes and layouts. To change a weight, put
+    another array in its place; the next run notices.
+
+    `optimize=False` runs the program op for op. `precision` is "float32", "tf32" (on a GPU) or "bfloat16". `buckets`
+    maps a dynamic dim to the sizes that `run` pads it to, with zeros or with each input's entry in `pad_values`.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        params: Mapping[str, Any] | None = None,
+        device: DeviceLike = None,
+        *,
+        optimize: bool = True,
+        precision: str = "float32",
+        buckets: Mapping[str, Iterable[int]] | None = None,
+        pad_values: Mapping[str, Any] | None = None,
+    ) -> None:
+        verify(program)
+        self._program = program
+        self._options = options_for(resolve(device), optimize, precision)
+        self._buckets = Buckets(program, buckets, pad_values or {}) if buckets else None
+        self._weights = Weights(program, {} if params is None else params, self._options.device)
+        self.params: dict[str, Any] = dict(self._weights.values)
+
+    @property
+    def program(self) -> Program:
+        return self._program
+
+    @property
+    def device(self) -> str:
+        return self._options.device.name
+
+    @property
+    def trainable(self) -> list[str]:
+        """The names of the float weights, without running statistics and constants."""
+        return [param.name for param in self._program.params if param.trainable]
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        fetch: Sequence[str] | None = None,
+        *,
+        seed: int | None = None,
+        folder: Folder = None,
+        keep_on_device: bool = False,
+    ) -> dict[str, Any]:
+        """The outputs, or the values named in `fetch`, as NumPy arrays. With `keep_on_device` they are JAX arrays.
+
+        `seed` fixes what random ops draw. `folder` is where the program's file ops may read and write.
+        """
+        return self._run(inputs, fetch, seed, folder, keep_on_device, watch=True)
+
+    def apply(
+        self, params: Mapping[str, Any], inputs: Mapping[str, Any], fetch: Sequence[str] | None = None, *, seed: Any = 0
+    ) -> dict[str, Any]:
+        """`run` as a pure JAX function, for the caller's jit, grad and vmap. It follows the caller's x64 flag.
+
+        A parameter that is not in `params` keeps the model's value. `seed` is an integer or a JAX random key.
+        """
+        require_mapping(params, "params")
+        plan = plan_for(self._program, inputs, fetch, self._options, training=True)
+        own = self._current_weights().values
+        if (unknown := params.keys() - own.keys()) and not params.keys() >= set(self.trainable):
+            raise GraphrtError(
+                f"The model has no parameter {min(map(str, unknown))!r}, and `params` lacks some that it has. "
+                "Correct the name, or keep other values, such as a new head's, in a dict of their own."
+            )
+        weights = check_params(plan.source.params, {**own, **params})
+        return apply_plan(plan, weights, check_inputs(plan.source.inputs, inputs), seed)
+
+    def warm_up(self, shapes: Iterable[Mapping[str, Any]], fetch: Sequence[str] | None = None) -> None:
+        """Compile ahead. Each item maps inputs to shapes (or to arrays), or dynamic dims to sizes."""
+        for sizes in [shapes] if isinstance(shapes, Mapping) else shapes:
+            self._run(sample_inputs(self._program, sizes), fetch, 0, None, True, watch=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program to `path`, and its checkpoint beside it."""
+        save_model(self._program, self._current_weights().values, path)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._program.inputs)
+        outputs = ", ".join(output.name for output in self._program.outputs)
+        return f"<Model ({inputs}) -> ({outputs}), {len(self.params)} parameters, on {self.device}>"
+
+    def _run(
+        self, inputs: Any, fetch: Any, seed: Any, folder: Any, keep_on_device: bool, watch: bool
+    ) -> dict[str, Any]:
+        plan = plan_for(self._program, inputs, fetch, self._options, training=False)
+        with jax.enable_x64(True), xla_errors():
+            values = check_inputs(plan.source.inputs, inputs)
+            padding = self._buckets.pad(values) if self._buckets else None
+            weights = self._current_weights().for_plan(plan)
+            results = plan.run(plan.drivers[1], values, weights, seed, folder, watch and not self._buckets)
+            results = delivered(results, self._options.device, keep_on_device)
+            if self._buckets and padding:
+                self._buckets.crop(plan.source, results, padding)
+            return results
+
+    def _current_weights(self) -> Weights:
+        weights = self._weights
+        if not weights.holds(self.params):
+            given = dict(self.params)
+            weights = self._weights = Weights(self._program, given, self._options.device, weights)
+            # Writable arrays were copied. Show the copies, so that a later write fails instead of being missed.
+            self.params.update({n: value for n, value in weights.values.items() if self.params.get(n) is given[n]})
+        return weights
+
+
+def load(
+    path: Any,
+    device: DeviceLike = None,
+    *,
+    optimize: bool = True,
+    precision: str = "float32",
+    buckets: Mapping[str, Iterable[int]] | None = None,
+    pad_values: Mapping[str, Any] | None = None,
+) -> Model:
+    """Open a .grt, an ONNX file or ModelProto, or a Paddle model's file, folder or prefix. See `Model` for the rest."""
+    options = options_for(resolve(device), optimize, precision)  # Refuse a wrong device before a long import.
+    program, params = read_model(path)
+    return Model(
+        program, params, options.device, optimize=optimize, precision=precision, buckets=buckets, pad_values=pad_values
+    )

@@ -1,0 +1,129 @@
+"""Where programs run, and whose kernels they get there."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from graphrt.errors import GraphrtError
+from graphrt.kernels.table import ANY
+
+DeviceLike: TypeAlias = Any
+"""None, "cpu", "gpu", "gpu:1", a registered name, a jax.Device, or a jax.sharding.Mesh."""
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    targets: tuple[str, ...]  # Whose kernels run here, in order of preference.
+    sharding: Sharding  # Where a whole copy of a value goes.
+    batch_sharding: Sharding | None = None  # On a mesh, where inputs go.
+
+    @functools.cached_property
+    def jax_devices(self) -> list[Any]:
+        if isinstance(self.sharding, NamedSharding):
+            return list(self.sharding.mesh.devices.flat)
+        return list(self.sharding.device_set)
+
+    @property
+    def platform(self) -> str:
+        return self.jax_devices[0].platform
+
+    def place(self, value: Any) -> Any:
+        """A whole copy of `value` here. An aligned NumPy array is shared with a CPU, not copied."""
+        return jax.tree.map(lambda leaf: put(leaf, self.sharding), value)
+
+    def place_batch(self, array: Any) -> Any:
+        """On a mesh, split the first dim over the devices if it divides. Results do not depend on that."""
+        split = self.batch_sharding is not None and array.ndim and array.shape[0] % len(self.jax_devices) == 0
+        return put(array, self.batch_sharding if split and self.batch_sharding else self.sharding)
+
+
+REGISTERED: dict[str, Device] = {}
+
+
+def register_device(name: str, device: Any, *, fallback: str | None = ANY) -> None:
+    """Give a `jax.Device` a name, which is also a target for kernels.
+
+    An op with no kernel for that target gets, by `fallback`: the "any" kernels; those of another target such as "cpu",
+    then the "any" kernels; or, with None, an error.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+        raise GraphrtError(f"{name!r} cannot name a device. Start with a letter; then use letters, digits, _ . or -.")
+    if name.lower() in ("cpu", "gpu", "cuda", ANY) or name in REGISTERED:
+        raise GraphrtError(f"The device name {name!r} is taken. Choose another.")
+    if not isinstance(device, jax.Device):
+        raise GraphrtError(f"Device {name!r} needs a jax.Device, such as jax.devices()[0], but got {device!r}.")
+    chains = {None: (), ANY: (ANY,), "cpu": ("cpu", ANY), "gpu": ("gpu", ANY)}
+    chains |= {other: registered.targets for other, registered in REGISTERED.items()}
+    if fallback not in chains:
+        raise GraphrtError(f"{fallback!r} cannot be the fallback of {name!r}. Use one of {list(chains)}.")
+    REGISTERED[name] = Device(name, (name, *chains[fallback]), SingleDeviceSharding(device))
+
+
+def resolve(device: DeviceLike) -> Device:
+    """The default is the first GPU if there is one, and else the CPU."""
+    if isinstance(device, Device):
+        return device
+    if isinstance(device, str) and device in REGISTERED:
+        return REGISTERED[device]
+    if not (device is None or isinstance(device, str | jax.Device | Mesh)):
+        raise GraphrtError(f"{device!r} is not a device. Use a name such as 'cpu', a jax.Device, or a Mesh.")
+    return _built_in(device)
+
+
+def available() -> list[Device]:
+    """This process's devices, the default first, and then the registered ones."""
+    return [resolve(device) for kind in ("gpu", "cpu") for device in _local(kind)] + list(REGISTERED.values())
+
+
+@functools.lru_cache(64)
+def _built_in(device: DeviceLike) -> Device:
+    if device is None:
+        return _built_in("gpu" if _local("gpu") else "cpu")
+    if isinstance(device, Mesh):
+        mesh = Mesh(device.devices, device.axis_names)  # With automatic axes: XLA works out each op's sharding.
+        whole, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        return Device(f"mesh of {mesh.size}", (mesh.devices.flat[0].platform, ANY), whole, split)
+    if not isinstance(device, str):
+        local = _local(device.platform)
+        index = local.index(device) if device in local else device.id
+        name = f"{device.platform}:{index}" if index else device.platform
+        return Device(name, (device.platform, ANY), SingleDeviceSharding(device))
+    match = re.fullmatch(r"(cpu|gpu)(?::(\d+))?", device.lower())
+    if match and int(match[2] or 0) < len(_local(match[1])):
+        return _built_in(_local(match[1])[int(match[2] or 0)])
+    advice = "Add one with graphrt.register_device."
+    if device.lower().startswith(("gpu", "cuda")):
+        advice = "A GPU is named 'gpu' or 'gpu:1', and needs a driver and the 'cuda' extra."
+    names = ", ".join(item.name for item in available())
+    raise GraphrtError(f"There is no device {device!r}. Available: {names}. {advice}")
+
+
+def _local(platform: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:  # JAX has no such back end.
+        return []
+
+
+def put(array: Any, sharding: Sharding) -> jax.Array:
+    """`array` under `sharding`. Across processes, each passes the same host array and keeps only its own part."""
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole of `array` in this process. If it is split over processes, all of them must call this."""
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        from jax.experimental.multihost_utils import process_allgather
+
+        with jax.enable_x64(True):
+            return np.asarray(process_allgather(array, tiled=True))
+    return np.asarray(array)

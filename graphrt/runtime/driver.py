@@ -1,0 +1,147 @@
+"""Run a program as compiled segments with host steps between, compiling each segment when it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Program
+from graphrt.ir.schema import is_random
+from graphrt.kernels.base import FOLD_LIMIT, Value, collecting
+from graphrt.runtime import disk_cache
+from graphrt.runtime.devices import Device, to_host
+from graphrt.runtime.lru import LRU
+from graphrt.runtime.segments import Cut, Stage, fingerprint, segment_function
+from graphrt.runtime.trace import Env, Scope, bind, semantics, step
+
+SEGMENTS_PER_PROGRAM = 64
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """All that decides how a program's segments are compiled."""
+
+    device: Device
+    precision: str
+    persistent: bool  # Whether executables may go to the disk cache, which cannot see changes in users' kernels.
+    on_compile: Callable[[Program, Any], None] | None = None  # For the profiler, which also needs ops labelled.
+
+
+def compiler_options(device: Device) -> dict[str, Any]:
+    """XLA's options for all that graphrt compiles. Without the first, XLA skips the rounding of a cast to 16 bits."""
+    from graphrt.kernels import cpu
+
+    return {"xla_allow_excess_precision": False} | (cpu.compiler_options() if device.platform == "cpu" else {})
+
+
+class Segment(NamedTuple):
+    cut: Cut
+    call: Callable[..., list[Any]] | None  # None if it computes nothing.
+
+
+class Driver:
+    """A program with its segments. Call it where x64 is on."""
+
+    def __init__(self, program: Program, compiler: Compiler) -> None:
+        self.program, self.compiler = program, compiler
+        self.random = any(map(is_random, program.ops))
+        self.builds = 0  # How many segments were compiled or loaded.
+        self._first = Stage.of(program, range(len(program.ops)), {})
+        self._segments: LRU[Segment] = LRU(SEGMENTS_PER_PROGRAM)
+        self._inner: dict[Program, Driver] = {}
+
+    def run(self, env: Env, seed: Any = None, folder: Path | None = None, traced: bool = False) -> list[Value]:
+        """The outputs, from `env`, which holds the arguments and is used up. `traced`: some are being differentiated."""
+        stage: Stage | None = self._first
+        while stage is not None:
+            data = [env[name] for name in stage.data]
+            static = {name: self._static(name, env[name]) for name in stage.static}
+            cut, call = self._segment(stage, seed, data, static, traced)
+            if call is not None:
+                results = call(seed, *data)
+                if cut.messages and (code := int(self._scope().known(results[-1]))):  # type: ignore[arg-type]
+                    raise GraphrtError(cut.messages[code - 1])
+                env.update(zip(cut.results, results, strict=False))
+            env.update(cut.constants)
+            if cut.host:
+                self._run_on_host(cut.host, env, self._scope(seed, folder))
+            if (stage := cut.rest) is not None:
+                env = {name: value for name, value in env.items() if name in stage.live}
+        return [env[output.value] for output in self.program.outputs]
+
+    def _scope(self, seed: Any = None, folder: Path | None = None) -> Scope:
+        return Scope(self.compiler.device.targets, "host", seed, folder, self._call)
+
+    def _static(self, name: str, value: Value) -> np.ndarray | None:
+        if value is not None and (isinstance(value, list) or value.size > FOLD_LIMIT):
+            raise GraphrtError(f"{name!r} decides a shape, so it must be a tensor of at most {FOLD_LIMIT:,} numbers.")
+        return None if value is None else np.array(self._scope().known(value))
+
+    def _run_on_host(self, positions: Sequence[int], env: Env, scope: Scope) -> None:
+        device = self.compiler.device
+        local = next(item for item in device.jax_devices if item.process_index == jax.process_index())
+        with jax.default_device(local), semantics(self.compiler.precision), collecting(None):
+            for op in (self.program.ops[i] for i in positions):
+                step(op, [env.get(name) for name in op.inputs], env, scope, frozenset())
+
+    def _call(self, program: Program, args: Sequence[Value], scope: Scope) -> list[Value]:
+        """Run a sub-program for an op on the host."""
+        inner = self._inner.get(program) or self._inner.setdefault(program, Driver(program, self.compiler))
+        seed = to_host(jax.random.key_data(scope.base_key())) if inner.random else None
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+        return inner.run(bind(program, args), seed, scope.folder, traced)
+
+    def _segment(self, stage: Stage, seed: Any, data: list[Value], static: Env, traced: bool) -> Segment:
+        on_mesh = self.compiler.device.batch_sharding is not None and not traced
+        signature = tuple([_signature(value, on_mesh) for value in data])
+        key = stage.key, signature, tuple(map(fingerprint, static.values())), traced
+        return self._segments.get(key, lambda: self._build(stage, [seed, *data], static, traced, repr(key)))
+
+    def _build(self, stage: Stage, args: list[Value], static: Env, traced: bool, key: str) -> Segment:
+        self.builds += 1
+        device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
+        options, cut = compiler_options(device), Cut()
+        entry = None
+        if self.compiler.persistent and not traced and device.sharding.is_fully_addressable:
+            entry = disk_cache.entry(device, repr((key, precision, sorted(options.items()))))
+            if entry and (stored := disk_cache.load(entry, device)):
+                return Segment(*stored)
+        function = segment_function(self.program, stage, static, device.targets, cut, on_compile is not None)
+
+        def segment(*args: Value) -> list[Any]:
+            with semantics(precision):
+                return function(*args)
+
+        placement: dict[str, Any] = {} if device.batch_sharding else {"out_shardings": device.sharding}
+        jitted = jax.jit(segment, compiler_options=options, **placement)
+        staged = jitted.trace(*jax.tree.map(lambda leaf: _abstract(leaf, device), args))
+        if not (cut.results or cut.messages):
+            return Segment(cut, None)
+        if traced:  # An executable cannot be differentiated; JAX compiles both passes of a jitted function.
+            return Segment(replace(cut), jitted)
+        executable = staged.lower().compile()
+        if on_compile:
+            on_compile(self.program, executable)
+        if entry:
+            disk_cache.store(entry, cut, executable)
+        return Segment(cut, executable)
+
+
+def _signature(value: Value, on_mesh: bool) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return "list", *(_signature(item, on_mesh) for item in value)
+    return (value.shape, value.dtype, getattr(value, "sharding", None)) if on_mesh else (value.shape, value.dtype)
+
+
+def _abstract(leaf: Any, device: Device) -> jax.ShapeDtypeStruct:
+    spread = device.batch_sharding and not isinstance(leaf, np.ndarray | jax.core.Tracer)
+    sharding = leaf.sharding if spread and len(leaf.sharding.device_set) > 1 else device.sharding
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)

@@ -1,0 +1,124 @@
+"""Evaluate one op: fold it on the host if its operands are constants, or else call its kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Op, dtype_name
+from graphrt.ir.schema import SIGNATURES, Role, Signature, attributes_of
+from graphrt.kernels.base import CHECKS, FOLD_LIMIT, Context, NeedsValue, Value, on_device
+from graphrt.kernels.calls import EVERY_DEVICE
+from graphrt.kernels.table import ANY, KERNELS, Kernel, Key, candidates
+
+_NEVER_MISSING = EVERY_DEVICE | {"constant", "identity", "shape", "size"}
+
+
+def evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str], decisive: bool) -> list[Value]:
+    """The op's results. NumPy arrays are constants; `decisive` says that a shape may depend on a result."""
+    if (checks := CHECKS.get()) is not None:
+        checks.where = op.label
+    try:
+        results = _evaluate(op, args, ctx, targets, decisive)
+        results = list(results) if isinstance(results, tuple) else [results]
+        if len(results) < len(op.outputs):
+            raise GraphrtError(f"It lists {len(op.outputs)} results, but its kernel gave {len(results)}.")
+    except NeedsValue as error:
+        raise NeedsValue(f"{op.label}: {error}") from None
+    except Exception as error:
+        operands = ", ".join(
+            f"{name!r} {_describe(arg)}" for name, arg in zip(op.inputs[:8], args, strict=False) if name
+        )
+        cause = error if isinstance(error, GraphrtError) else f"{type(error).__name__}: {error}"
+        raise GraphrtError(f"{op.label}: {cause}" + (f" (operands: {operands})" if operands else "")) from error
+    return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+
+
+def is_constant(value: Value) -> bool:
+    if isinstance(value, list):
+        return all(map(is_constant, value))
+    return value is None or isinstance(value, np.ndarray)
+
+
+def key_of(op: Op, args: Sequence[Value], target: str) -> Key:
+    """The dtype is that of the first operand, or else the op's `dtype` attribute. The layout is its `layout`."""
+    first = next((arg for arg in args if hasattr(arg, "dtype")), None)
+    dtype = op.attrs.get("dtype", ANY) if first is None else dtype_name(first.dtype)
+    return Key(target, dtype, op.attrs.get("layout", "nchw"))
+
+
+def kernels_for(op: Op, args: Sequence[Value], targets: Sequence[str]) -> list[Kernel]:
+    _, dtype, layout = key_of(op, args, targets[0])
+    return candidates(op.kind, (*targets, ANY) if op.kind in _NEVER_MISSING else targets, dtype, layout)
+
+
+def _evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str], decisive: bool) -> Any:
+    signature, attrs = SIGNATURES[op.kind], attributes_of(op)
+    roles = signature.roles(len(args))
+    kernels = kernels_for(op, args, targets)
+    args = [_data(name, arg, role, ctx) for name, arg, role in zip(op.inputs, args, roles, strict=True)]
+
+    def call(args: Sequence[Value]) -> Any:
+        if signature.context:  # Constants stay constants, so that they fold inside sub-programs.
+            args = [ctx, *args]
+        else:
+            args = [on_device(arg) if role == "array" else arg for arg, role in zip(args, roles, strict=True)]
+        for kernel in kernels:
+            if (result := kernel(args, attrs)) is not NotImplemented:
+                return result
+        raise GraphrtError(
+            f"It has no kernel for {key_of(op, args, targets[0])}. "
+            f"Registered: {', '.join(map(str, KERNELS[op.kind])) or 'none'}. "
+            f"Cast the operand, or add one with @graphrt.kernel({op.kind!r}, target={targets[0]!r})."
+        )
+
+    if not _foldable(signature, args, roles):
+        return call(args)
+    in_numpy = signature.folds and all(kernel.builtin for kernel in kernels)
+    if not (in_numpy or decisive):
+        return call(args)
+    if not (in_numpy and _surely_small(args, roles)):
+        with jax.enable_x64(True):
+            shapes = jax.eval_shape(lambda: call(args))
+        if any(leaf.size > FOLD_LIMIT for leaf in jax.tree.leaves(shapes)):
+            return call(args)
+    if in_numpy:
+        with np.errstate(all="ignore"):
+            return KERNELS[op.kind][Key()](args, attrs)
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        return jax.tree.map(np.asarray, call(args))
+
+
+def _data(name: str, arg: Value, role: Role, ctx: Context) -> Value:
+    if arg is None or role not in ("static", "host"):
+        return arg
+    if (known := ctx.known(arg)) is None:
+        raise NeedsValue(f"The data of {name!r} decides a shape, or is needed on the host.")
+    if role == "static" and known.size > FOLD_LIMIT:
+        raise GraphrtError(f"{name!r} decides a shape, so it may hold at most {FOLD_LIMIT:,} numbers.")
+    return known
+
+
+def _foldable(signature: Signature, args: Sequence[Value], roles: Sequence[Role]) -> bool:
+    if signature.context or signature.effects:
+        return False
+    read = [arg for arg, role in zip(args, roles, strict=True) if role != "shaped"]
+    return is_constant(read) and sum(leaf.size for leaf in jax.tree.leaves(read)) <= FOLD_LIMIT
+
+
+def _surely_small(args: Sequence[Value], roles: Sequence[Role]) -> bool:
+    """A cheap bound: no folding op gives more elements than the product of its operands' sizes and static values."""
+    bound = 1.0
+    for arg, role in zip(args, roles, strict=True):
+        for leaf in jax.tree.leaves(arg) if role != "shaped" else ():
+            bound *= math.prod(max(abs(float(n)), 1) for n in leaf.flat) if role == "static" else max(leaf.size, 1)
+    return bound <= FOLD_LIMIT
+
+
+def _describe(value: Value) -> str:
+    if isinstance(value, list):
+        return f"list of {len(value)}"
+    return "None" if value is None else f"{value.dtype}{list(value.shape)}"

@@ -1,0 +1,133 @@
+"""Check what callers pass against what the program declares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import DTYPES, Input, Param, TensorType, dtype_name, is_inexact, is_integer
+from graphrt.kernels.base import Value
+
+
+def require_mapping(value: Any, what: str) -> None:
+    if type(value) is not dict and not isinstance(value, Mapping):
+        raise GraphrtError(f"The {what} must be a dict of name -> array, but got a {type(value).__name__}.")
+
+
+def check_inputs(declared: Sequence[Input], given: Mapping[str, Any]) -> dict[str, Value]:
+    """The declared inputs, as arrays of their dtypes."""
+    sizes: dict[str, tuple[int, str]] = {}
+    checked: dict[str, Value] = {}
+    for name, type_ in declared:
+        value = given.get(name)
+        if value is None:
+            if not type_.optional:
+                raise GraphrtError(f"Input {name!r} ({type_}) is missing. Given: {_names(given)}.")
+            checked[name] = None
+        elif not type_.sequence:
+            checked[name] = _tensor("Input", name, value, type_, sizes)
+        elif isinstance(value, list | tuple):
+            checked[name] = [_tensor("Input", name, item, type_, {}) for item in value]
+        else:
+            raise GraphrtError(f"Input {name!r} must be a {type_}, but got a {type(value).__name__}.")
+    return checked
+
+
+def check_params(declared: Sequence[Param], given: Mapping[str, Any]) -> dict[str, Value]:
+    """The declared parameters, as arrays of their dtypes."""
+    if missing := [param.name for param in declared if param.name not in given]:
+        raise GraphrtError(f"{len(missing)} of the program's parameters are missing: {_names(missing)}.")
+    return {name: _tensor("Parameter", name, given[name], type_, {}) for name, type_, _ in declared}
+
+
+def refuse_unknown(what: str, given: Mapping[str, Any], known: Sequence[str]) -> None:
+    if unknown := given.keys() - set(known):
+        raise GraphrtError(f"The program has no {what} {_names(sorted(unknown, key=str))}. It has: {_names(known)}.")
+
+
+def as_array(label: str, value: Any) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array of numbers."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        array = np.asarray(value)
+        return array.astype(DTYPES[dtype_name(array.dtype)], copy=False)
+    except (ValueError, TypeError, RuntimeError, GraphrtError) as error:
+        raise GraphrtError(f"{label} is not a regular array of numbers of at most 64 bits: {error}") from error
+
+
+def _names(names: Any) -> str:
+    names = list(names)
+    return (", ".join(map(repr, names[:10])) or "none") + (", ..." if len(names) > 10 else "")
+
+
+def _tensor(what: str, name: str, value: Any, type_: TensorType, sizes: dict[str, tuple[int, str]]) -> Any:
+    array = value
+    if not (type(value) is np.ndarray and type_.dtype and value.dtype is DTYPES[type_.dtype]):
+        array = as_array(f"{what} {name!r}", value)
+        if type_.dtype and array.dtype != DTYPES[type_.dtype]:
+            array = _converted(f"{what} {name!r}", array, type_.dtype, plain=not hasattr(value, "dtype"))
+    if type_.shape is None or array.shape == type_.shape:
+        return array
+    if not _fits(array.shape, type_.shape):
+        hint = _shape_hint(array.shape, type_.shape)
+        raise GraphrtError(f"{what} {name!r} must be {type_}, but has shape {list(array.shape)}.{hint}")
+    for dim, size in zip(type_.shape, array.shape, strict=True):
+        if type(dim) is str and sizes.setdefault(dim, (size, name))[0] != size:
+            raise GraphrtError(
+                f"The dim {dim!r} is {sizes[dim][0]} in input {sizes[dim][1]!r}, but {size} in input {name!r}. "
+                "Dims with one name must have one size."
+            )
+    return array
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
+    return len(shape) == len(declared) and all(
+        type(d) is not int or d == n for n, d in zip(shape, declared, strict=True)
+    )
+
+
+def _shape_hint(shape: tuple[int, ...], declared: tuple[Any, ...]) -> str:
+    if len(shape) == 4 and _fits((shape[0], shape[3], shape[1], shape[2]), declared):
+        return " It looks like NHWC (channels last), and the model takes NCHW: pass x.transpose(0, 3, 1, 2)."
+    if len(shape) == 4 and _fits((shape[0], shape[2], shape[3], shape[1]), declared):
+        return " It looks like NCHW (channels first), and the model takes NHWC: pass x.transpose(0, 2, 3, 1)."
+    if _fits((1, *shape), declared):
+        return " For a batch of one, pass x[None]."
+    if len(shape) == 3 and _fits((1, shape[2], shape[0], shape[1]), declared):
+        return " It looks like one HWC image, and the model takes NCHW: pass x.transpose(2, 0, 1)[None]."
+    return ""
+
+
+def _converted(label: str, array: Any, wanted: str, plain: bool) -> Any:
+    """Take Python's numbers, NumPy's default dtypes and other integers, where `wanted` can hold the values."""
+    found, target = dtype_name(array.dtype), DTYPES[wanted]
+    default = plain or found in ("float64", "int64", "complex128")
+    if is_inexact(wanted):
+        allowed = default and (target.kind == "c" or array.dtype.kind != "c")
+    else:
+        allowed = (is_integer(found) and (default or wanted != "bool")) or (
+            plain and (found == "bool" or not array.size)
+        )
+    if isinstance(array, jax.Array) and array.dtype == jax.dtypes.canonicalize_dtype(target):
+        return array  # Under `apply` with x64 off: as wide as JAX goes.
+    if not allowed:
+        raise GraphrtError(f"{label} must be {wanted}, but is {found}. If that is meant, pass x.astype({wanted!r}).")
+    if isinstance(array, jax.core.Tracer):
+        if not (is_inexact(wanted) or np.can_cast(array.dtype, target)):
+            raise GraphrtError(f"{label} must be {wanted}, but is {found}, and a traced value cannot be range-checked.")
+        return array.astype(jax.dtypes.canonicalize_dtype(target))
+    array = np.asarray(array)
+    with np.errstate(all="ignore"):
+        converted = array.astype(target)
+    if is_inexact(wanted):
+        lost = np.isfinite(array) & ~np.isfinite(converted)
+    else:
+        low, high = (0, 1) if wanted == "bool" else (ml_dtypes.iinfo(target).min, ml_dtypes.iinfo(target).max)
+        lost = (array < low) | (array > high) if found != "bool" else np.zeros(array.shape, bool)
+    if lost.any():
+        raise GraphrtError(f"{label} must be {wanted}, which cannot hold its value {array[lost].flat[0]}.")
+    return converted

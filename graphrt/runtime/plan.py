@@ -1,0 +1,169 @@
+"""A plan is a program made ready for one device: pruned to what is fetched, optimised, and split for compiling."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Program, verify
+from graphrt.kernels.base import Value
+from graphrt.kernels.table import KERNELS, Kernel, generation
+from graphrt.passes.hoist import hoist
+from graphrt.passes.optimize import optimize
+from graphrt.passes.prune import feeding, fetching, prune
+from graphrt.runtime.devices import Device, to_host
+from graphrt.runtime.driver import Compiler, Driver
+from graphrt.runtime.inputs import refuse_unknown, require_mapping
+from graphrt.runtime.lru import LRU
+from graphrt.runtime.recompiles import RecompileWatch
+from graphrt.runtime.trace import Env
+
+PLANS = 64
+PRECISIONS = ("float32", "tf32", "bfloat16")
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    device: Device
+    optimize: bool = True
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise GraphrtError(f"precision={self.precision!r} is not supported. Use one of {PRECISIONS}.")
+        if self.precision == "bfloat16" and not self.optimize:
+            raise GraphrtError("precision='bfloat16' is applied by the passes, so it needs optimize=True.")
+
+    @functools.cached_property
+    def key(self) -> str:
+        return repr((self.device, self.optimize, self.precision))
+
+
+class Request(NamedTuple):
+    """What a caller wants of a program."""
+
+    fetch: tuple[str, ...] | None = None
+    fed: frozenset[str] = frozenset()  # The overrides that it feeds.
+    training: bool = False  # The plan will be differentiated.
+
+
+class Plan:
+    def __init__(self, program: Program, request: Request, options: Options) -> None:
+        verify(program)
+        self.options, self.generation = options, generation()
+        self.input_names = frozenset(item.name for item in program.inputs + program.overrides)
+        self.source = feeding(program, request.fed)
+        self.source = prune(self.source if request.fetch is None else fetching(self.source, request.fetch))
+        custom = _custom_kernels(options.device)
+        self.program = _optimized(self.source, options, frozenset(kernel.op for kernel in custom), request.training)
+        self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
+        self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
+        self.compiler = Compiler(options.device, options.precision, persistent=not self.custom)
+        self.watch = RecompileWatch(self.source.inputs)
+        self.derived: LRU[Any] = LRU(16)  # Gradient programs and jitted functions made from this plan.
+
+    def is_current(self) -> bool:
+        """Whether no kernel that this plan would use has been registered since it was made."""
+        if self.generation != (now := generation()):
+            if self.custom != [kernel for kernel in _custom_kernels(self.options.device) if kernel.op in self.kinds]:
+                return False
+            self.generation = now
+        return True
+
+    @functools.cached_property
+    def drivers(self) -> tuple[Driver, Driver]:
+        prepare, main = hoist(self.program)
+        return Driver(prepare, self.compiler), Driver(main, self.compiler)
+
+    def prepare(self, params: Env) -> Env:
+        """What `run` needs of the parameters, which must be on the device: some as they are, some folded and packed."""
+        prepare, main = self.drivers
+        values = {param.name: params[param.name] for param in main.program.params}
+        if prepare.program.outputs:
+            names = [output.name for output in prepare.program.outputs]
+            values.update(zip(names, self.options.device.place(prepare.run(dict(params))), strict=True))
+        return values
+
+    def run(self, driver: Driver, inputs: Env, weights: Env, seed: int | None, folder: Any, watch: bool = True) -> Env:
+        """Run one of this plan's drivers on checked inputs, where x64 is on."""
+        device, builds = self.options.device, driver.builds
+        for name, value in inputs.items():
+            if device.batch_sharding is not None or type(value) is not np.ndarray:
+                inputs[name] = jax.tree.map(functools.partial(_placed, name, device), value)
+        results = driver.run(inputs | weights, seed_data(seed) if driver.random else None, folder and Path(folder))
+        if watch and driver.builds != builds:
+            self.watch.note(inputs)
+        return {output.name: result for output, result in zip(driver.program.outputs, results, strict=True)}
+
+
+_plans: LRU[Plan] = LRU(PLANS)
+
+
+def plan_for(
+    program: Program, inputs: Mapping[str, Any], fetch: Sequence[str] | str | None, options: Options, training: bool
+) -> Plan:
+    """The shared plan for a call with these inputs, whose names it checks."""
+    require_mapping(inputs, "inputs")
+    if not isinstance(program, Program):
+        verify(program)
+    fed = frozenset(item.name for item in program.overrides if item.name in inputs)
+    names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
+    key = program.digest, names, fed, training, options.key
+    while not (plan := _plans.get(key, lambda: Plan(program, Request(names, fed, training), options))).is_current():
+        _plans.drop(key)
+    if not plan.input_names.issuperset(inputs):
+        refuse_unknown("input", inputs, [item.name for item in program.inputs + program.overrides])
+    return plan
+
+
+def seed_data(seed: int | None) -> np.ndarray:
+    """A random key's data. Without a seed, each run gets a new one."""
+    if seed is None:
+        return np.frombuffer(os.urandom(8), np.uint32)
+    if not isinstance(seed, int | np.integer):
+        raise GraphrtError(f"The seed must be an integer, but is {seed!r}.")
+    return np.array(divmod(int(seed) % 2**64, 2**32), np.uint32)
+
+
+def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, Any]:
+    """Results as the caller gets them: NumPy arrays of its own, or JAX arrays."""
+    if keep_on_device:
+        return {name: device.place(jax.tree.map(_unshared, value)) for name, value in results.items()}
+    return {name: _host_copy(value) for name, value in results.items()}
+
+
+def _unshared(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _host_copy(value: Value) -> Value:
+    if isinstance(value, list):
+        return [_host_copy(item) for item in value]
+    return None if value is None else to_host(value).copy()
+
+
+def _placed(name: str, device: Device, leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        raise GraphrtError(f"{name!r} is being traced by JAX. Under jit, grad or vmap, use `Model.apply`.")
+    return device.place_batch(leaf)
+
+
+def _custom_kernels(device: Device) -> list[Kernel]:
+    kernels = [kernel for table in list(KERNELS.values()) for kernel in table.values()]
+    return [kernel for kernel in kernels if not kernel.builtin and kernel.key.target in (*device.targets, "any")]
+
+
+def _optimized(program: Program, options: Options, opaque: frozenset[str], training: bool) -> Program:
+    targets = options.device.targets
+    if not options.optimize or len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
+        return program
+    result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, training=training)
+    return replace(result, inputs=program.inputs, params=program.params)

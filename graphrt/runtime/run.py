@@ -1,0 +1,162 @@
+"""Run a program, and differentiate it."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Builder, Program
+from graphrt.kernels.base import NeedsValue, Value, collecting, on_device
+from graphrt.kernels.calls import default_wrt, has_gradient
+from graphrt.passes.prune import feeding
+from graphrt.runtime.devices import Device, DeviceLike, resolve
+from graphrt.runtime.driver import Driver
+from graphrt.runtime.inputs import as_array, check_inputs, check_params, refuse_unknown, require_mapping
+from graphrt.runtime.plan import Options, Plan, delivered, plan_for, seed_data
+from graphrt.runtime.trace import Env, Scope, semantics, trace
+
+Folder = str | os.PathLike[str] | None
+
+
+def run_program(
+    program: Program,
+    inputs: Mapping[str, Any],
+    params: Mapping[str, Any] | None = None,
+    device: DeviceLike = None,
+    *,
+    fetch: Sequence[str] | None = None,
+    seed: int | None = None,
+    folder: Folder = None,
+    optimize: bool = True,
+    precision: str = "float32",
+) -> dict[str, Any]:
+    """The outputs, or the values named in `fetch`, as NumPy arrays.
+
+    The parameters are moved and prepared on every call. A `Model` does that once.
+    """
+    options = options_for(resolve(device), optimize, precision)
+    plan = plan_for(program, inputs, fetch, options, training=False)
+    with jax.enable_x64(True), xla_errors():
+        values = check_inputs(plan.source.inputs, inputs)
+        weights = plan.prepare(_placed_params(plan, params))
+        return delivered(plan.run(plan.drivers[1], values, weights, seed, folder), options.device, False)
+
+
+def run_program_grad(
+    program: Program,
+    inputs: Mapping[str, Any],
+    params: Mapping[str, Any] | None,
+    cotangents: Mapping[str, Any],
+    wrt: Sequence[str] | None = None,
+    device: DeviceLike = None,
+    *,
+    seed: int | None = None,
+    folder: Folder = None,
+    optimize: bool = True,
+    precision: str = "float32",
+) -> dict[str, Any]:
+    """The gradient of sum(value * cotangent) for each name in `wrt`: by default float inputs and trainable parameters.
+
+    A cotangent belongs to an output, or to any other named value. One that is absent is zero.
+    """
+    require_mapping(cotangents, "cotangents")
+    options = options_for(resolve(device), optimize, precision)
+    seeded = sorted((name for name, value in cotangents.items() if value is not None), key=str)
+    plan = plan_for(program, inputs, seeded, options, training=True)
+    whole = feeding(program, inputs.keys() & {item.name for item in program.overrides})
+    with jax.enable_x64(True), xla_errors():
+        used = set(plan.source.arguments)
+        values = check_inputs([item for item in whole.inputs if item.name in inputs or item.name in used], inputs)
+        weights = _placed_params(plan, params)
+        templates = values | {name: np.broadcast_to(np.zeros((), t.dtype), t.shape) for name, t, _ in whole.params}  # type: ignore[arg-type]
+        chosen = _chosen(whole, templates, wrt)
+        varied = tuple(name for name in chosen if name in used)
+        gradients: Env = {}
+        if seeded and varied:
+            driver, slots = plan.derived.get(varied, lambda: _gradient_driver(plan, varied))
+            values |= {slot: _cotangent(name, cotangents[name]) for name, slot in zip(seeded, slots, strict=True)}
+            gradients = delivered(plan.run(driver, values, weights, seed, folder), options.device, False)
+    return {name: gradients[name] if name in gradients else _zeros(templates[name]) for name in chosen}
+
+
+def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any]:
+    """The plan as a pure JAX function of checked arguments, under the caller's x64 flag and transforms."""
+    args = [(inputs if name in inputs else params)[name] for name in plan.program.arguments]
+    if isinstance(seed, jax.Array):
+        seed = jax.random.key_data(seed) if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) else seed
+        seed = seed if seed.ndim else jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
+    else:
+        seed = seed_data(seed)
+
+    def function(seed: Any, *args: Value) -> list[Value]:
+        with semantics(plan.options.precision), collecting(None):
+            return on_device(trace(plan.program, args, Scope(plan.options.device.targets, "apply", seed)))
+
+    try:
+        results = plan.derived.get("apply", lambda: jax.jit(function))(seed, *on_device(args))
+    except NeedsValue:
+        try:  # Arguments that the caller is not tracing can still decide shapes.
+            results = function(seed, *args)
+        except NeedsValue as error:
+            raise GraphrtError(
+                f"{error} That cannot work under jit or vmap. Use `run` and `run_program_grad`, "
+                "fetch a value that comes before this op, or pass the deciding input as a NumPy array."
+            ) from None
+    return {output.name: result for output, result in zip(plan.program.outputs, results, strict=True)}
+
+
+@functools.lru_cache(64)
+def options_for(device: Device, optimize: bool, precision: str) -> Options:
+    return Options(device, optimize, precision)
+
+
+@contextmanager
+def xla_errors() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        raise GraphrtError(f"The program could not be compiled or run with these inputs: {error}") from error
+
+
+def _placed_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:
+    require_mapping(params := {} if params is None else params, "params")
+    return plan.options.device.place(check_params(plan.source.params, params))
+
+
+def _chosen(program: Program, values: Env, wrt: Sequence[str] | None) -> tuple[str, ...]:
+    if wrt is None:
+        return default_wrt(program, values)
+    names = dict.fromkeys([wrt] if isinstance(wrt, str) else wrt)
+    refuse_unknown("input or parameter", names, list(values))
+    for name in names:
+        if not has_gradient(values[name]):
+            raise GraphrtError(f"{name!r} is not a float, so it has no gradient. Leave it out of `wrt`.")
+    return tuple(names)
+
+
+def _cotangent(name: str, value: Any) -> Value:
+    if isinstance(value, list) and value and all(getattr(item, "ndim", 0) for item in value):
+        return [_cotangent(name, item) for item in value]  # For a sequence.
+    return as_array(f"The cotangent of {name!r}", value)
+
+
+def _zeros(template: Value) -> Value:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
+
+
+def _gradient_driver(plan: Plan, wrt: tuple[str, ...]) -> tuple[Driver, list[str]]:
+    """A program of one `run_program_grad` op, which compiles and caches like any other, and its cotangents' names."""
+    program = plan.program
+    b = Builder(program.arguments)
+    args = [b.input(name) for name in program.arguments]
+    slots = [b.input(b.fresh()) for _ in program.outputs]
+    b.origin = "gradient"
+    gradients = b.ops("run_program_grad", *args, *slots, outputs=len(wrt), program=program, wrt=wrt)
+    for name, gradient in zip(wrt, gradients, strict=True):
+        b.output(name, gradient)
+    return Driver(b.build(), plan.compiler), slots

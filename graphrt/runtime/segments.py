@@ -1,0 +1,114 @@
+"""Cut a program into compiled segments.
+
+Tracing goes through the ops that are left, and passes over each one that needs data which it does not have, with all
+that depends on that op. What was traced is a segment. Most programs are one segment. In the others, the passed-over ops
+either run on the host next, or join the next segment, which is then compiled for the values that they need.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphrt.ir import Op, Program
+from graphrt.ir.schema import SIGNATURES, has_effects
+from graphrt.kernels.base import Checks, NeedsValue, Value, collecting, on_device
+from graphrt.runtime.evaluate import is_constant
+from graphrt.runtime.trace import Env, Scope, decisive, step
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The part of a program that has not run yet."""
+
+    ops: tuple[int, ...]  # Positions in the program.
+    constants: Mapping[str, Value]  # Folded by earlier segments.
+    data: tuple[str, ...]  # What the ops read from earlier segments, or from the caller.
+    static: tuple[str, ...]  # Those of `data` whose values decide shapes.
+    live: frozenset[str]  # All that these ops and the outputs need.
+    key: str
+
+    @staticmethod
+    def of(program: Program, ops: Sequence[int], constants: Env) -> Stage:
+        own = {name for i in ops for name in program.ops[i].outputs} | {""}
+        reads = [pair for i in ops for pair in _operands(program.ops[i]) if pair[0] not in own]
+        live = frozenset(name for name, _ in reads) | {output.value for output in program.outputs}
+        constants = {name: value for name, value in constants.items() if name in live}
+        data = tuple(dict.fromkeys(name for name, _ in reads if name not in constants))
+        static = tuple(dict.fromkeys(name for name, role in reads if role == "static" and name not in constants))
+        content = repr((program.digest, tuple(ops), jax.tree.map(fingerprint, constants)))
+        return Stage(tuple(ops), constants, data, static, live, hashlib.sha256(content.encode()).hexdigest())
+
+
+@dataclass
+class Cut:
+    """What tracing a stage found out. It is stored beside the executable."""
+
+    results: tuple[str, ...] = ()  # What the executable returns, before the code of its checks.
+    messages: list[str] = field(default_factory=list)  # Of those checks.
+    constants: Env = field(default_factory=dict)  # Folded values that are still needed.
+    host: tuple[int, ...] = ()  # Ops to run on the host next.
+    rest: Stage | None = None  # None once all ops have run.
+
+
+def fingerprint(array: np.ndarray | None) -> str:
+    return "" if array is None else f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+
+
+def segment_function(
+    program: Program, stage: Stage, static: Env, targets: tuple[str, ...], cut: Cut, labels: bool = False
+) -> Callable[..., list[Any]]:
+    """The stage's next segment, as a function of a seed and `stage.data`. Tracing it fills in `cut`."""
+
+    def segment(seed: Any, *data: Value) -> list[Any]:
+        env = {**stage.constants, **dict(zip(stage.data, data, strict=True))}
+        checks = Checks()
+        with collecting(checks):
+            host, rest = _trace_what_is_ready(program, stage, env, static, Scope(targets, "segment", seed), labels)
+        live = {name for i in host + rest for name in program.ops[i].inputs} | {out.value for out in program.outputs}
+        given = set(stage.data)
+        new = {name: value for name, value in env.items() if name in live and name not in given}
+        cut.constants = {name: value for name, value in new.items() if is_constant(value)}
+        cut.results = tuple(name for name in new if name not in cut.constants)
+        cut.messages, cut.host = checks.messages, tuple(host)
+        cut.rest = Stage.of(program, rest, cut.constants) if rest else None
+        return [on_device(new[name]) for name in cut.results] + ([checks.code()] if checks.messages else [])
+
+    return segment
+
+
+def _trace_what_is_ready(
+    program: Program, stage: Stage, env: Env, static: Env, scope: Scope, labels: bool
+) -> tuple[list[int], list[int]]:
+    """Fill `env`. Returns the positions of the ops for the host, and of those for later segments."""
+    host, rest, needed = [], [], decisive(program)
+    effect_waits = False
+    for i in stage.ops:
+        op, effects = program.ops[i], has_effects(program.ops[i])
+        if any(name and name not in env for name in op.inputs) or (effects and effect_waits):
+            effect_waits |= effects
+            rest.append(i)
+            continue
+        args = [static[name] if role == "static" and name in static else env.get(name) for name, role in _operands(op)]
+        try:
+            if effects:
+                raise NeedsValue
+            with jax.named_scope(f"op{i}_") if labels else nullcontext():
+                step(op, args, env, scope, needed)
+        except NeedsValue:
+            waits_for_static = any(
+                role == "static" and not is_constant(arg) for arg, (_, role) in zip(args, _operands(op), strict=True)
+            )
+            has_host_operand = any(role == "host" for _, role in _operands(op))
+            (rest if waits_for_static and not has_host_operand and not effects else host).append(i)
+    return host, rest
+
+
+def _operands(op: Op) -> list[tuple[str, str]]:
+    return list(zip(op.inputs, SIGNATURES[op.kind].roles(len(op.inputs)), strict=True))

@@ -1,0 +1,56 @@
+"""A model's parameters on its device, and what was prepared from them."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphrt.formats.buffers import frozen_copy, is_frozen
+from graphrt.ir import Program
+from graphrt.runtime.devices import Device
+from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping
+from graphrt.runtime.lru import LRU
+from graphrt.runtime.plan import Plan
+from graphrt.runtime.trace import Env
+
+PREPARED_COPIES = 4
+
+
+class Weights:
+    """One set of parameter values. None can be written to, so whatever is derived from them stays right."""
+
+    def __init__(
+        self, program: Program, params: Mapping[str, Any], device: Device, previous: "Weights | None" = None
+    ) -> None:
+        require_mapping(params, "params")
+        refuse_unknown("parameter", params, [param.name for param in program.params])
+        with jax.enable_x64(True):
+            checked = check_params(program.params, params)
+        self.values = {name: _immutable(checked[name]) for name in params}
+        self._device = device
+        self._placed: Env = {}
+        if previous is not None:
+            moved = dict(previous._placed).items()
+            self._placed = {name: array for name, array in moved if previous.values[name] is self.values[name]}
+        self._prepared: LRU[Env] = LRU(PREPARED_COPIES)
+
+    def holds(self, params: Mapping[str, Any]) -> bool:
+        """Whether `params` is still these very arrays."""
+        return list(params) == list(self.values) and all(map(operator.is_, params.values(), self.values.values()))
+
+    def for_plan(self, plan: Plan) -> Env:
+        """The arguments that the plan's main program takes besides its inputs. Call it where x64 is on."""
+        return self._prepared.get(plan, lambda: self._prepare(plan))
+
+    def _prepare(self, plan: Plan) -> Env:
+        names = [param.name for param in plan.program.params]
+        placed = {n: self._placed[n] if n in self._placed else self._device.place(self.values[n]) for n in names}
+        prepared = plan.prepare(placed)
+        self._placed.update((name, array) for name, array in placed.items() if name in prepared)
+        return prepared
+
+
+def _immutable(array: Any) -> Any:
+    return frozen_copy(array) if isinstance(array, np.ndarray) and not is_frozen(array) else array
