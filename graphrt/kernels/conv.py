@@ -74,6 +74,43 @@ def conv_transpose(
 
     `size` sets the output's spatial shape. With explicit padding it moves only the end; else both sides are cropped.
     """
+    strides, dilations, edges = transpose_geometry(
+        x, w, size, strides, pads, dilations, output_padding, groups, padding, layout
+    )
+    grouped = w.reshape(groups, w.shape[0] // groups, *w.shape[1:]).swapaxes(1, 2)
+    flipped = jnp.flip(grouped.reshape(-1, w.shape[0] // groups, *w.shape[2:]), range(2, w.ndim))
+    y = lax.conv_general_dilated(
+        x, flipped, (1,) * len(edges), edges, strides, dilations, _dimensions(x.ndim, layout), groups
+    )
+    return y if bias is None else y + per_channel(bias, y.ndim, layout)
+
+
+@op
+def causal_conv(
+    x: Array, w: Array, bias: Array | None = None, state: Array | None = None, *, dilation: int = 1
+) -> tuple[Array, Array]:
+    """A depthwise 1-D `conv` that continues from `state`, the samples before `x`. Also gives the next state."""
+    history = (w.shape[2] - 1) * dilation
+    if state is not None and state.shape != (*x.shape[:2], history):
+        raise GraphrtError(f"The state must have shape {(*x.shape[:2], history)}, but has {state.shape}.")
+    joined = jnp.pad(x, ((0, 0), (0, 0), (history, 0))) if state is None else jnp.concatenate([state, x], axis=2)
+    y = conv(joined, w, bias, dilations=(dilation,), groups=x.shape[1]) if x.size else x
+    return y, joined[:, :, x.shape[2] :]
+
+
+def transpose_geometry(
+    x: Array,
+    w: Array,
+    size: np.ndarray | None,
+    strides: Ints,
+    pads: Ints,
+    dilations: Ints,
+    output_padding: Ints,
+    groups: int,
+    padding: Padding,
+    layout: Layout,
+) -> tuple[Ints, Ints, list[tuple[int, int]]]:
+    """Check `conv_transpose`'s operands. Gives the strides, the dilations, and the padding of the spread-out input."""
     _check_channels(x, w, w.shape[0], groups, layout)
     sizes, kernel, rank = spatial_shape(x, layout), w.shape[2:], x.ndim - 2
     strides, dilations = per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
@@ -90,25 +127,7 @@ def conv_transpose(
         if wanted:
             after = full - before - wanted[axis]
         edges.append((reach - before, reach - after + extra[axis]))
-    grouped = w.reshape(groups, w.shape[0] // groups, *w.shape[1:]).swapaxes(1, 2)
-    flipped = jnp.flip(grouped.reshape(-1, w.shape[0] // groups, *kernel), range(2, w.ndim))
-    y = lax.conv_general_dilated(
-        x, flipped, (1,) * rank, edges, strides, dilations, _dimensions(x.ndim, layout), groups
-    )
-    return y if bias is None else y + per_channel(bias, y.ndim, layout)
-
-
-@op
-def causal_conv(
-    x: Array, w: Array, bias: Array | None = None, state: Array | None = None, *, dilation: int = 1
-) -> tuple[Array, Array]:
-    """A depthwise 1-D `conv` that continues from `state`, the samples before `x`. Also gives the next state."""
-    history = (w.shape[2] - 1) * dilation
-    if state is not None and state.shape != (*x.shape[:2], history):
-        raise GraphrtError(f"The state must have shape {(*x.shape[:2], history)}, but has {state.shape}.")
-    joined = jnp.pad(x, ((0, 0), (0, 0), (history, 0))) if state is None else jnp.concatenate([state, x], axis=2)
-    y = conv(joined, w, bias, dilations=(dilation,), groups=x.shape[1]) if x.size else x
-    return y, joined[:, :, x.shape[2] :]
+    return strides, dilations, edges
 
 
 @op

@@ -1,0 +1,137 @@
+"""The ops that only the optimiser emits. Their names start with an underscore, and they are never saved.
+
+They are ops of their own so that every key of the public ops stays free for users' kernels.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from graphrt.kernels.arithmetic import same_dtype
+from graphrt.kernels.base import Array, Ints, Static, namespace, widened
+from graphrt.kernels.conv import conv, conv_transpose, conv_window, transpose_geometry
+from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
+from graphrt.kernels.cpu.xla import dot, fence
+from graphrt.kernels.linalg import matmul
+from graphrt.kernels.table import op
+from graphrt.kernels.window import Padding, Window
+
+
+@op(folds=True)
+def _fence(x: Array) -> Array:
+    """`x`, stored in memory once for all of its readers."""
+    return fence(x) if isinstance(x, jax.core.Tracer) else x
+
+
+@op(folds=True)
+def _channels_last(x: Array, *, before: int = 0, after: int = 0) -> Array:
+    """Add dims of size 1 `before` and `after` those of `x`, then move axis 1 to the end."""
+    return namespace(x).moveaxis(x.reshape((1,) * before + x.shape + (1,) * after), 1, -1)
+
+
+@op(folds=True)
+def _channels_first(x: Array, *, rank: int | None = None) -> Array:
+    """`rank` is that of `x`, where a pass knows it."""
+    return namespace(x).moveaxis(x, -1, 1)
+
+
+@op(folds=True)
+def _pack(w: Array, factor: Array | None = None) -> Array:
+    """[out, in, *kernel] -> [*kernel, in, out], times `factor` for each output."""
+    packed = namespace(w).transpose(w, (*range(2, w.ndim), 1, 0))
+    return packed if factor is None else packed * factor
+
+
+@op(folds=True)
+def _round(w: Array) -> Array:
+    return w.astype(jnp.bfloat16)
+
+
+@op(folds=True)
+def _fold_norm(
+    scale: Array, shift: Array, mean: Array, variance: Array, bias: Array | None = None, *, epsilon: float
+) -> tuple[Array, Array]:
+    """The factor for a convolution's weights, and its new bias, that stand for a batch norm after it."""
+    factor = scale / namespace(variance).sqrt(variance + np.float32(epsilon))
+    return factor, (-mean if bias is None else bias - mean) * factor + shift
+
+
+@op
+def _conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    strides: Ints = (),
+    pads: Ints = (),
+    dilations: Ints = (),
+    groups: int = 1,
+    padding: Padding = "explicit",
+    half: bool = False,
+) -> Array:
+    """`conv` of channels-last `x` with packed weights."""
+    window = conv_window(*_as_in_source(x, w), strides, pads, dilations, groups, padding, "nchw")
+    if not _has_fast_form(x, w, half):
+        attrs = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
+        return conv(x, _unpack(w, x, half), bias, layout="nhwc", **attrs)
+    y = convolve(widened(x), w if half else widened(w), window, groups)
+    return (y if bias is None else y + bias.ravel()).astype(x.dtype)
+
+
+@op
+def _conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    size: Static | None = None,
+    *,
+    strides: Ints = (),
+    pads: Ints = (),
+    dilations: Ints = (),
+    output_padding: Ints = (),
+    groups: int = 1,
+    padding: Padding = "explicit",
+) -> Array:
+    """`conv_transpose` of channels-last `x` with packed weights."""
+    strides, dilations, edges = transpose_geometry(
+        *_as_in_source(x, w), size, strides, pads, dilations, output_padding, groups, padding, "nchw"
+    )
+    reach = np.multiply(np.subtract(w.shape[:-2], 1), dilations)
+    sizes = (np.subtract(x.shape[1:-1], 1) * strides + 1 + np.sum(edges, 1) - reach).tolist()
+    if not _has_fast_form(x, w, False) or min(sizes) < 1:
+        attrs = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
+        return conv_transpose(x, _unpack(w, x), bias, size, output_padding=output_padding, layout="nhwc", **attrs)
+    crop = tuple(map(tuple, (reach[:, None] - edges).tolist()))
+    window = Window(w.shape[:-2], strides, dilations, crop, (0,) * len(sizes), x.shape[1:-1])
+    y = convolve_transposed(widened(x), widened(w), window, groups, tuple(sizes))
+    return (y if bias is None else y + bias.ravel()).astype(x.dtype)
+
+
+@op
+def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False, half: bool = False) -> Array:
+    """`matmul`, kept apart from its neighbours, whose fusion into it is slower than XLA's own loops."""
+    if a.dtype != np.float32 or min(a.ndim, b.ndim) < 2 or not (a.size and b.size):
+        return matmul(a, b.astype(a.dtype) if half else b, transpose_a=transpose_a, transpose_b=transpose_b)
+    if not half:
+        same_dtype(a, b)
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    if b.ndim == 2 and a.shape[-1] == len(b):
+        return dot(a, b)
+    return -fence(-jnp.matmul(fence(a), fence(b)))
+
+
+def _has_fast_form(x: Array, w: Array, half: bool) -> bool:
+    """Patches are found by 32-bit indices."""
+    floats = x.dtype in (np.float32, np.float16, jnp.bfloat16) and (half or w.dtype == x.dtype)
+    return floats and w.size > 0 and 0 < x.size < 2**30
+
+
+def _as_in_source(x: Array, w: Array) -> tuple[Array, Array]:
+    """The operands' shapes as the model's author knows them, for the checks and their messages."""
+    shapes = (x.shape[0], x.shape[-1], *x.shape[1:-1]), (w.shape[-1], w.shape[-2], *w.shape[:-2])
+    return tuple(jax.ShapeDtypeStruct(shape, x.dtype) for shape in shapes)  # type: ignore[return-value]
+
+
+def _unpack(w: Array, x: Array, half: bool = False) -> Array:
+    return lax.transpose(w.astype(x.dtype) if half else w, (w.ndim - 1, w.ndim - 2, *range(w.ndim - 2)))

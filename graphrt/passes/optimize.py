@@ -1,0 +1,39 @@
+"""The optimiser: a pure rewrite, linear in the number of ops, that does not depend on the shapes of the inputs."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Op, Program, verify
+from graphrt.passes.fences import place_fences
+from graphrt.passes.layout import keep_channels_last
+from graphrt.passes.products import lower_products
+from graphrt.passes.prune import prune
+from graphrt.passes.simplify import drop_identities
+
+
+def optimize(
+    program: Program, *, target: str, precision: str = "float32", opaque: Collection[str] = (), training: bool = False
+) -> Program:
+    """A program with the same arguments and outputs that runs faster on `target`. Inner values lose their names.
+
+    Ops of the kinds in `opaque` have a user's kernel, and get exactly the operands that they had.
+    """
+    if target != "cpu":
+        return program
+    again = partial(optimize, target=target, precision=precision, opaque=opaque, training=training)
+    program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
+    passes = (drop_identities, partial(lower_products, half=precision == "bfloat16"), keep_channels_last, place_fences)
+    for rewrite in passes:
+        program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
+    try:
+        verify(program)
+    except GraphrtError as error:
+        raise GraphrtError(f"The optimiser broke the program, so please report this: {error}") from error
+    return program
+
+
+def _with_subprograms(op: Op, change: Callable[[Program], Program]) -> Op:
+    changed = {name: change(value) for name, value in op.attrs.items() if isinstance(value, Program)}
+    return replace(op, attrs={**op.attrs, **changed}) if changed else op

@@ -1,0 +1,126 @@
+"""Time engines against each other.
+
+The sides take turns in blocks, with a pause before each. Taking turns call by call would let one side's spinning
+threads slow the other, and not taking turns would let the machine drift between them.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tools.bench.workloads import Workload
+
+PAUSE = 0.3
+BLOCK = 0.2
+TOLERANCE = {"bfloat16": 0.25, "graphrt gradient": 2e-3}  # Of the largest expected value. Others get 1e-3.
+
+
+class EngineFailed(Exception):
+    pass
+
+
+@dataclass
+class Worker:
+    process: subprocess.Popen[str]
+    log: Path
+
+    def read(self) -> dict[str, float]:
+        line = self.process.stdout.readline()
+        if not line:
+            raise EngineFailed(self.log.read_text()[-2000:])
+        return json.loads(line)
+
+    def block(self, seconds: float = BLOCK) -> dict[str, float]:
+        time.sleep(PAUSE)
+        print(seconds, file=self.process.stdin, flush=True)
+        return self.read()
+
+
+@contextmanager
+def started(engine: str, model: str | Path, folder: Path, python: str = sys.executable) -> Iterator[Worker]:
+    """A worker that reads its inputs from `folder`, and keeps its output and its cache of executables there."""
+    command = [python, "-m", "tools.bench.worker", engine, model, folder / "inputs.npz", folder / f"{engine}.npy"]
+    environment = os.environ | {"GRAPHRT_CACHE_DIR": str(folder / "cache")}
+    log, pipe = folder / f"{engine}.log", subprocess.PIPE
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True, env=environment) as process,
+    ):
+        yield Worker(process, log)
+
+
+@contextmanager
+def scratch(workload: Workload) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as name:
+        np.savez(Path(name, "inputs.npz"), *workload.inputs())
+        yield Path(name)
+
+
+def compare(workload: Workload, engines: Sequence[str], rounds: int, paddle_python: str) -> dict[str, dict[str, Any]]:
+    """Figures by engine. The first engine is the reference for outputs and for ratios."""
+    figures: dict[str, dict[str, Any]] = {}
+    model = workload.fetch()
+    with scratch(workload) as folder, ExitStack() as stack:
+        workers = {}
+        for engine in engines:
+            source = workload.network if engine == "PyTorch" else model
+            python = paddle_python if engine == "Paddle" else sys.executable
+            worker = stack.enter_context(started(engine, source, folder, python))
+            try:
+                first = worker.read()
+            except EngineFailed as error:
+                if engine != "OpenVINO":
+                    raise
+                print(f"OpenVINO cannot run {workload.title}: {error}", file=sys.stderr)
+                continue
+            workers[engine] = worker
+            figures[engine] = {"first": first["seconds"], "error": _error(folder, engine, engines[0])}
+        blocks = [{engine: worker.block() for engine, worker in workers.items()} for _ in range(rounds)]
+        for engine, row in figures.items():
+            row["seconds"] = statistics.median(block[engine]["seconds"] for block in blocks)
+            row["ratio"] = statistics.median(b[engine]["seconds"] / b[engines[0]]["seconds"] for b in blocks)
+            row["peak"] = blocks[-1][engine]["peak"]
+        if "graphrt" in figures:
+            with started("graphrt", model, folder) as again:
+                figures["graphrt"]["second"] = again.read()["seconds"]
+                figures["graphrt"]["second peak"] = again.block(0)["peak"]
+                figures["graphrt"]["weights"] = _weights(model)
+    return figures
+
+
+def endurance(workload: Workload, calls: int = 10_000) -> dict[str, float]:
+    """Resident memory once warm, and again after `calls` more calls."""
+    with scratch(workload) as folder, started("graphrt", workload.fetch(), folder) as worker:
+        worker.read()
+        before, done = worker.block(1), 0
+        while done < calls:
+            after = worker.block(2)
+            done += int(after["calls"])
+    return {"calls": done, "before": before["resident"], "after": after["resident"]}
+
+
+def _error(folder: Path, engine: str, reference: str) -> float:
+    found, expected = np.load(folder / f"{engine}.npy"), np.load(folder / f"{reference}.npy")
+    if found.shape != expected.shape:
+        raise EngineFailed(f"{engine} gives the shape {found.shape}, and {reference} gives {expected.shape}.")
+    scale = np.abs(expected) if reference == "PyTorch" else np.abs(expected).max()
+    error = float((np.abs(found - expected) / scale).max())
+    if not error <= TOLERANCE.get(engine, 1e-3):
+        raise EngineFailed(f"{engine} differs from {reference} by {error:.1e} of the output's range.")
+    return error
+
+
+def _weights(model: Path) -> float:
+    """Megabytes on disk, which for these files is the size of the weights."""
+    return (model.with_suffix(".pdiparams") if model.suffix == ".pdmodel" else model).stat().st_size / 1e6

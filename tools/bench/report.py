@@ -1,0 +1,153 @@
+"""Results as Markdown tables and a chart. A table goes between `<!-- bench: NAME -->` and `<!-- end -->`."""
+
+import platform
+import re
+import statistics
+import subprocess
+from collections.abc import Iterable, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from tools.bench.engines import THREADS
+
+Rows = dict[str, dict[str, Any]]  # Workload -> engine -> figures. The first engine is the reference.
+
+
+def tables(results: dict[str, Rows]) -> dict[str, str]:
+    inference = results["inference"]
+    return {
+        "speed": _speed(inference),
+        "start": _start(inference),
+        "memory": _memory(inference),
+        "endurance": _table(
+            ["workload", "calls", "resident before", "resident after"],
+            (
+                [title, f"{row['calls']:,}", f"{row['before']:.1f} MB", f"{row['after']:.1f} MB"]
+                for title, row in results["endurance"].items()
+            ),
+        ),
+        "bfloat16": _bfloat16(inference),
+        "training": _training(results["training"]),
+    }
+
+
+def write(results: dict[str, Rows], page: Path, paddle_python: str) -> None:
+    text = page.read_text()
+    for name, table in (tables(results) | {"machine": _machine(paddle_python)}).items():
+        start = f"<!-- bench: {name} -->\n"
+        before, after = text.split(start)
+        text = f"{before}{start}{table}\n{after[after.index('<!-- end -->') :]}"
+    page.write_text(text)
+    _chart(results["inference"], page.with_suffix(".svg"))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *body] if body else []
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _ms(figures: dict[str, float]) -> str:
+    return f"{figures['seconds'] * 1e3:.{1 if figures['seconds'] > 0.01 else 2}f} ms"
+
+
+def _peer(row: dict[str, Any]) -> dict[str, float]:
+    return next(iter(row.values()))
+
+
+def _speed(rows: Rows) -> str:
+    engines = ("graphrt", "OpenVINO", "control")
+    lines = [
+        [title, _ms(row["graphrt"]), _ms(_peer(row))]
+        + [f"{row[engine]['ratio']:.2f}" if engine in row else "" for engine in engines]
+        + [f"{row['graphrt']['error']:.0e}"]
+        for title, row in rows.items()
+    ]
+    if onnx := [row for row in rows.values() if "onnxruntime" in row]:
+        ratios = [[row[engine]["ratio"] for row in onnx if engine in row] for engine in engines]
+        means = [f"**{statistics.geometric_mean(column):.2f}**" if column else "" for column in ratios]
+        lines.append(["**geometric mean, ONNX models**", "", "", *means, ""])
+    return _table(["workload", "graphrt", "peer", "graphrt / peer", "OpenVINO / peer", "control", "difference"], lines)
+
+
+def _start(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        first, second = row["graphrt"]["first"], row["graphrt"]["second"]
+        others = [f"{row[name]['first']:.2f} s" if name in row else "" for name in (next(iter(row)), "OpenVINO")]
+        return [title, f"{first:.2f} s", f"{second:.2f} s", f"{second / first:.2f}", *others]
+
+    header = ["workload", "first process", "second process", "second / first", "peer", "OpenVINO"]
+    return _table(header, (line(*item) for item in rows.items()))
+
+
+def _memory(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        ours = row["graphrt"]
+        sizes = [ours["weights"], ours["peak"], ours["second peak"], _peer(row)["peak"]]
+        sizes += [row["OpenVINO"]["peak"]] if "OpenVINO" in row else []
+        return [title, *(f"{size:.0f} MB" for size in sizes), *[""] * (5 - len(sizes))]
+
+    header = ["workload", "weights", "first process", "second process", "peer", "OpenVINO"]
+    return _table(header, (line(*item) for item in rows.items()))
+
+
+def _bfloat16(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        half = row["bfloat16"]
+        return [title, _ms(half), f"{half['ratio'] / row['graphrt']['ratio']:.2f}", f"{half['error']:.0e}"]
+
+    header = ["workload", "bfloat16", "bfloat16 / float32", "difference"]
+    return _table(header, (line(title, row) for title, row in rows.items() if "bfloat16" in row))
+
+
+def _training(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        ours = row["graphrt gradient"]
+        return [
+            title,
+            _ms(ours),
+            _ms(_peer(row)),
+            f"{ours['ratio']:.2f}",
+            f"{ours['error']:.0e}",
+            f"{ours['first']:.0f} s",
+        ]
+
+    header = ["workload", "graphrt", "PyTorch", "graphrt / PyTorch", "difference", "first step"]
+    return _table(header, (line(*item) for item in rows.items()))
+
+
+def _machine(paddle_python: str) -> str:
+    info = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
+    cpu = f"{info['model name']} (family {info['cpu family']}, model {info['model']})" if info else platform.machine()
+    versions = [f"Python {platform.python_version()}"]
+    for package in ("jax", "onnxruntime", "openvino", "torch"):
+        try:
+            versions.append(f"{package} {version(package)}")
+        except PackageNotFoundError:
+            continue
+    if Path(paddle_python).exists():
+        ask = "from importlib.metadata import version; print('paddlepaddle', version('paddlepaddle'))"
+        versions.append(subprocess.check_output([paddle_python, "-c", ask], text=True).strip())
+    return f"Measured on {THREADS} cores of an {cpu}, with {', '.join(versions)}."
+
+
+def _chart(rows: Rows, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 0.55 * len(rows) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    series = {"graphrt": ("graphrt", "#1f6fb2"), "bfloat16": ("graphrt, bfloat16", "#9ecae9")}
+    for index, (engine, (label, colour)) in enumerate((series | {"OpenVINO": ("OpenVINO", "#b5b5b5")}).items()):
+        bars = {at + (index - 1) * 0.27: row[engine]["ratio"] for at, row in enumerate(rows.values()) if engine in row}
+        drawn = axes.barh(list(bars), list(bars.values()), 0.27, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=1, zorder=0)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.invert_yaxis()
+    axes.set_xlabel("time as a multiple of onnxruntime's, or of Paddle Inference's (shorter is faster)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "graphrt"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
