@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from graphrt.convert.load import read_model
 from graphrt.errors import GraphrtError
 from graphrt.formats.bundle import save_model
@@ -14,7 +12,7 @@ from graphrt.runtime.buckets import Buckets, sample_inputs
 from graphrt.runtime.devices import DeviceLike, resolve
 from graphrt.runtime.inputs import check_inputs, check_params, require_mapping
 from graphrt.runtime.plan import delivered, plan_for
-from graphrt.runtime.run import Folder, apply_plan, options_for, xla_errors
+from graphrt.runtime.run import Folder, apply_plan, exact, options_for
 from graphrt.runtime.weights import Weights
 
 
@@ -106,19 +104,19 @@ class Model:
         outputs = ", ".join(output.name for output in self._program.outputs)
         return f"<Model ({inputs}) -> ({outputs}), {len(self.params)} parameters, on {self.device}>"
 
+    @exact
     def _run(
         self, inputs: Any, fetch: Any, seed: Any, folder: Any, keep_on_device: bool, watch: bool
     ) -> dict[str, Any]:
         plan = plan_for(self._program, inputs, fetch, self._options, training=False)
-        with jax.enable_x64(True), xla_errors():
-            values = check_inputs(plan.source.inputs, inputs)
-            padding = self._buckets.pad(values) if self._buckets else None
-            weights = self._current_weights().for_plan(plan)
-            results = plan.run(plan.drivers[1], values, weights, seed, folder, watch and not self._buckets)
-            results = delivered(results, self._options.device, keep_on_device)
-            if self._buckets and padding:
-                self._buckets.crop(plan.source, results, padding)
-            return results
+        values = check_inputs(plan.source.inputs, inputs)
+        padding = self._buckets.pad(values) if self._buckets else None
+        weights = self._current_weights().for_plan(plan)
+        results = plan.run(plan.drivers[1], values, weights, seed, folder, watch and not self._buckets)
+        results = delivered(results, self._options.device, keep_on_device)
+        if self._buckets and padding:
+            self._buckets.crop(plan.source, results, padding)
+        return results
 
     def _current_weights(self) -> Weights:
         weights = self._weights

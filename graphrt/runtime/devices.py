@@ -121,7 +121,7 @@ def put(array: Any, sharding: Sharding) -> jax.Array:
 
 def to_host(array: Any) -> np.ndarray:
     """The whole of `array` in this process. If it is split over processes, all of them must call this."""
-    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+    if not (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated):
         from jax.experimental.multihost_utils import process_allgather
 
         with jax.enable_x64(True):

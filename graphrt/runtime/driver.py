@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from graphrt.runtime.segments import Cut, Stage, fingerprint, segment_function
 from graphrt.runtime.trace import Env, Scope, bind, semantics, step
 
 SEGMENTS_PER_PROGRAM = 64
+_serial = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -50,30 +52,38 @@ class Driver:
 
     def __init__(self, program: Program, compiler: Compiler) -> None:
         self.program, self.compiler = program, compiler
+        self.output_names = [output.name for output in program.outputs]
         self.random = any(map(is_random, program.ops))
         self.builds = 0  # How many segments were compiled or loaded.
+        self._output_values = [output.value for output in program.outputs]
+        self._signature = _signature if compiler.device.batch_sharding is None else _placed_signature
         self._first = Stage.of(program, range(len(program.ops)), {})
         self._segments: LRU[Segment] = LRU(SEGMENTS_PER_PROGRAM)
         self._inner: dict[Program, Driver] = {}
 
     def run(self, env: Env, seed: Any = None, folder: Path | None = None, traced: bool = False) -> list[Value]:
-        """The outputs, from `env`, which holds the arguments and is used up. `traced`: some are being differentiated."""
+        """The outputs. `env` holds the arguments, and is used up; `traced` says that some are being differentiated."""
         stage: Stage | None = self._first
         while stage is not None:
-            data = [env[name] for name in stage.data]
-            static = {name: self._static(name, env[name]) for name in stage.static}
-            cut, call = self._segment(stage, seed, data, static, traced)
+            data = [*map(env.__getitem__, stage.data)]
+            key = stage.key, traced, *map(_signature if traced else self._signature, data)
+            static = {}
+            for name in stage.static:
+                static[name] = self._static(name, env[name])
+                key += (fingerprint(static[name]),)
+            cut, call = self._segments.get(key, self._build, key, stage, [seed, *data], static, traced)
             if call is not None:
                 results = call(seed, *data)
                 if cut.messages and (code := int(self._scope().known(results[-1]))):  # type: ignore[arg-type]
                     raise GraphrtError(cut.messages[code - 1])
-                env.update(zip(cut.results, results, strict=False))
-            env.update(cut.constants)
+                for i, name in enumerate(cut.results):
+                    env[name] = results[i]
+            env |= cut.constants
             if cut.host:
                 self._run_on_host(cut.host, env, self._scope(seed, folder))
             if (stage := cut.rest) is not None:
                 env = {name: value for name, value in env.items() if name in stage.live}
-        return [env[output.value] for output in self.program.outputs]
+        return [*map(env.__getitem__, self._output_values)]
 
     def _scope(self, seed: Any = None, folder: Path | None = None) -> Scope:
         return Scope(self.compiler.device.targets, "host", seed, folder, self._call)
@@ -97,13 +107,7 @@ class Driver:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
         return inner.run(bind(program, args), seed, scope.folder, traced)
 
-    def _segment(self, stage: Stage, seed: Any, data: list[Value], static: Env, traced: bool) -> Segment:
-        on_mesh = self.compiler.device.batch_sharding is not None and not traced
-        signature = tuple([_signature(value, on_mesh) for value in data])
-        key = stage.key, signature, tuple(map(fingerprint, static.values())), traced
-        return self._segments.get(key, lambda: self._build(stage, [seed, *data], static, traced, repr(key)))
-
-    def _build(self, stage: Stage, args: list[Value], static: Env, traced: bool, key: str) -> Segment:
+    def _build(self, key: Any, stage: Stage, args: list[Value], static: Env, traced: bool) -> Segment:
         self.builds += 1
         device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
         options, cut = compiler_options(device), Cut()
@@ -118,6 +122,8 @@ class Driver:
             with semantics(precision):
                 return function(*args)
 
+        if on_compile:
+            segment.__name__ += f"_{next(_serial)}"  # The profiler tells executables apart by name.
         placement: dict[str, Any] = {} if device.batch_sharding else {"out_shardings": device.sharding}
         jitted = jax.jit(segment, compiler_options=options, **placement)
         staged = jitted.trace(*jax.tree.map(lambda leaf: _abstract(leaf, device), args))
@@ -133,12 +139,14 @@ class Driver:
         return Segment(cut, executable)
 
 
-def _signature(value: Value, on_mesh: bool) -> Any:
-    if value is None:
-        return None
-    if isinstance(value, list):
-        return "list", *(_signature(item, on_mesh) for item in value)
-    return (value.shape, value.dtype, getattr(value, "sharding", None)) if on_mesh else (value.shape, value.dtype)
+def _signature(value: Value) -> Any:
+    if type(value) is list:
+        return "list", *map(_signature, value)
+    return None if value is None else (value.shape, value.dtype)
+
+
+def _placed_signature(value: Value) -> Any:
+    return _signature(value), *(getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(value))
 
 
 def _abstract(leaf: Any, device: Device) -> jax.ShapeDtypeStruct:

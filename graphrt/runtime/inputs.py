@@ -1,5 +1,6 @@
 """Check what callers pass against what the program declares."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,16 +73,24 @@ def _tensor(what: str, name: str, value: Any, type_: TensorType, sizes: dict[str
             array = _converted(f"{what} {name!r}", array, type_.dtype, plain=not hasattr(value, "dtype"))
     if type_.shape is None or array.shape == type_.shape:
         return array
-    if not _fits(array.shape, type_.shape):
+    if (named := _named_sizes(array.shape, type_.shape)) is None:
         hint = _shape_hint(array.shape, type_.shape)
         raise GraphrtError(f"{what} {name!r} must be {type_}, but has shape {list(array.shape)}.{hint}")
-    for dim, size in zip(type_.shape, array.shape, strict=True):
-        if type(dim) is str and sizes.setdefault(dim, (size, name))[0] != size:
+    for dim, size in named:
+        if sizes.setdefault(dim, (size, name))[0] != size:
             raise GraphrtError(
                 f"The dim {dim!r} is {sizes[dim][0]} in input {sizes[dim][1]!r}, but {size} in input {name!r}. "
                 "Dims with one name must have one size."
             )
     return array
+
+
+@functools.lru_cache(1024)
+def _named_sizes(shape: tuple[int, ...], declared: tuple[Any, ...]) -> list[tuple[str, int]] | None:
+    """The size of each named dim, or None if the shape does not fit."""
+    return (
+        [pair for pair in zip(declared, shape, strict=True) if type(pair[0]) is str] if _fits(shape, declared) else None
+    )
 
 
 def _fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:

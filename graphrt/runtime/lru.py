@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -12,31 +12,25 @@ class LRU(Generic[T]):
     def __init__(self, size: int) -> None:
         self._size = size
         self._items: OrderedDict[Hashable, T] = OrderedDict()
-        self._access, self._building = threading.Lock(), threading.RLock()
+        self._building = threading.RLock()
 
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        """The item under `key`. It is built once however many threads ask, and a build does not hold up hits."""
-        if (item := self._find(key)) is not None:
-            return item
+    def get(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
+        """The item under `key`, or `build(*args)`. It is built once however many threads ask. Hits take no lock."""
+        try:
+            self._items.move_to_end(key)
+            return self._items[key]
+        except KeyError:
+            pass
         with self._building:
-            if (item := self._find(key)) is None:
-                item = build()
-                with self._access:
-                    self._items[key] = item
-                    if len(self._items) > self._size:
-                        self._items.popitem(last=False)
-        return item
+            if (item := self._items.get(key)) is None:
+                item = self._items[key] = build(*args)
+                if len(self._items) > self._size:
+                    self._items.popitem(last=False)
+            return item
 
     def drop(self, key: Hashable) -> None:
-        with self._access:
+        with self._building:
             self._items.pop(key, None)
-
-    def _find(self, key: Hashable) -> T | None:
-        with self._access:
-            item = self._items.get(key)
-            if item is not None:
-                self._items.move_to_end(key)
-            return item
 
     def __len__(self) -> int:
         return len(self._items)

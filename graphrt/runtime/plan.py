@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,23 +47,19 @@ class Options:
         return repr((self.device, self.optimize, self.precision))
 
 
-class Request(NamedTuple):
-    """What a caller wants of a program."""
-
-    fetch: tuple[str, ...] | None = None
-    fed: frozenset[str] = frozenset()  # The overrides that it feeds.
-    training: bool = False  # The plan will be differentiated.
-
-
 class Plan:
-    def __init__(self, program: Program, request: Request, options: Options) -> None:
+    """`fed` are the overrides that the caller feeds. `training` says that the plan will be differentiated."""
+
+    def __init__(
+        self, program: Program, fetch: Sequence[str] | None, fed: Collection[str], training: bool, options: Options
+    ) -> None:
         verify(program)
         self.options, self.generation = options, generation()
         self.input_names = frozenset(item.name for item in program.inputs + program.overrides)
-        self.source = feeding(program, request.fed)
-        self.source = prune(self.source if request.fetch is None else fetching(self.source, request.fetch))
+        self.source = feeding(program, fed)
+        self.source = prune(self.source if fetch is None else fetching(self.source, fetch))
         custom = _custom_kernels(options.device)
-        self.program = _optimized(self.source, options, frozenset(kernel.op for kernel in custom), request.training)
+        self.program = _optimized(self.source, options, frozenset(kernel.op for kernel in custom), training)
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
         self.compiler = Compiler(options.device, options.precision, persistent=not self.custom)
@@ -84,12 +80,11 @@ class Plan:
         return Driver(prepare, self.compiler), Driver(main, self.compiler)
 
     def prepare(self, params: Env) -> Env:
-        """What `run` needs of the parameters, which must be on the device: some as they are, some folded and packed."""
+        """What `run` needs of the parameters: some as they are, some folded and packed."""
         prepare, main = self.drivers
         values = {param.name: params[param.name] for param in main.program.params}
         if prepare.program.outputs:
-            names = [output.name for output in prepare.program.outputs]
-            values.update(zip(names, self.options.device.place(prepare.run(dict(params))), strict=True))
+            values.update(zip(prepare.output_names, self.options.device.place(prepare.run(dict(params))), strict=True))
         return values
 
     def run(self, driver: Driver, inputs: Env, weights: Env, seed: int | None, folder: Any, watch: bool = True) -> Env:
@@ -101,7 +96,7 @@ class Plan:
         results = driver.run(inputs | weights, seed_data(seed) if driver.random else None, folder and Path(folder))
         if watch and driver.builds != builds:
             self.watch.note(inputs)
-        return {output.name: result for output, result in zip(driver.program.outputs, results, strict=True)}
+        return dict(zip(driver.output_names, results, strict=False))
 
 
 _plans: LRU[Plan] = LRU(PLANS)
@@ -111,13 +106,13 @@ def plan_for(
     program: Program, inputs: Mapping[str, Any], fetch: Sequence[str] | str | None, options: Options, training: bool
 ) -> Plan:
     """The shared plan for a call with these inputs, whose names it checks."""
-    require_mapping(inputs, "inputs")
-    if not isinstance(program, Program):
+    if type(inputs) is not dict or type(program) is not Program:
+        require_mapping(inputs, "inputs")
         verify(program)
-    fed = frozenset(item.name for item in program.overrides if item.name in inputs)
+    fed = frozenset(item.name for item in program.overrides if item.name in inputs) if program.overrides else ()
     names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
     key = program.digest, names, fed, training, options.key
-    while not (plan := _plans.get(key, lambda: Plan(program, Request(names, fed, training), options))).is_current():
+    while not (plan := _plans.get(key, Plan, program, names, fed, training, options)).is_current():
         _plans.drop(key)
     if not plan.input_names.issuperset(inputs):
         refuse_unknown("input", inputs, [item.name for item in program.inputs + program.overrides])
@@ -136,8 +131,11 @@ def seed_data(seed: int | None) -> np.ndarray:
 def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, Any]:
     """Results as the caller gets them: NumPy arrays of its own, or JAX arrays."""
     if keep_on_device:
-        return {name: device.place(jax.tree.map(_unshared, value)) for name, value in results.items()}
-    return {name: _host_copy(value) for name, value in results.items()}
+        kept = {name: device.place(jax.tree.map(_unshared, value)) for name, value in results.items()}
+        return jax.block_until_ready(kept) if device.platform == "cpu" else kept  # A CPU reads the inputs in place.
+    for name, value in results.items():
+        results[name] = _host_copy(value)
+    return results
 
 
 def _unshared(leaf: Any) -> Any:

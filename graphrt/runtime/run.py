@@ -2,9 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -21,8 +20,25 @@ from graphrt.runtime.plan import Options, Plan, delivered, plan_for, seed_data
 from graphrt.runtime.trace import Env, Scope, semantics, trace
 
 Folder = str | os.PathLike[str] | None
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
+def exact(function: Callable[P, R]) -> Callable[P, R]:
+    """Call `function` with 64-bit types on, for this thread only, and report XLA's failures as graphrt's."""
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            with jax.enable_x64(True):
+                return function(*args, **kwargs)
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            raise GraphrtError(f"The program could not be compiled or run with these inputs: {error}") from error
+
+    return scoped
+
+
+@exact
 def run_program(
     program: Program,
     inputs: Mapping[str, Any],
@@ -41,12 +57,12 @@ def run_program(
     """
     options = options_for(resolve(device), optimize, precision)
     plan = plan_for(program, inputs, fetch, options, training=False)
-    with jax.enable_x64(True), xla_errors():
-        values = check_inputs(plan.source.inputs, inputs)
-        weights = plan.prepare(_placed_params(plan, params))
-        return delivered(plan.run(plan.drivers[1], values, weights, seed, folder), options.device, False)
+    values = check_inputs(plan.source.inputs, inputs)
+    weights = plan.prepare(_placed_params(plan, params))
+    return delivered(plan.run(plan.drivers[1], values, weights, seed, folder), options.device, False)
 
 
+@exact
 def run_program_grad(
     program: Program,
     inputs: Mapping[str, Any],
@@ -69,18 +85,17 @@ def run_program_grad(
     seeded = sorted((name for name, value in cotangents.items() if value is not None), key=str)
     plan = plan_for(program, inputs, seeded, options, training=True)
     whole = feeding(program, inputs.keys() & {item.name for item in program.overrides})
-    with jax.enable_x64(True), xla_errors():
-        used = set(plan.source.arguments)
-        values = check_inputs([item for item in whole.inputs if item.name in inputs or item.name in used], inputs)
-        weights = _placed_params(plan, params)
-        templates = values | {name: np.broadcast_to(np.zeros((), t.dtype), t.shape) for name, t, _ in whole.params}  # type: ignore[arg-type]
-        chosen = _chosen(whole, templates, wrt)
-        varied = tuple(name for name in chosen if name in used)
-        gradients: Env = {}
-        if seeded and varied:
-            driver, slots = plan.derived.get(varied, lambda: _gradient_driver(plan, varied))
-            values |= {slot: _cotangent(name, cotangents[name]) for name, slot in zip(seeded, slots, strict=True)}
-            gradients = delivered(plan.run(driver, values, weights, seed, folder), options.device, False)
+    used = set(plan.source.arguments)
+    values = check_inputs([item for item in whole.inputs if item.name in inputs or item.name in used], inputs)
+    weights = _placed_params(plan, params)
+    templates = values | {name: np.broadcast_to(np.zeros((), t.dtype), t.shape) for name, t, _ in whole.params}  # type: ignore[arg-type]
+    chosen = _chosen(whole, templates, wrt)
+    varied = tuple(name for name in chosen if name in used)
+    gradients: Env = {}
+    if seeded and varied:
+        driver, slots = plan.derived.get(varied, lambda: _gradient_driver(plan, varied))
+        values |= {slot: _cotangent(name, cotangents[name]) for name, slot in zip(seeded, slots, strict=True)}
+        gradients = delivered(plan.run(driver, values, weights, seed, folder), options.device, False)
     return {name: gradients[name] if name in gradients else _zeros(templates[name]) for name in chosen}
 
 
@@ -115,17 +130,10 @@ def options_for(device: Device, optimize: bool, precision: str) -> Options:
     return Options(device, optimize, precision)
 
 
-@contextmanager
-def xla_errors() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        raise GraphrtError(f"The program could not be compiled or run with these inputs: {error}") from error
-
-
 def _placed_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:
     require_mapping(params := {} if params is None else params, "params")
-    return plan.options.device.place(check_params(plan.source.params, params))
+    checked = check_params(plan.source.params, params)  # An executable moves a NumPy argument itself, and faster.
+    return {name: v if type(v) is np.ndarray else plan.options.device.place(v) for name, v in checked.items()}
 
 
 def _chosen(program: Program, values: Env, wrt: Sequence[str] | None) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ class Weights:
         with jax.enable_x64(True):
             checked = check_params(program.params, params)
         self.values = {name: _immutable(checked[name]) for name in params}
+        self._names, self._arrays = list(self.values), list(self.values.values())
         self._device = device
         self._placed: Env = {}
         if previous is not None:
@@ -38,11 +39,11 @@ class Weights:
 
     def holds(self, params: Mapping[str, Any]) -> bool:
         """Whether `params` is still these very arrays."""
-        return list(params) == list(self.values) and all(map(operator.is_, params.values(), self.values.values()))
+        return [*params] == self._names and all(map(operator.is_, params.values(), self._arrays))
 
     def for_plan(self, plan: Plan) -> Env:
         """The arguments that the plan's main program takes besides its inputs. Call it where x64 is on."""
-        return self._prepared.get(plan, lambda: self._prepare(plan))
+        return self._prepared.get(plan, self._prepare, plan)
 
     def _prepare(self, plan: Plan) -> Env:
         names = [param.name for param in plan.program.params]

@@ -1,0 +1,125 @@
+"""Where a run's time goes, by the source model's own op names.
+
+The model runs as it normally does, optimised and fused, under JAX's profiler. Each XLA kernel is charged to the op that
+gave it its matrix product or convolution, or else its result. Kernels that overlap share the time.
+"""
+
+import re
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Program
+from graphrt.runtime.driver import Driver
+from graphrt.runtime.inputs import check_inputs, check_params
+from graphrt.runtime.plan import Options, plan_for
+from graphrt.runtime.run import exact
+
+Place = tuple[str, str]  # An executable, and a kernel in it.
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = ")
+_LABEL = re.compile(r'op_name="[^"]*?\bop(\d+)_')
+
+
+class Row(NamedTuple):
+    origin: str
+    kind: str
+    seconds: float
+
+
+class Profile(NamedTuple):
+    wall: float  # Seconds per run. What the rows leave of it went to dispatch and host steps.
+    rows: list[Row]  # Seconds per run, the slowest first.
+
+
+@exact
+def profile(
+    program: Program, params: Mapping[str, Any], options: Options, inputs: Mapping[str, Any], runs: int = 10
+) -> Profile:
+    if runs < 1:
+        raise GraphrtError(f"A profile needs at least one run, not {runs}.")
+    plan = plan_for(program, inputs, None, options, training=False)
+    source_kinds = {op.origin: op.kind for op in plan.source.walk() if op.origin and op.kind != "identity"}
+    owners: dict[Place, tuple[str, str]] = {}
+
+    def on_compile(compiled: Program, executable: Any) -> None:
+        for place, position in _positions(executable.as_text()):
+            op = compiled.ops[position]
+            owners[place] = op.origin or op.outputs[0], source_kinds.get(op.origin, op.kind)
+
+    driver = Driver(plan.drivers[1].program, replace(plan.compiler, persistent=False, on_compile=on_compile))
+    values = check_inputs(plan.source.inputs, inputs)
+    weights = plan.prepare(options.device.place(check_params(plan.source.params, params)))
+
+    def run(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            jax.block_until_ready(plan.run(driver, dict(values), weights, 0, None, watch=False))
+        return (time.perf_counter() - start) / count
+
+    run(2)
+    settings = jax.profiler.ProfileOptions()
+    settings.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=settings):
+            wall = run(runs)
+        spans = list(_spans(next(Path(folder).rglob("*.xplane.pb"))))
+    totals: Counter[tuple[str, str]] = Counter()
+    for place, nanoseconds in _shared(spans).items():
+        totals[owners.get(place, ("(copies added by XLA)", "copy"))] += nanoseconds
+    return Profile(wall, [Row(*owner, total / runs / 1e9) for owner, total in totals.most_common()])
+
+
+def _positions(hlo: str) -> Iterator[tuple[Place, int]]:
+    """Each kernel of an executable, with the position of the op that it is charged to."""
+    module = hlo.split(maxsplit=2)[1].rstrip(",")
+    heaviest: dict[str, tuple[bool, int]] = {}  # Per fused computation: (whether it is a product, the op's position).
+    computation = ""
+    for line in hlo.splitlines():
+        if not (instruction := _INSTRUCTION.match(line)):
+            computation = line.partition(" ")[0]
+            continue
+        label, called = _LABEL.search(line), re.search(r"calls=(%[\w.-]+)", line)
+        own = (" dot(" in line or " convolution(" in line, int(label[1])) if label else None
+        inner = heaviest.get(called[1]) if called else None
+        if owner := inner if inner and (inner[0] or not own) else own:
+            yield (module, instruction[1]), owner[1]
+            if owner[0] or not heaviest.get(computation, (False,))[0]:
+                heaviest[computation] = owner
+
+
+def _spans(path: Path) -> Iterator[tuple[float, float, Place]]:
+    """When each kernel ran. One that is spread over threads ends with an event of its own."""
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    events = sorted((e for plane in planes for line in plane.lines for e in line.events), key=lambda e: e.start_ns)
+    started: dict[str, tuple[float, float, Place]] = {}
+    for event in events:
+        stats = dict(event.stats)
+        if "hlo_op" in stats:
+            if event.name in started:
+                yield started[event.name]
+            started[event.name] = event.start_ns, event.end_ns, (stats.get("hlo_module", ""), stats["hlo_op"])
+        elif (name := event.name.removeprefix("end: ")) in started:
+            start, end, place = started.pop(name)
+            yield start, max(end, event.start_ns), place
+    yield from started.values()
+
+
+def _shared(spans: list[tuple[float, float, Place]]) -> Counter[Place]:
+    edges = sorted(edge for start, end, place in spans for edge in ((start, 1, place), (end, -1, place)))
+    running: Counter[Place] = Counter()
+    totals: Counter[Place] = Counter()
+    previous = 0.0
+    for moment, change, place in edges:
+        active = +running
+        for other in active:
+            totals[other] += round((moment - previous) / len(active))
+        running[place] += change
+        running, previous = Counter({key: n for key, n in running.items() if n}), moment
+    return totals
