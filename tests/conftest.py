@@ -7,7 +7,7 @@ import pytest
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 os.environ.setdefault("GRAPHRT_CACHE", "off")
 
-import graphrt.kernels  # noqa: E402, F401  Registers the ops.
+import graphrt.kernels  # noqa: F401  Registers the ops.
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +16,32 @@ def corpus():
     if not os.environ.get("GRAPHRT_CORPUS"):
         pytest.skip("GRAPHRT_CORPUS is not set")
     return Path(os.environ["GRAPHRT_CORPUS"])
+
+
+@pytest.fixture
+def registries():
+    """Forget the ops, kernels, devices and lowerings that a test registers."""
+    from graphrt.convert.custom import LOWERINGS
+    from graphrt.ir.schema import SIGNATURES
+    from graphrt.kernels.table import KERNELS, _changed
+    from graphrt.runtime.devices import REGISTERED
+
+    saved = [(registry, dict(registry)) for registry in (LOWERINGS, SIGNATURES, KERNELS, REGISTERED)]
+    yield
+    for registry, content in saved:
+        registry.clear()
+        registry.update(content)
+    _changed()
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A list that gains an item whenever XLA compiles a segment. The test starts without any plan."""
+    import jax
+
+    from graphrt.runtime import lru, plan
+
+    seen, compile_ = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(plan, "_plans", lru.LRU(plan.PLANS))
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *a, **k: seen.append(1) or compile_(*a, **k))
+    return seen

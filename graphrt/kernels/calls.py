@@ -70,6 +70,8 @@ def _fit(name: str, cotangent: Value, result: Value) -> Any:
         return [_fit(name, *pair) for pair in zip(cotangent, result, strict=True)]
     if isinstance(result, list) or not has_gradient(result):
         raise GraphrtError(f"Output {name!r} is not a float, or not a list as long as its cotangent. Leave it out.")
+    if isinstance(cotangent, list):
+        cotangent = jax.numpy.stack(cotangent)
     if cotangent.shape != result.shape or (cotangent.dtype.kind == "c" and result.dtype.kind != "c"):
         raise GraphrtError(
             f"The cotangent of {name!r} is {cotangent.dtype}{list(cotangent.shape)}, "

@@ -1,20 +1,37 @@
 """Changes of dtype."""
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from graphrt.kernels.base import Array, DType, Shaped, dtype_for, namespace
 from graphrt.kernels.table import op
 
+_STEP = 2.0**-149  # A subnormal float32 is this times the integer in its low 23 bits.
+_SMALLEST_NORMAL = 2.0**-126
+
 
 @op(folds=True)
 def cast(x: Array, *, dtype: DType) -> Array:
     """As C's static_cast: floats truncate toward zero, integers wrap, and a complex number gives its real part."""
-    target = dtype_for(dtype, namespace(x))
+    xp = namespace(x)
+    target = dtype_for(dtype, xp)
     if target.kind == "b":
-        return x != 0
+        return x != 0 if xp is np else _is_nonzero(x)
     if x.dtype.kind == "c" and target.kind != "c":
         x = x.real
+    if xp is np or x.dtype == target:
+        return x.astype(target)
+    if target.kind == "c":
+        parts = (cast(part, dtype=np.finfo(target).dtype.name) for part in (x.real, x.imag))
+        return lax.complex(*parts)
+    names = {x.dtype.name, target.name}
+    if "float64" in names and names & {"float32", "bfloat16", "float16"}:
+        return _to_or_from_float64(x, target)
     return x.astype(target)
 
 
@@ -27,3 +44,35 @@ def cast_like(x: Array, like: Shaped) -> Array:
 def bitcast(x: Array, *, dtype: DType) -> Array:
     """The same bits, read as another dtype of the same width."""
     return x.view(jnp.bool_) if dtype == "bool" else lax.bitcast_convert_type(x, dtype_for(dtype))
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+
+def _is_nonzero(x: Array) -> Array:
+    """XLA's CPU back end compares a subnormal number equal to 0, so this reads the bits."""
+    if x.dtype.kind == "c":
+        return _is_nonzero(x.real) | _is_nonzero(x.imag)
+    return _bits(x) << 1 != 0 if x.dtype.name in ("bfloat16", "float32", "float64") else x != 0
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _to_or_from_float64(x: Array, target: Any) -> Array:
+    """XLA's CPU back end flushes subnormal float32 values to 0, and rounds twice on the way to float16."""
+    if target == np.float64:
+        single = x.astype(jnp.float32)
+        magnitude = _bits(single) & 0x7FFFFFFF
+        tiny = jnp.where(_bits(single) >> 31, -_STEP, _STEP) * magnitude.astype(target)
+        return jnp.where(magnitude < 1 << 23, tiny, single.astype(target))
+    bits = _bits(x.astype(jnp.float32))
+    if target == np.float16:  # Round to odd first: the last bit then remembers that something was cut off.
+        rounded = lax.bitcast_convert_type(bits, jnp.float32).astype(x.dtype)
+        bits = (bits - (jnp.abs(rounded) > jnp.abs(x))) | (rounded != x)
+    else:
+        tiny = (bits >> 31 << 31) | jnp.round(jnp.abs(x) / _STEP).astype(jnp.uint32)
+        bits = jnp.where(jnp.abs(x) < _SMALLEST_NORMAL, tiny, bits)
+    return lax.bitcast_convert_type(bits, jnp.float32).astype(target)
+
+
+_to_or_from_float64.defjvp(lambda target, x, dx: (_to_or_from_float64(x[0], target), dx[0].astype(target)))

@@ -60,6 +60,11 @@ def generation() -> int:
     return _generation
 
 
+def _changed() -> None:
+    global _generation
+    _generation += 1
+
+
 @overload
 def op(function: F, /) -> F: ...
 @overload
@@ -112,7 +117,6 @@ def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> C
     key = Key(target, ANY if isinstance(dtype, str) and dtype == ANY else dtype_name(dtype), layout.lower())
 
     def register(function: F) -> F:
-        global _generation
         parameters = inspect.signature(function).parameters
         takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
         attributes = frozenset(name for name in signature.attributes if takes_all or name in parameters)
@@ -124,7 +128,7 @@ def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> C
                 )
             builtin = _module(function).startswith("graphrt.")
             KERNELS[op] = KERNELS[op] | {key: Kernel(op, key, function, attributes, builtin)}
-            _generation += 1
+            _changed()
         return function
 
     return register
@@ -140,7 +144,6 @@ def candidates(op: str, targets: Sequence[str], dtype: str, layout: str) -> list
 @contextmanager
 def transaction() -> Iterator[None]:
     """Keep the ops and kernels registered inside only if the block ends without an exception."""
-    global _generation
     with _lock:
         before = dict(KERNELS)
         try:
@@ -149,7 +152,7 @@ def transaction() -> Iterator[None]:
             for kind in KERNELS.keys() - before.keys():
                 del KERNELS[kind], SIGNATURES[kind]
             KERNELS.update(before)
-            _generation += 1
+            _changed()
             raise
 
 

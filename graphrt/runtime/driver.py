@@ -125,11 +125,13 @@ class Driver:
         if on_compile:
             segment.__name__ += f"_{next(_serial)}"  # The profiler tells executables apart by name.
         placement: dict[str, Any] = {} if device.batch_sharding else {"out_shardings": device.sharding}
-        jitted = jax.jit(segment, compiler_options=options, **placement)
+        jitted = jax.jit(segment, compiler_options=None if traced else options, **placement)
         staged = jitted.trace(*jax.tree.map(lambda leaf: _abstract(leaf, device), args))
         if not (cut.results or cut.messages):
             return Segment(cut, None)
-        if traced:  # An executable cannot be differentiated; JAX compiles both passes of a jitted function.
+        if (
+            traced
+        ):  # An executable cannot be differentiated; JAX compiles both passes of a jitted function, without options.
             return Segment(replace(cut), jitted)
         executable = staged.lower().compile()
         if on_compile:

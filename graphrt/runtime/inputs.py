@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Param, TensorType, dtype_name, is_inexact, is_integer
-from graphrt.kernels.base import Value
+from graphrt.kernels.base import Value, dtype_for
 
 
 def require_mapping(value: Any, what: str) -> None:
@@ -121,14 +121,14 @@ def _converted(label: str, array: Any, wanted: str, plain: bool) -> Any:
         allowed = (is_integer(found) and (default or wanted != "bool")) or (
             plain and (found == "bool" or not array.size)
         )
-    if isinstance(array, jax.Array) and array.dtype == jax.dtypes.canonicalize_dtype(target):
-        return array  # Under `apply` with x64 off: as wide as JAX goes.
+    if isinstance(array, jax.Array) and array.dtype == dtype_for(target):
+        return array  # Under `apply` with x64 off, int32 stands for int64.
     if not allowed:
         raise GraphrtError(f"{label} must be {wanted}, but is {found}. If that is meant, pass x.astype({wanted!r}).")
     if isinstance(array, jax.core.Tracer):
         if not (is_inexact(wanted) or np.can_cast(array.dtype, target)):
             raise GraphrtError(f"{label} must be {wanted}, but is {found}, and a traced value cannot be range-checked.")
-        return array.astype(jax.dtypes.canonicalize_dtype(target))
+        return array.astype(dtype_for(target))
     array = np.asarray(array)
     with np.errstate(all="ignore"):
         converted = array.astype(target)

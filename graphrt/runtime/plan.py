@@ -23,6 +23,7 @@ from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.driver import Compiler, Driver
 from graphrt.runtime.inputs import refuse_unknown, require_mapping
 from graphrt.runtime.lru import LRU
+from graphrt.runtime.prepare import prepare_on_host
 from graphrt.runtime.recompiles import RecompileWatch
 from graphrt.runtime.trace import Env
 
@@ -84,7 +85,9 @@ class Plan:
         prepare, main = self.drivers
         values = {param.name: params[param.name] for param in main.program.params}
         if prepare.program.outputs:
-            values.update(zip(prepare.output_names, self.options.device.place(prepare.run(dict(params))), strict=True))
+            on_host = self.options.device.platform == "cpu" and not self.custom
+            results = (on_host and prepare_on_host(prepare.program, params)) or prepare.run(dict(params))
+            values.update(zip(prepare.output_names, self.options.device.place(results), strict=True))
         return values
 
     def run(self, driver: Driver, inputs: Env, weights: Env, seed: int | None, folder: Any, watch: bool = True) -> Env:
@@ -131,15 +134,15 @@ def seed_data(seed: int | None) -> np.ndarray:
 def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, Any]:
     """Results as the caller gets them: NumPy arrays of its own, or JAX arrays."""
     if keep_on_device:
-        kept = {name: device.place(jax.tree.map(_unshared, value)) for name, value in results.items()}
+        kept = {name: jax.tree.map(functools.partial(_kept, device), value) for name, value in results.items()}
         return jax.block_until_ready(kept) if device.platform == "cpu" else kept  # A CPU reads the inputs in place.
     for name, value in results.items():
         results[name] = _host_copy(value)
     return results
 
 
-def _unshared(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+def _kept(device: Device, leaf: Any) -> jax.Array:
+    return device.place(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _host_copy(value: Value) -> Value:

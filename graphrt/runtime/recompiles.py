@@ -1,5 +1,6 @@
 """Tell the user, once, when a model keeps compiling."""
 
+import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,12 @@ def dim_names(item: Input, rank: int) -> list[str]:
     return [dim if isinstance(dim, str) else f"{item.name}:{axis}" for axis, dim in enumerate(declared)]
 
 
+def _depth() -> int:
+    """The stack level of the code that called into graphrt."""
+    modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
+    return next((level for level, module in enumerate(modules) if not module.startswith("graphrt.")), 1)
+
+
 class RecompileWatch:
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._inputs = inputs
@@ -36,7 +43,9 @@ class RecompileWatch:
                 for name, size in zip(dim_names(item, len(shape)), shape, strict=True):
                     self._sizes[name].add(size)
         if self._count == THRESHOLD:
-            warnings.warn(f"This model has been compiled {THRESHOLD} times, {self._cause()}", RecompileWarning, 4)
+            warnings.warn(
+                f"This model has been compiled {THRESHOLD} times, {self._cause()}", RecompileWarning, _depth()
+            )
 
     def _cause(self) -> str:
         name, sizes = max(self._sizes.items(), key=lambda pair: len(pair[1]), default=("", set()))

@@ -1,0 +1,32 @@
+import numpy as np
+
+import graphrt
+from graphrt.runtime.devices import resolve
+from graphrt.runtime.introspect import describe
+from graphrt.runtime.plan import Options
+from graphrt.runtime.profile import profile
+
+
+def program():
+    b = graphrt.Builder()
+    x, w = b.input("x", ["batch", "length", 64], "float32"), b.param("w", [64, 256], "float32")
+    b.origin = 'the "product"'
+    y = b.op("matmul", x, w, name="y")
+    b.origin = "rows"
+    b.output("rows", b.op("reshape", y, [-1, 256], name="rows"))
+    b.origin = "hits"
+    b.output("hits", b.op("nonzero", x, name="hits"))
+    return b.build()
+
+
+def test_types_keep_the_names_of_dynamic_dims():
+    types = {name: str(type_) for name, type_ in describe(program()).types.items()}
+    assert (types["y"], types["rows"]) == ("float32[batch, length, 256]", "float32[?, 256]")
+    assert "hits" not in types
+    assert describe(program(), {"x": (2, 5, 64)}).types["rows"].shape == (10, 256)
+
+
+def test_the_profile_uses_the_models_own_names():
+    inputs, params = {"x": np.zeros((4, 64, 64))}, {"w": np.ones((64, 256))}
+    result = profile(program(), params, Options(resolve("cpu")), inputs, runs=2)
+    assert ('the "product"', "matmul") in [row[:2] for row in result.rows if row.seconds > 0]
