@@ -6,9 +6,9 @@ from graphrt.ir import Program
 from graphrt.passes.kinds import ELEMENTWISE, REDUCTIONS, SPATIAL
 from graphrt.passes.rewrite import Rewrite
 
-_STORING = {"_conv", "_conv_transpose", "_matmul", "max_pool", "avg_pool", "resize", "concat"}
-_GREEDY = REDUCTIONS | {"_channels_first", "global_pool", "adaptive_pool", "avg_pool", "group_norm", "layer_norm"}
-_COMPUTING = ELEMENTWISE | SPATIAL | {"_conv", "_conv_transpose"}
+_STORING = {"_conv", "_conv_transpose", "_matmul", "_pool", "resize", "concat"}
+_GREEDY = REDUCTIONS | {"_channels_first", "global_pool", "adaptive_pool", "group_norm", "layer_norm"}
+_COMPUTING = ELEMENTWISE | SPATIAL | {"_conv", "_conv_transpose", "_pool"}
 
 
 def place_fences(program: Program, opaque: Collection[str]) -> Program:

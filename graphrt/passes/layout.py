@@ -88,7 +88,9 @@ class _Layout(Rewrite):
         if first not in self.twins:
             return None
         x = self.twins[first]
-        if kind in SPATIAL and attrs["layout"] == "nchw":
+        if kind in ("max_pool", "avg_pool") and attrs.pop("layout") == "nchw":
+            return self.add_many("_pool", count, x, mode=kind.removesuffix("_pool"), **attrs)
+        if kind in SPATIAL and op.attrs.get("layout", "nchw") == "nchw":
             if kind == "batch_norm" and any(self.ranks.get(name) != 1 for name in rest if name):
                 return None
             return self.add_many(kind, count, x, *rest, **{**op.attrs, "layout": "nhwc"})

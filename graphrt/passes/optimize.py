@@ -24,7 +24,12 @@ def optimize(
         return program
     again = partial(optimize, target=target, precision=precision, opaque=opaque, training=training)
     program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
-    passes = (drop_identities, partial(lower_products, half=precision == "bfloat16"), keep_channels_last, place_fences)
+    passes = (
+        drop_identities,
+        partial(lower_products, half=precision == "bfloat16", training=training),
+        keep_channels_last,
+        place_fences,
+    )
     for rewrite in passes:
         program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
     try:

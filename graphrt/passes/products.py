@@ -11,7 +11,7 @@ from graphrt.ir.schema import attributes_of
 from graphrt.passes.rewrite import Rewrite
 
 
-def lower_products(program: Program, opaque: Collection[str], half: bool) -> Program:
+def lower_products(program: Program, opaque: Collection[str], half: bool, training: bool) -> Program:
     """With `half`, float32 weights that feed a matrix product are rounded to bfloat16."""
     new = Rewrite(program, opaque)
     norms = {conv.outputs[0]: op for op in program.ops if (conv := _conv_before(new, op))}
@@ -24,7 +24,7 @@ def lower_products(program: Program, opaque: Collection[str], half: bool) -> Pro
             norm = norms.get(op.outputs[0])
             new.alias[(norm or op).outputs[0]] = _convolution(new, op, norm, half)
         elif op.kind == "matmul":
-            new.alias[op.outputs[0]] = _matrix_product(new, op, half)
+            new.alias[op.outputs[0]] = _matrix_product(new, op, half, training)
         elif op.outputs[0] not in absorbed:
             new.keep(op)
     return new.finish()
@@ -65,9 +65,12 @@ def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool) -> str:
     return new.add("_channels_first", y, rank=rank)
 
 
-def _matrix_product(new: Rewrite, op: Op, half: bool) -> str:
-    a, b = op.inputs
+def _matrix_product(new: Rewrite, op: Op, half: bool, training: bool) -> str:
+    (a, b), attrs = op.inputs, dict(op.attrs)
     weights = new.type(b)
-    if half and weights.dtype == "float32" and len(weights.shape or ()) == 2:
-        return new.add("_matmul", a, new.add("_round", b), half=True, **op.attrs)
-    return new.add("_matmul", a, b, **op.attrs)
+    if weights.dtype == "float32" and len(weights.shape or ()) == 2:
+        if not training and attrs.pop("transpose_b", False):
+            b = new.add("_pack", b)
+        if half:
+            b, attrs["half"] = new.add("_round", b), True
+    return new.add("_matmul", a, b, **attrs)

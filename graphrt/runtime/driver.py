@@ -15,7 +15,7 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Program
 from graphrt.ir.schema import is_random
 from graphrt.kernels.base import FOLD_LIMIT, Value, collecting
-from graphrt.runtime import disk_cache
+from graphrt.runtime import disk_cache, scratch
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.segments import Cut, Stage, fingerprint, segment_function
@@ -115,7 +115,7 @@ class Driver:
         if self.compiler.persistent and not traced and device.sharding.is_fully_addressable:
             entry = disk_cache.entry(device, repr((key, precision, sorted(options.items()))))
             if entry and (stored := disk_cache.load(entry, device)):
-                return Segment(*stored)
+                return Segment(stored[0], scratch.supplying_buffers(stored[1], stored[0].scratch, device.sharding))
         function = segment_function(self.program, stage, static, device.targets, cut, on_compile is not None)
 
         def segment(*args: Value) -> list[Any]:
@@ -126,19 +126,26 @@ class Driver:
             segment.__name__ += f"_{next(_serial)}"  # The profiler tells executables apart by name.
         placement: dict[str, Any] = {} if device.batch_sharding else {"out_shardings": device.sharding}
         jitted = jax.jit(segment, compiler_options=None if traced else options, **placement)
-        staged = jitted.trace(*jax.tree.map(lambda leaf: _abstract(leaf, device), args))
+        shapes = jax.tree.map(lambda leaf: _abstract(leaf, device), args)
+        staged = jitted.trace(*shapes)
         if not (cut.results or cut.messages):
             return Segment(cut, None)
         if (
             traced
         ):  # An executable cannot be differentiated; JAX compiles both passes of a jitted function, without options.
             return Segment(replace(cut), jitted)
+        if device.platform == "cpu" and placement and (sizes := scratch.sizes_for(staged.jaxpr)):
+            cut.scratch, inner = sizes, jax.jit(segment, **placement)  # JAX has kept the trace.
+            outer = jax.jit(
+                scratch.taking_buffers(inner), donate_argnums=0, keep_unused=True, compiler_options=options, **placement
+            )
+            staged = outer.trace([_abstract(np.broadcast_to(np.uint8(0), size), device) for size in sizes], *shapes)
         executable = staged.lower().compile()
         if on_compile:
             on_compile(self.program, executable)
         if entry:
             disk_cache.store(entry, cut, executable)
-        return Segment(cut, executable)
+        return Segment(cut, scratch.supplying_buffers(executable, cut.scratch, device.sharding))
 
 
 def _signature(value: Value) -> Any:

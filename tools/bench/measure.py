@@ -51,7 +51,7 @@ class Worker:
 def started(engine: str, model: str | Path, folder: Path, python: str = sys.executable) -> Iterator[Worker]:
     """A worker that reads its inputs from `folder`, and keeps its output and its cache of executables there."""
     command = [python, "-m", "tools.bench.worker", engine, model, folder / "inputs.npz", folder / f"{engine}.npy"]
-    environment = os.environ | {"GRAPHRT_CACHE_DIR": str(folder / "cache")}
+    environment = os.environ | {"GRAPHRT_CACHE": str(folder / "cache")}
     log, pipe = folder / f"{engine}.log", subprocess.PIPE
     with (
         log.open("w") as errors,

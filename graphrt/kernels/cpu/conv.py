@@ -4,7 +4,6 @@ Activations are [batch, *space, channels] and weights [*kernel, in / groups, out
 """
 
 import math
-import os
 from collections.abc import Callable
 
 import jax
@@ -14,13 +13,12 @@ from jax import lax
 
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.cpu import winograd
-from graphrt.kernels.cpu.xla import dot, fence, total
+from graphrt.kernels.cpu.xla import MAX_TERMS, dot, fence, total
 from graphrt.kernels.window import Window, pad_for, place_window, taps
 
-E = lambda name, default: float(os.environ.get(name, default))
-_MAX_TERMS = 64  # Of an unrolled sum. Longer ones take long to compile.
-_DIRECT_TERMS = E("DIRECT", 32)  # Up to here an unrolled sum beats a matrix product, which needs its patches copied.
-_PIECE = int(E("PIECE", 2**20))  # Elements of scratch memory at a time, so that they stay in the cache.
+_DIRECT_TERMS = 32  # Up to here an unrolled sum beats a matrix product, which needs its patches copied.
+_NARROW = 128  # With so few output channels, copying many patches costs more than XLA's own convolution loses.
+_PIECE = 2**20  # Elements of scratch memory at a time, so that they stay in the cache.
 
 
 def general(x: Array, w: Array, window: Window, groups: int) -> Array:
@@ -45,14 +43,12 @@ def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
         padded, tiled = _pad_to_tiles(x, window)
         weights = winograd.transform_weights(w)
         scratch = 4 * max(w.shape[-2:])
-        y = _in_pieces(lambda piece, _: winograd.convolve(piece, weights), padded, tiled, scratch, winograd.TILE)
+        y = _in_pieces(
+            lambda piece, _: winograd.convolve(piece, weights), padded, tiled, weights, scratch, winograd.TILE
+        )
         return y[:, : window.output[0], : window.output[1]]
-    if (
-        E("LAX", 1)
-        and w.dtype == x.dtype
-        and groups == 1
-        and len(x) * math.prod(window.output) * area * channels > _PIECE
-    ):
+    large = len(x) * math.prod(window.output) * area * channels > _PIECE
+    if groups == 1 and large and w.shape[-1] <= _NARROW and w.dtype == x.dtype:
         return fence(general(fence(x), w, window, groups))
 
     def multiply(piece: Array, window: Window) -> Array:
@@ -63,7 +59,7 @@ def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
         y = jnp.einsum("mtgi,tigo->mgo", patches, grouped, preferred_element_type=x.dtype)
         return fence(y).reshape(len(piece), *window.output, -1)
 
-    return _in_pieces(multiply, fence(pad_for(x.astype(w.dtype), window, "nhwc")), window, area * channels)
+    return _in_pieces(multiply, fence(pad_for(x.astype(w.dtype), window, "nhwc")), window, w, area * channels)
 
 
 def input_gradient(cotangent: Array, w: Array, window: Window, groups: int, sizes: Ints) -> Array:
@@ -92,7 +88,7 @@ def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int) -> 
     """The transpose of `forward` in `w`."""
     area, channels, outputs = math.prod(window.kernel), x.shape[-1], cotangent.shape[-1]
     shape = (*window.kernel, channels // groups, outputs)
-    if groups == channels > 1 and area <= _MAX_TERMS:
+    if groups == channels > 1 and area <= MAX_TERMS:
         padded, cotangent = _pad_depthwise(x, outputs, window), fence(cotangent)
         products = tuple(tap * cotangent for tap in taps(padded, window, "nhwc"))
         # One reduction with many results reads the operands once.
@@ -119,7 +115,7 @@ def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int) -> 
 def _depthwise(x: Array, w: Array, window: Window) -> Array:
     """A sum of shifted slices, each times one weight per channel. XLA's own takes 50 times as long."""
     padded, weights = _pad_depthwise(x, w.shape[-1], window), w.reshape(-1, w.shape[-1]).astype(x.dtype)
-    if len(weights) <= _MAX_TERMS:
+    if len(weights) <= MAX_TERMS:
         return total(tap * weights[index] for index, tap in enumerate(taps(padded, window, "nhwc")))
     # A large kernel goes row by row, or, where it is a single row, tap by tap.
     row = window._replace(kernel=(1, *window.kernel[1:]))
@@ -160,7 +156,7 @@ def _patches(padded: Array, window: Window) -> Array:
     starts = total(lax.broadcasted_iota(np.int32, counts, axis) * int(step) for axis, step in enumerate(steps))
     numbers = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
     runs = lax.gather(
-        padded.ravel(), fence(starts).reshape(-1, 1), numbers, (run * channels,), mode="promise_in_bounds"
+        padded.ravel(), fence(starts.reshape(-1, 1)), numbers, (run * channels,), mode="promise_in_bounds"
     )
     return fence(runs).reshape(len(padded), *window.output, -1)
 
@@ -188,7 +184,8 @@ def _suits_winograd(batch: int, shape: Ints, window: Window) -> bool:
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return False
     tiles = batch * math.prod(-(-size // winograd.TILE) for size in window.output)
-    return min(shape[-2:]) >= E("WC", 16) and min(window.output) >= winograd.TILE and tiles >= E("WT", 16)
+    enough = 16 if math.prod(shape[-2:]) <= 256 * 256 else 128
+    return min(shape[-2:]) >= 16 and min(window.output) >= winograd.TILE and tiles >= enough
 
 
 def _pad_to_tiles(x: Array, window: Window) -> tuple[Array, Window]:
@@ -198,21 +195,22 @@ def _pad_to_tiles(x: Array, window: Window) -> tuple[Array, Window]:
     return fence(pad_for(x, tiled, "nhwc")), tiled
 
 
-def _images_per_piece(batch: int, scratch: int) -> int:
-    return max(n for n in range(1, batch + 1) if batch % n == 0 and (n == 1 or n * scratch <= _PIECE))
+def _images_per_piece(batch: int, scratch: int, limit: int) -> int:
+    return max(n for n in range(1, batch + 1) if batch % n == 0 and (n == 1 or n * scratch <= limit))
 
 
 def _in_pieces(
-    function: Callable[[Array, Window], Array], padded: Array, window: Window, scratch: int, multiple: int = 1
+    function: Callable[[Array, Window], Array], padded: Array, window: Window, w: Array, scratch: int, multiple: int = 1
 ) -> Array:
     """Convolve a few images, or a band of rows, at a time. Each output position needs `scratch` elements.
 
-    The last band is moved up to end with the image, so it computes some rows again.
+    Each piece reads all of `w`, so it is at least as large. The last band is moved up to end with the image, so it computes some rows again.
     """
     batch, height, stride = len(padded), window.output[0], window.strides[0]
     scratch *= math.prod(window.output)
-    images, bands = _images_per_piece(batch, scratch), -(-scratch // _PIECE)
-    if batch * scratch <= E("WHOLE", 1) * _PIECE:
+    limit = max(_PIECE, w.size)
+    images, bands = _images_per_piece(batch, scratch, limit), -(-scratch // limit)
+    if batch * scratch <= limit:
         return function(padded, window)
     rows = -(-height // (bands * multiple)) * multiple
     band = window._replace(output=(rows, *window.output[1:]))
@@ -230,9 +228,11 @@ def _in_pieces(
 
 def _sum_over_pieces(function: Callable[[Array, Array], Array], padded: Array, cotangent: Array, scratch: int) -> Array:
     """Add up a weight gradient over a few images at a time."""
-    images = _images_per_piece(len(padded), scratch * math.prod(cotangent.shape[1:-1]) // 2)
+    result = jax.eval_shape(function, padded, cotangent)
+    limit = 2 * max(_PIECE, math.prod(result.shape))
+    images = _images_per_piece(len(padded), scratch * math.prod(cotangent.shape[1:-1]), limit)
     if images == len(padded):
         return function(padded, cotangent)
     pieces = tuple(array.reshape(-1, images, *array.shape[1:]) for array in (padded, cotangent))
-    zeros = jnp.zeros_like(jax.eval_shape(function, padded, cotangent))
+    zeros = jnp.zeros_like(result)
     return lax.scan(lambda gradient, piece: (gradient + function(*fence(piece)), None), zeros, pieces)[0]

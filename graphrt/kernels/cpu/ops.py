@@ -3,6 +3,10 @@
 They are ops of their own so that every key of the public ops stays free for users' kernels.
 """
 
+import functools
+import math
+from typing import Any, Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +16,11 @@ from graphrt.kernels.arithmetic import same_dtype
 from graphrt.kernels.base import Array, Ints, Static, namespace, widened
 from graphrt.kernels.conv import conv, conv_transpose, conv_window, transpose_geometry
 from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
-from graphrt.kernels.cpu.xla import dot, fence
+from graphrt.kernels.cpu.xla import MAX_TERMS, dot, fence, total
 from graphrt.kernels.linalg import matmul
+from graphrt.kernels.pool import avg_pool, max_pool, window_counts
 from graphrt.kernels.table import op
-from graphrt.kernels.window import Padding, Window
+from graphrt.kernels.window import Padding, Rounding, Window, pad_for, place_window, taps
 
 
 @op(folds=True)
@@ -119,6 +124,31 @@ def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool 
     if b.ndim == 2 and a.shape[-1] == len(b):
         return dot(a, b)
     return -fence(-jnp.matmul(fence(a), fence(b)))
+
+
+@op
+def _pool(
+    x: Array,
+    *,
+    mode: Literal["max", "avg"],
+    kernel: Ints,
+    strides: Ints = (),
+    pads: Ints = (),
+    dilations: Ints = (),
+    padding: Padding = "explicit",
+    rounding: Rounding = "floor",
+    count_padding: bool = False,
+) -> Array:
+    """`max_pool` or `avg_pool` of channels-last `x`, as one vectorised loop over shifted slices."""
+    attrs: Any = {"strides": strides, "pads": pads, "dilations": dilations, "padding": padding, "rounding": rounding}
+    window = place_window(x.shape[1:-1], kernel, **attrs)
+    if x.dtype != np.float32 or not x.size or math.prod(kernel) > MAX_TERMS or max(window.dilations) > 1:
+        pool = max_pool if mode == "max" else functools.partial(avg_pool, count_padding=count_padding)
+        return pool(x, kernel=kernel, layout="nhwc", **attrs)
+    slices = taps(fence(pad_for(x, window, "nhwc", -np.inf if mode == "max" else 0)), window, "nhwc")
+    if mode == "max":  # The first of equal elements wins, and so gets the gradient. NaN beats all.
+        return functools.reduce(lambda best, new: jnp.where((new > best) | (new != new), new, best), slices)
+    return total(slices) / window_counts(x.shape[1:-1], window, count_padding).astype(x.dtype)[..., None]
 
 
 def _has_fast_form(x: Array, w: Array, half: bool) -> bool:

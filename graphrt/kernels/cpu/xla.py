@@ -10,9 +10,13 @@ from jax import lax
 
 from graphrt.kernels.base import Array
 
+MAX_TERMS = 64  # Of an unrolled sum. Longer ones take long to compile.
+
 _OPTIONS = {
     # Without this, XLA removes every `fence` just before it fuses.
     "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The default order starts every independent branch at once, which takes several times the memory.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Use AVX-512 where there is one: exp and erf get a third faster.
     "xla_cpu_prefer_vector_width": 512,
     # The default list without convolutions, which YNNPACK often runs on one core and Eigen does not.
@@ -40,6 +44,6 @@ def total(terms: Iterable[Array]) -> Array:
 
 
 def dot(x: Array, w: Array) -> Array:
-    """`x` [..., k] times `w` [k, n] as one matrix product. bfloat16 weights make it one of bfloat16, summed in float32."""
+    """`x` [..., k] times `w` [k, n]. With bfloat16 weights, `x` is rounded too, and the sums stay float32."""
     rows = fence(x.astype(w.dtype)).reshape(-1, w.shape[0])
     return fence(jnp.matmul(rows, w, preferred_element_type=x.dtype)).reshape(*x.shape[:-1], w.shape[1])
