@@ -34,6 +34,7 @@ __all__ = [  # noqa: F405
     "run_program_grad",
     "save_combine",
     "save_program",
+    "train",
 ]
 
 _loading = threading.RLock()  # Other threads wait for the plugins; the plugins themselves get the names at once.

@@ -19,3 +19,4 @@ from graphrt.runtime.devices import register_device as register_device
 from graphrt.runtime.recompiles import RecompileWarning as RecompileWarning
 from graphrt.runtime.run import run_program as run_program
 from graphrt.runtime.run import run_program_grad as run_program_grad
+from graphrt.training import train as train

@@ -1,0 +1,129 @@
+"""One compiled training step: forward, loss, backward and update."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from graphrt.errors import GraphrtError
+from graphrt.extras import require
+from graphrt.ir import Program
+from graphrt.kernels.base import Checks, NeedsValue, collecting, on_device
+from graphrt.runtime.driver import compiler_options
+from graphrt.runtime.inputs import check_inputs
+from graphrt.runtime.plan import Options, Plan, plan_for
+from graphrt.runtime.trace import Env, Scope, semantics, trace
+from graphrt.training.batches import Batch, narrowed
+from graphrt.training.recompute import trace_recomputing
+from graphrt.training.state import State
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`step(state, fixed, batch)` uses up `state`, and returns the next one with the batch's loss before the update."""
+
+    program: Program
+    options: Options
+    fetch: Sequence[str] | None
+    loss: Callable[..., Any]
+    optimizer: Any
+    extra: frozenset[str]  # The weights that are not the model's.
+    recompute: bool
+    _failures: list[str] = field(default_factory=list)  # The messages of the run-time checks traced so far.
+
+    def __call__(self, state: State, fixed: Env, batch: Batch) -> tuple[State, float]:
+        state, loss, code = self.jitted(state, fixed, *self.arguments(batch))
+        if code:
+            raise GraphrtError(self._failures[int(code) - 1])
+        return state, float(loss)
+
+    def arguments(self, batch: Batch) -> tuple[Plan, Env, Any]:
+        """The plan for a batch, and its inputs and targets, checked and on the device."""
+        inputs, targets = batch
+        plan = plan_for(self.program, inputs, self.fetch, self.options, training=True)
+        checked = check_inputs(plan.source.inputs, inputs)
+        placed = {name: self._placed(f"Input {name!r}", value) for name, value in checked.items()}
+        return plan, placed, self._placed("A target", targets)
+
+    @cached_property
+    def jitted(self) -> Any:
+        device = self.options.device
+        return jax.jit(
+            self._update,
+            static_argnums=2,
+            donate_argnums=0,
+            out_shardings=device.sharding,
+            compiler_options=compiler_options(device),
+        )
+
+    def _placed(self, label: str, value: Any) -> Any:
+        place = self.options.device.place_batch
+        return jax.tree.map(lambda leaf: place(narrowed(label, leaf)), value, is_leaf=_is_list_of_numbers)
+
+    def _update(self, state: State, fixed: Env, plan: Plan, inputs: Env, targets: Any) -> tuple[State, Any, Any]:
+        optax = require("optax", extra="train")
+        key, model_key, loss_key = jax.random.split(jax.random.wrap_key_data(state.key, impl="threefry2x32"), 3)
+
+        def objective(weights: Env) -> tuple[Any, Any]:
+            outputs, code = self._forward(plan, weights, fixed | inputs, model_key)
+            offered = {
+                "params": {name: value for name, value in weights.items() if name not in self.extra},
+                "extra": {name: value for name, value in weights.items() if name in self.extra},
+                "key": loss_key,
+            }
+            return _scalar(self.loss(outputs, targets, **_asked_for(self.loss, offered))), code
+
+        with semantics(self.options.precision):
+            (loss, code), gradients = jax.value_and_grad(objective, has_aux=True)(state.weights)
+        gradients = jax.tree.map(jnp.conj, gradients)  # For a complex weight, descent is against the conjugate.
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        updates, moments = optimizer.update(gradients, state.optimizer, state.weights, value=loss)
+        return State(optax.apply_updates(state.weights, updates), moments, jax.random.key_data(key)), loss, code
+
+    def _forward(self, plan: Plan, weights: Env, others: Env, key: Any) -> tuple[dict[str, Any], Any]:
+        """The outputs, and the code of the first run-time check that failed."""
+        program, checks = plan.program, Checks(self._failures)
+        cast = {name: weights[name].astype(type_.dtype) for name, type_, _ in program.params if name in weights}
+        args = [(cast if name in cast else others)[name] for name in program.arguments]
+        run = partial(trace_recomputing, wrt=cast) if self.recompute else trace
+        scope = Scope(self.options.device.targets, "apply", jax.random.key_data(key))
+        try:
+            with collecting(checks):
+                results = on_device(run(program, args, scope))
+        except NeedsValue as error:
+            raise GraphrtError(
+                f"{error} A training step is compiled as a whole, so it cannot hold this op. "
+                "Pass `fetch` with a value that comes before it."
+            ) from None
+        return {output.name: result for output, result in zip(program.outputs, results, strict=True)}, checks.code()
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """Such a list is one array. A list of arrays is a sequence."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, int | float | complex) or (isinstance(first, list) and _is_list_of_numbers(first))
+
+
+def _asked_for(loss: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(loss)
+    asked = {name: value for name, value in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(None, None, **asked)
+    except TypeError as error:
+        raise GraphrtError(
+            f"The loss takes {signature}. It must take (outputs, targets), and then any of `extra`, `params` and `key`."
+        ) from error
+    if offered["extra"] and "extra" not in asked:
+        raise GraphrtError("There are extra parameters, but the loss has no argument named `extra` to get them by.")
+    return asked
+
+
+def _scalar(loss: Any) -> Any:
+    if getattr(loss, "shape", None) != () or not jnp.issubdtype(loss.dtype, jnp.floating):
+        found = f"{loss.dtype}{list(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
+        raise GraphrtError(f"The loss must return one float, such as the mean over the batch, but returned {found}.")
+    return loss
