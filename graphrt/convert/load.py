@@ -31,7 +31,7 @@ def export_weights(params: Mapping[str, Any], source: Any, destination: PathLike
     """Write a copy of the ONNX or Paddle model `source` that holds these weights."""
     if not isinstance(params, Mapping):
         raise GraphrtError(f"Expected {{name: array}}, such as `model.params`, but got a {type(params).__name__}.")
-    format_, source = _identify(source)
+    given, (format_, source) = source, _identify(source)
     if format_ == "graphrt":
         raise GraphrtError(
             f"{source} is a graphrt model. Give the ONNX or Paddle model that it was converted from, "
@@ -44,7 +44,7 @@ def export_weights(params: Mapping[str, Any], source: Any, destination: PathLike
     else:
         from graphrt.convert import paddle
 
-        paddle.export_weights(params, source, destination)
+        paddle.export_weights(params, given, destination)  # A folder is copied to a folder, a prefix to a prefix.
 
 
 def _identify(source: Any) -> tuple[str, Any]:

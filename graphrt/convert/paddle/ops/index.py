@@ -1,0 +1,154 @@
+"""Gathers, scatters, embeddings and searches."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from graphrt.convert.paddle.ops.shape import broadcast_tensors
+from graphrt.convert.paddle.registry import DType, Vars, lowers
+from graphrt.convert.paddle.scope import Scope, Var
+
+
+@lowers("gather", "gather(X, Index, Axis|axis)")
+def gather(s: Scope, x: Var, index: Var, axis: Var | None = None, *, overwrite: bool = True) -> Var:
+    """`index` may be a column. `overwrite` concerns only Paddle 1's gradient."""
+    index = s.reshape(index, -1) if s.rank(index) == 2 else index
+    return s.op("gather", x, index, axis=0 if axis is None else s.number(axis, "axis"))
+
+
+@lowers("index_select", "index_select(X, Index, axis=dim)")
+def index_select(s: Scope, x: Var, index: Var, *, axis: int = 0) -> Var:
+    return s.op("gather", x, s.reshape(index, -1), axis=axis)
+
+
+@lowers("gather_nd", "gather_nd(X, Index)")
+def gather_nd(s: Scope, x: Var, index: Var) -> Var:
+    return s.scalar_as_declared(s.op("gather_nd", x, index))
+
+
+@lowers("index_sample", "index_sample(X, Index)")
+def index_sample(s: Scope, x: Var, index: Var) -> Var:
+    return s.op("gather_elements", x, index, axis=1)
+
+
+@lowers("take_along_axis", "take_along_axis(Input, Index, axis=Axis) -> Result")
+def take_along_axis(s: Scope, x: Var, indices: Var, *, axis: int) -> Var:
+    return s.op("gather_elements", x, indices, axis=axis)
+
+
+@lowers("embedding", "lookup_table_v2(Ids, W)")
+def embedding(s: Scope, ids: Var, table: Var, *, padding_idx: int = -1) -> Var:
+    rows = s.op("gather", table, ids)
+    if padding_idx == -1:
+        return rows
+    return s.op("where", s.op("unsqueeze", s.math("equal", ids, padding_idx), [-1]), s.like(0, table), rows)
+
+
+@lowers("", "lookup_table(Ids, W)")
+def embedding_of_column(s: Scope, ids: Var, table: Var, *, padding_idx: int = -1) -> Var:
+    return embedding(s, s.op("squeeze", ids, [-1]), table, padding_idx=padding_idx)
+
+
+@lowers("scatter", "scatter(X, Ids, Updates)")
+def scatter(s: Scope, x: Var, index: Var, updates: Var, *, overwrite: bool = True) -> Var:
+    """Without `overwrite`, a row becomes the sum of its updates."""
+    rows = s.reshape(index, -1, 1)
+    updates = s.op("unsqueeze", updates, [0]) if s.rank(index) == 0 else updates
+    if overwrite:
+        return s.op("scatter_nd", x, rows, updates)
+    return s.op("scatter_nd", s.op("scatter_nd", x, rows, s.like(0, x)), rows, updates, reduction="add")
+
+
+@lowers("scatter_nd_add", "scatter_nd_add(X, Index, Updates)")
+def scatter_nd_add(s: Scope, x: Var, index: Var, updates: Var) -> Var:
+    return s.op("scatter_nd", x, index, updates, reduction="add")
+
+
+@lowers("index_add", "index_add(X, Index, AddValue)")
+def index_add(s: Scope, x: Var, index: Var, addend: Var, *, axis: int = 0) -> Var:
+    places = s.op("expand", s.reshape(index, -1, [1] * (s.rank(x) - 1 - axis % s.rank(x))), s.dims(addend))
+    return s.op("scatter_elements", x, places, addend, axis=axis, reduction="add")
+
+
+@lowers(
+    "put_along_axis",
+    "put_along_axis(Input, Index, Value, axis=Axis, reduce=Reduce, include_self=Include_self) -> Result",
+)
+def put_along_axis(
+    s: Scope,
+    x: Var,
+    indices: Var,
+    values: Var,
+    *,
+    axis: int,
+    reduce: Literal["assign", "add", "mul", "multiply", "amax", "amin", "mean"] = "assign",
+    include_self: bool = True,
+) -> Var:
+    def put(into: Var, updates: Var, reduction: str = "none") -> Var:
+        return s.op("scatter_elements", into, indices, updates, axis=axis, reduction=reduction)
+
+    values = s.op("slice", values, [0] * s.rank(indices), s.dims(indices))
+    if reduce == "assign":
+        return put(x, values)
+    reduction = {"multiply": "mul", "amax": "max", "amin": "min", "mean": "add"}.get(reduce, reduce)
+    if not include_self:
+        x = put(x, values if reduction in ("max", "min") else s.like(int(reduction == "mul"), x))
+    if reduce != "mean":
+        return put(x, values, reduction)
+    counts = put(s.op("expand", s.like(int(include_self), x), s.dims(x)), s.like(1, x), "add")
+    return s.op("div", put(x, values, "add"), s.math("maximum", counts, 1))
+
+
+@lowers("index_put", "index_put(x, indices, value) -> out")
+def index_put(s: Scope, x: Var, indices: Vars, value: Var, *, accumulate: bool = False) -> Var:
+    if len(indices) == 1 and s.dtype(indices[0]) == "bool" and s.shape(value) in ((), (1,)):  # No shape from data.
+        mask = s.reshape(indices[0], s.dims(indices[0]), [1] * (s.rank(x) - s.rank(indices[0])))
+        return s.op("where", mask, s.op("add", x, value) if accumulate else value, x)
+    columns: list[Var] = []
+    for index in indices:
+        is_mask = s.dtype(index) == "bool"
+        columns += s.ops("unstack", s.op("nonzero", index), outputs=s.rank(index)) if is_mask else [index]
+    places = s.op("stack", *broadcast_tensors(s, [s.cast(column, "int64") for column in columns]), axis=-1)
+    return s.op("scatter_nd", x, places, value, reduction="add" if accumulate else "none")
+
+
+@lowers("nonzero", "where_index(Condition)")
+def nonzero(s: Scope, x: Var) -> Var:
+    return s.op("transpose", s.op("nonzero", x))
+
+
+@lowers("masked_select", "masked_select(X, Mask) -> Y")
+def masked_select(s: Scope, x: Var, mask: Var) -> Var:
+    x, mask = (s.reshape(part, -1) for part in broadcast_tensors(s, [x, mask]))
+    return s.op("gather", x, s.reshape(s.op("nonzero", mask), -1))
+
+
+@lowers("unique", "unique -> Out, Indices, Index, Counts")
+def unique(
+    s: Scope,
+    x: Var,
+    *,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Sequence[int] = (),
+    dtype: DType = "int64",
+    is_sorted: bool = False,
+) -> tuple[Var, ...]:
+    """Results that are not asked for are not read either. PIR always sorts."""
+    x = x if axis else s.reshape(x, -1)
+    along = axis[0] if axis else 0
+    found = s.ops("unique", x, axis=along if axis else None, sorted=is_sorted or not s.is_legacy, outputs=3)
+    return s.op("gather", x, found[0], axis=along), *(s.cast(part, dtype) for part in found)
+
+
+@lowers("searchsorted", "searchsorted(SortedSequence, Values)")
+def searchsorted(s: Scope, ordered: Var, values: Var, *, out_int32: bool = False, right: bool = False) -> Var:
+    columns = s.op("unsqueeze", s.op("cast_like", values, ordered), [-1])
+    rows = ordered if s.rank(ordered) == 1 else s.op("unsqueeze", ordered, [-2])
+    passed = s.op("less_equal" if right else "less", rows, columns)
+    return s.op("reduce_sum", s.cast(passed, "int32" if out_int32 else "int64"), [-1])
+
+
+@lowers("gather_tree", "gather_tree(Ids, Parents)")
+def gather_tree(s: Scope, ids: Var, parents: Var) -> Var:
+    return s.op("trace_beams", ids, parents)

@@ -1,0 +1,135 @@
+"""Products of matrices and vectors, and diagonals."""
+
+from typing import Literal
+
+from graphrt.convert.paddle.ops.create import count_to
+from graphrt.convert.paddle.registry import Vars, lowers
+from graphrt.convert.paddle.scope import Scope, Var
+
+
+@lowers(
+    "matmul bmm mv",
+    "matmul(X, Y, transpose_x=transpose_X, transpose_y=transpose_Y)",
+    "matmul_v2(X, Y, transpose_x=trans_x, transpose_y=trans_y)",
+    "bmm",
+    "mv(X, Vec)",
+)
+def matmul(
+    s: Scope,
+    x: Var,
+    y: Var,
+    *,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    head_number: Literal[1] = 1,
+) -> Var:
+    product = s.op("matmul", x, y, transpose_a=transpose_x, transpose_b=transpose_y)
+    return product if alpha == 1 else s.op("affine", product, scale=alpha)
+
+
+@lowers("", "mul")
+def mul(s: Scope, x: Var, y: Var, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Var:
+    product = s.op("matmul", s.op("as_matrix", x, axis=x_num_col_dims), s.op("as_matrix", y, axis=y_num_col_dims))
+    return s.reshape(product, s.dims(x, 0, x_num_col_dims), s.dims(y, y_num_col_dims))
+
+
+@lowers("", "fc(Input, W, Bias)")
+def fc(
+    s: Scope,
+    x: Var,
+    weight: Var,
+    bias: Var | None = None,
+    *,
+    in_num_col_dims: int = 1,
+    activation_type: Literal["", "relu"] = "",
+) -> Var:
+    y = mul(s, x, weight, x_num_col_dims=in_num_col_dims)
+    y = y if bias is None else s.op("add", y, s.reshape(bias, -1))
+    return s.op("relu", y) if activation_type else y
+
+
+@lowers("linear_v2")
+def linear(s: Scope, x: Var, weight: Var, bias: Var, *, transpose_weight: bool = False) -> Var:
+    return s.op("add", s.op("matmul", x, weight, transpose_b=transpose_weight), bias)
+
+
+@lowers("addmm baddbmm", "addmm(Input, X, Y, alpha=Alpha, beta=Beta)")
+def addmm(s: Scope, addend: Var, x: Var, y: Var, *, beta: float = 1.0, alpha: float = 1.0) -> Var:
+    return s.op("add", s.op("affine", addend, scale=beta), matmul(s, x, y, alpha=alpha))
+
+
+@lowers("dot", "dot")
+def dot(s: Scope, x: Var, y: Var) -> Var:
+    return s.op("reduce_sum", s.op("mul", x, y), [-1])
+
+
+@lowers("einsum", "einsum(Operands)")
+def einsum(s: Scope, operands: Vars, *, equation: str) -> Var:
+    return s.op("einsum", *operands, equation=equation)
+
+
+@lowers("bilinear", "bilinear_tensor_product(X, Y, Weight, Bias)")
+def bilinear(s: Scope, x: Var, y: Var, weight: Var, bias: Var | None = None) -> Var:
+    product = s.op("einsum", x, weight, y, equation="bi,oij,bj->bo")
+    return product if bias is None else s.op("add", product, bias)
+
+
+@lowers("cross", "cross(X, Y, axis=dim)")
+def cross(s: Scope, x: Var, y: Var, *, axis: int = 9) -> Var:
+    """Axis 9 stands for the first one of size 3."""
+    axes = [s.shape(x).index(3) if axis == 9 else axis]
+    terms = [s.op("mul", s.op("roll", x, [-n], axes=axes), s.op("roll", y, [n], axes=axes)) for n in (1, -1)]
+    return s.op("sub", *terms)
+
+
+@lowers("inverse", "inverse(Input) -> Output")
+def inverse(s: Scope, x: Var) -> Var:
+    return s.op("inverse", x)
+
+
+@lowers("det", "determinant(Input)")
+def det(s: Scope, x: Var) -> Var:
+    return s.op("det", x)
+
+
+@lowers("diagonal", "diagonal(Input)")
+def diagonal(s: Scope, x: Var, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Var:
+    rank = s.rank(x)
+    pair = [axis1 % rank, axis2 % rank]
+    rows, columns = max(-offset, 0), max(offset, 0)
+    length = s.op("minimum", s.math("sub", s.dim(x, axis1), rows), s.math("sub", s.dim(x, axis2), columns))
+    steps = count_to(s, length)
+    places = s.op("add", s.op("mul", s.math("add", steps, rows), s.dim(x, axis2)), s.math("add", steps, columns))
+    matrices = s.op("transpose", x, perm=[axis for axis in range(rank) if axis not in pair] + pair)
+    return s.op("gather", s.op("flatten", matrices, start=-2), places, axis=-1)
+
+
+@lowers("trace", "trace(Input)")
+def trace(s: Scope, x: Var, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Var:
+    return s.op("reduce_sum", diagonal(s, x, offset=offset, axis1=axis1, axis2=axis2), [-1])
+
+
+@lowers("diag", "diag_v2")
+def diag(s: Scope, x: Var, *, offset: int = 0, padding_value: float = 0.0) -> Var:
+    if s.rank(x) == 2:
+        return diagonal(s, x, offset=offset)
+    by_column = s.op("pad", s.reshape(x, -1), [max(offset, 0), max(-offset, 0)])
+    steps = count_to(s, s.dim(by_column, 0))
+    on_diagonal = s.op("equal", s.math("add", s.reshape(steps, -1, 1), offset), steps)
+    return s.op("where", on_diagonal, by_column, s.like(padding_value, x))
+
+
+@lowers("", "tril_triu")
+def triangle(s: Scope, x: Var, *, diagonal: int = 0, lower: bool = False) -> Var:
+    return s.op("triangle", x, diagonal, upper=not lower)
+
+
+@lowers("tril")
+def tril(s: Scope, x: Var, *, diagonal: int = 0) -> Var:
+    return triangle(s, x, diagonal=diagonal, lower=True)
+
+
+@lowers("triu")
+def triu(s: Scope, x: Var, *, diagonal: int = 0) -> Var:
+    return triangle(s, x, diagonal=diagonal)

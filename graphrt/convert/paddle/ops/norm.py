@@ -1,0 +1,101 @@
+"""Normalisations."""
+
+from collections.abc import Sequence
+
+from graphrt.convert.paddle.ops.layouts import DataFormat, layout_of
+from graphrt.convert.paddle.registry import lowers
+from graphrt.convert.paddle.scope import Scope, Var
+
+_BATCH_NORM = "(X, Mean, Variance, Scale, Bias, data_format=data_layout) -> Y"
+
+
+@lowers("batch_norm sync_batch_norm", f"batch_norm{_BATCH_NORM}", f"sync_batch_norm{_BATCH_NORM}")
+def batch_norm(
+    s: Scope,
+    x: Var,
+    mean: Var,
+    variance: Var,
+    scale: Var | None = None,
+    bias: Var | None = None,
+    *,
+    is_test: bool = True,
+    epsilon: float = 1e-5,
+    data_format: DataFormat = "NCHW",
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> Var:
+    s.statistics.update((mean, variance))
+    layout = layout_of(data_format)
+    if not use_global_stats and (trainable_statistics or not is_test):
+        mean, variance = s.ops("channel_moments", x, layout=layout, outputs=2)
+    return s.op("batch_norm", x, scale, bias, mean, variance, epsilon=epsilon, layout=layout)
+
+
+@lowers("layer_norm", "layer_norm(X, Scale, Bias) -> Y")
+def layer_norm(
+    s: Scope,
+    x: Var,
+    scale: Var | None = None,
+    bias: Var | None = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+) -> Var:
+    return s.op("layer_norm", x, scale, bias, axis=begin_norm_axis, epsilon=epsilon)
+
+
+@lowers("rms_norm")
+def rms_norm(
+    s: Scope, x: Var, scale: Var | None = None, *, normalized_shape: Sequence[int], epsilon: float = 1e-5
+) -> Var:
+    return s.op("rms_norm", x, scale, axis=-len(normalized_shape), epsilon=epsilon)
+
+
+@lowers("group_norm", "group_norm(X, Scale, Bias) -> Y", renames={"data_layout": "data_format"})
+def group_norm(
+    s: Scope,
+    x: Var,
+    scale: Var | None = None,
+    bias: Var | None = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_format: DataFormat = "NCHW",
+) -> Var:
+    return s.op("group_norm", x, scale, bias, groups=groups, epsilon=epsilon, layout=layout_of(data_format))
+
+
+@lowers("instance_norm", "instance_norm(X, Scale, Bias) -> Y")
+def instance_norm(s: Scope, x: Var, scale: Var | None = None, bias: Var | None = None, *, epsilon: float = 1e-5) -> Var:
+    return s.op("group_norm", x, scale, bias, epsilon=epsilon)
+
+
+@lowers("", "lrn")
+def lrn(
+    s: Scope,
+    x: Var,
+    *,
+    n: int = 5,
+    k: float = 2.0,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    data_format: DataFormat = "NCHW",
+) -> Var:
+    return s.op("lrn", x, size=n, alpha=alpha * n, beta=beta, bias=k, layout=layout_of(data_format))
+
+
+@lowers("norm", "norm -> Out, Norm")
+def l2_normalize(s: Scope, x: Var, *, axis: int, epsilon: float = 1e-10) -> tuple[Var, Var]:
+    norm = s.op("sqrt", s.math("add", s.op("reduce_sum", s.op("mul", x, x), [axis], keepdims=True), epsilon))
+    return s.op("div", x, norm), norm
+
+
+@lowers("affine_channel", "affine_channel(X, Scale, Bias)")
+def affine_channel(s: Scope, x: Var, scale: Var, bias: Var, *, data_layout: DataFormat = "NCHW") -> Var:
+    axis = 1 if layout_of(data_layout) == "nchw" else -1
+    return s.op("add", s.op("mul", x, scale, axis=axis), bias, axis=axis)
+
+
+@lowers("clip_by_norm", "clip_by_norm")
+def clip_by_norm(s: Scope, x: Var, *, max_norm: float) -> Var:
+    return s.op("mul", x, s.math("div", max_norm, s.math("maximum", s.op("reduce_l2", x), max_norm)))

@@ -1,0 +1,111 @@
+"""Reductions, running totals and orderings."""
+
+import math
+
+from graphrt.convert.paddle.registry import DType, Ints, lowers
+from graphrt.convert.paddle.scope import Scope, Var
+from graphrt.ir import is_inexact
+
+
+def _reduction(kind: str, pir: str, *legacy: str) -> None:
+    @lowers(pir, *(f"{name}(X, AxisTensor|AxisTensorList|dim|axis)" for name in legacy), renames=_RENAMES)
+    def reduction(
+        s: Scope,
+        x: Var,
+        axis: Ints | None = None,
+        *,
+        keepdim: bool = False,
+        reduce_all: bool = False,
+        dtype: DType = None,
+    ) -> Var:
+        if kind in ("reduce_all", "reduce_any"):
+            x = s.cast(x, "bool")
+        elif dtype is not None or (not is_inexact(s.dtype(x)) and s.result.dtype != s.dtype(x)):
+            x = s.cast(x, dtype or s.result.dtype)  # Since Paddle 2.4, small integers are summed as int64.
+        return s.scalar_as_declared(s.op(kind, x, None if reduce_all else axis, keepdims=keepdim))
+
+
+_RENAMES = {"keep_dim": "keepdim", "out_dtype": "dtype", "dims": "axis"}
+_reduction("reduce_sum", "sum", "reduce_sum")
+_reduction("reduce_mean", "mean", "reduce_mean", "mean")
+_reduction("reduce_prod", "prod", "reduce_prod")
+_reduction("reduce_max", "max amax", "reduce_max", "reduce_amax")
+_reduction("reduce_min", "min amin", "reduce_min", "reduce_amin")
+_reduction("reduce_all", "all", "reduce_all")
+_reduction("reduce_any", "any", "reduce_any")
+_reduction("reduce_logsumexp", "logsumexp", "logsumexp")
+_reduction("reduce_l2", "frobenius_norm", "frobenius_norm")
+
+
+@lowers("p_norm", "p_norm")
+def p_norm(
+    s: Scope,
+    x: Var,
+    *,
+    porder: float = 2.0,
+    axis: int = -1,
+    epsilon: float = 0.0,
+    keepdim: bool = False,
+    asvector: bool = False,
+) -> Var:
+    """`epsilon` only guards Paddle's gradient."""
+
+    def reduce(kind: str, values: Var) -> Var:
+        return s.scalar_as_declared(s.op(kind, values, None if asvector else [axis], keepdims=keepdim))
+
+    if porder == 0:
+        return reduce("reduce_sum", s.op("cast_like", s.math("not_equal", x, 0), x))
+    if porder in (1, 2):
+        return reduce(f"reduce_l{int(porder)}", x)
+    if math.isinf(porder):
+        return reduce("reduce_max" if porder > 0 else "reduce_min", s.op("abs", x))
+    return s.math("pow", reduce("reduce_sum", s.math("pow", s.op("abs", x), porder)), 1 / porder)
+
+
+@lowers("dist", "dist")
+def dist(s: Scope, x: Var, y: Var, *, p: float = 2.0) -> Var:
+    return p_norm(s, s.op("sub", x, y), porder=p, asvector=True)
+
+
+def _search(kind: str, legacy: str) -> None:
+    @lowers(kind, f"{legacy}(X, axis)")
+    def search(
+        s: Scope, x: Var, axis: Var, *, keepdims: bool = False, flatten: bool = False, dtype: DType = None
+    ) -> Var:
+        along = None if flatten or s.type(x).shape == () else s.number(axis, "axis")
+        return s.scalar_as_declared(s.op(kind, x, axis=along, keepdims=keepdims, dtype=dtype or "int64"))
+
+
+_search("argmax", "arg_max")
+_search("argmin", "arg_min")
+
+
+@lowers("cumsum", "cumsum(X, axis)")
+def cumsum(
+    s: Scope, x: Var, axis: Var, *, flatten: bool = False, exclusive: bool = False, reverse: bool = False
+) -> Var:
+    x = x if s.result.dtype in (None, s.dtype(x)) else s.cast(x, s.result.dtype)
+    return s.op("cumsum", s.reshape(x, -1) if flatten else x, axis, exclusive=exclusive, reverse=reverse)
+
+
+@lowers("cumprod", "cumprod")
+def cumprod(s: Scope, x: Var, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Var:
+    return s.op("cumprod", x, dim, exclusive=exclusive, reverse=reverse)
+
+
+@lowers("argsort", "argsort -> Out, Indices")
+def argsort(s: Scope, x: Var, *, axis: int = -1, descending: bool = False, stable: bool = False) -> tuple[Var, ...]:
+    """Our sort is always stable."""
+    return s.ops("sort", x, axis=axis, descending=descending, outputs=2)
+
+
+@lowers("topk", "top_k(X, K|k) -> Out, Indices", "top_k_v2(X, K|k) -> Out, Indices")
+def topk(s: Scope, x: Var, k: Var, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Var, ...]:
+    """Without `sorted`, any order is right."""
+    return s.ops("top_k", x, k, axis=axis, largest=largest, outputs=2)
+
+
+@lowers("kthvalue", "kthvalue -> Out, Indices")
+def kthvalue(s: Scope, x: Var, *, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Var, ...]:
+    ordered = s.ops("sort", x, axis=axis, outputs=2)
+    return tuple(s.op("gather", part, [k - 1] if keepdim else k - 1, axis=axis) for part in ordered)
