@@ -10,7 +10,10 @@ from graphrt import GraphrtError
 from graphrt.ir import DTYPES
 from tests.programs import assert_same, one_op, run_op
 
-TWELVE = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+TWELVE = [
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+]
 ADDABLE = TWELVE[3:]
 
 

@@ -71,7 +71,7 @@ def test_a_checkpoint_goes_from_any_device_to_any_other(tmp_path, registries):
     graphrt.register_device("npu", CPUS[1])
     want, path = {"big": np.array([2**40 + 1, 5]), "x": X, "odd": X[:5, 0], "scalar": np.array(1.5)}, tmp_path / "c"
     graphrt.save_combine(want, path)
-    split = NamedSharding(MESH, PartitionSpec("data"))
+    split, whole = NamedSharding(MESH, PartitionSpec("data")), NamedSharding(MESH, PartitionSpec())
     for device, devices in [
         ("npu", CPUS[1:]),
         (split, CPUS),
@@ -79,7 +79,6 @@ def test_a_checkpoint_goes_from_any_device_to_any_other(tmp_path, registries):
         (MESH, CPUS),
         (lambda *_: whole, CPUS),
     ]:
-        whole = NamedSharding(MESH, PartitionSpec())
         got = graphrt.load_combine(path, device=device)
         for name, array in want.items():
             assert got[name].devices() == set(devices)

@@ -1,0 +1,1 @@
+…¦format§graphrt§versionªcheckpoint’Ù)add_and_cast.664f8e73174d1d98.safetensorsÙ 664f8e73174d1d986cc54124bef4c666§program…¦inputs‘’¡x”“¥batch¦length§float32ÂÂ¦params‘“¡w”‘§float32ÂÂÃ£ops’•£add’¡x¡w‘¢%0¤axis •¤cast‘¢%0‘¢%1¥dtype§float16 §outputs‘“¡y¢%1”“¥batch¦length§float16ÂÂ©overrides¨checksumÄÔÖ”ç§‡M¨çòÑœŞ`è

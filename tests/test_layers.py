@@ -1,0 +1,54 @@
+"""Imports point down the list of layers, and nothing reaches into JAX's private parts or its configuration."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "graphrt"
+LAYERS = [
+    *("__main__", "cli", "__init__", "api", "plugins", "training", "model", "convert"),
+    *("runtime", "passes", "kernels", "formats", "ir", "extras", "errors"),
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layer_of(module):
+    part = [*module.split("."), "__init__"][1]
+    return LAYERS.index(part if part in LAYERS else "__init__")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
+    assert paths
+    for path in paths:
+        assert "config.update" not in path.read_text(), path
+        for module in imports(path):
+            assert not module.startswith(("jax._", "paddle", "torch")), f"{path} imports {module}"
+            if module.split(".")[0] == "graphrt":
+                assert layer_of(module) >= LAYERS.index(layer), f"{path} imports {module}"
+
+
+def test_every_module_belongs_to_a_layer():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(LAYERS)
+
+
+def test_a_grt_runs_with_only_the_core_dependencies():
+    code = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["onnx", "google.protobuf", "optax", "tqdm", "safetensors", "onnxruntime"]))
+        import graphrt
+        assert graphrt.load("programs/add_and_cast.grt").run({"x": [[[0], [0], [0]]]})["y"].sum() == 6
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, check=True)

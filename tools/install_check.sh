@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Install the committed graphrt outside the checkout, from a wheel and from a git URL, and use it each time.
+# Then run the tests against the installed package. PYTHON chooses the interpreter.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export GRAPHRT_CACHE=off
+
+"${PYTHON:-python3}" -m venv "$scratch/venv"
+export PATH="$scratch/venv/bin:$PATH"
+cd "$scratch"
+git clone --quiet "$checkout" source
+
+use() {
+  graphrt convert source/tests/data/paddle/mlp_pir -o mlp.grt
+  python - <<'PYTHON'
+import sys, jax, numpy as np, graphrt
+
+assert graphrt.__file__.startswith(sys.prefix)
+case = "source/tests/data/paddle/mlp_pir"
+io, want, model = np.load(f"{case}/io_0.npz"), np.load(f"{case}/grad.npz"), graphrt.load("mlp.grt")
+inputs = {key[3:]: io[key] for key in io if key.startswith("in.")}
+name, output = next(iter(model.run(inputs).items()))
+np.testing.assert_allclose(output, io["out.0"], atol=1e-5)
+for key, gradient in graphrt.run_program_grad(model.program, inputs, model.params, {name: want["cot"]}).items():
+    np.testing.assert_allclose(gradient, want[f"din.{key}" if key in inputs else f"dparam.{key}"], atol=1e-5)
+print(f"converted, ran and differentiated on Python {sys.version.split()[0]} with jax {jax.__version__}")
+PYTHON
+}
+
+pip install --quiet "graphrt[convert] @ git+file://$checkout"
+use
+pip uninstall --quiet --yes graphrt
+pip wheel --quiet --no-deps --wheel-dir wheels ./source
+pip install --quiet "$(echo wheels/graphrt-*.whl)[dev]"
+use
+
+# The tests that read the package's source find the installed one.
+rm -rf source/graphrt source/build source/graphrt.egg-info
+ln -s "$(python -c 'import graphrt; print(graphrt.__path__[0])')" source/graphrt
+cd source
+python -m pytest -q -n 2 --dist loadfile
