@@ -21,6 +21,8 @@ def optimize(
     Ops of the kinds in `opaque` have a user's kernel, and get exactly the operands that they had.
     """
     if target != "cpu":
+        if precision == "bfloat16":
+            raise GraphrtError(f"precision='bfloat16' is for the CPU, not for {target!r}. On a GPU, use 'tf32'.")
         return program
     again = partial(optimize, target=target, precision=precision, opaque=opaque, training=training)
     program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))

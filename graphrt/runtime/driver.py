@@ -35,11 +35,11 @@ class Compiler:
     on_compile: Callable[[Program, Any], None] | None = None  # For the profiler, which also needs ops labelled.
 
 
-def compiler_options(device: Device) -> dict[str, Any]:
+def compiler_options(device: Device, jaxpr: Any = None) -> dict[str, Any]:
     """XLA's options for all that graphrt compiles. Without the first, XLA skips the rounding of a cast to 16 bits."""
     from graphrt.kernels import cpu
 
-    return {"xla_allow_excess_precision": False} | (cpu.compiler_options() if device.platform == "cpu" else {})
+    return {"xla_allow_excess_precision": False} | (cpu.compiler_options(jaxpr) if device.platform == "cpu" else {})
 
 
 class Segment(NamedTuple):
@@ -125,22 +125,18 @@ class Driver:
         if on_compile:
             segment.__name__ += f"_{next(_serial)}"  # The profiler tells executables apart by name.
         placement: dict[str, Any] = {} if device.batch_sharding else {"out_shardings": device.sharding}
-        jitted = jax.jit(segment, compiler_options=None if traced else options, **placement)
+        jitted = jax.jit(segment, **placement)
         shapes = jax.tree.map(lambda leaf: _abstract(leaf, device), args)
         staged = jitted.trace(*shapes)
         if not (cut.results or cut.messages):
             return Segment(cut, None)
-        if (
-            traced
-        ):  # An executable cannot be differentiated; JAX compiles both passes of a jitted function, without options.
+        if traced:  # An executable cannot be differentiated; JAX compiles both passes of a jitted function.
             return Segment(replace(cut), jitted)
         if device.platform == "cpu" and placement and (sizes := scratch.sizes_for(staged.jaxpr)):
-            cut.scratch, inner = sizes, jax.jit(segment, **placement)  # JAX has kept the trace.
-            outer = jax.jit(
-                scratch.taking_buffers(inner), donate_argnums=0, keep_unused=True, compiler_options=options, **placement
-            )
+            cut.scratch = sizes
+            outer = jax.jit(scratch.taking_buffers(jitted), donate_argnums=0, keep_unused=True, **placement)
             staged = outer.trace([_abstract(np.broadcast_to(np.uint8(0), size), device) for size in sizes], *shapes)
-        executable = staged.lower().compile()
+        executable = staged.lower().compile(compiler_options(device, staged.jaxpr))
         if on_compile:
             on_compile(self.program, executable)
         if entry:

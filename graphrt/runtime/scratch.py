@@ -16,8 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from graphrt.kernels.cpu.xla import is_product, walk
+
 Sizes = tuple[int, ...]
 
+_FENCES = ("optimization_barrier", "graphrt_conv")
 _RECYCLED = 24 << 20  # What may be left to the allocator.
 _LARGEST = 256 << 20
 _LIVE = 3  # About so many of a network's largest intermediates exist at a time.
@@ -26,8 +29,8 @@ _spare: deque[tuple[Any, list[jax.Array]]] = deque(maxlen=1)  # The last call's 
 
 def sizes_for(jaxpr: Any) -> Sizes:
     """The buffers, in bytes, that are worth keeping for this function. Only fenced values are surely stored."""
-    stored = [var.aval for eqn in jaxpr.eqns if eqn.primitive.name == "optimization_barrier" for var in eqn.outvars]
-    stored += [var.aval for eqn in jaxpr.eqns if eqn.primitive.name == "graphrt_conv" for var in eqn.invars[:1]]
+    fenced = (eqn for eqn in walk(jaxpr) if is_product(eqn) or eqn.primitive.name in _FENCES)
+    stored = [var.aval for eqn in fenced for var in (eqn.invars[0], *eqn.outvars)]
     largest = max((math.prod(aval.shape) * aval.dtype.itemsize for aval in stored), default=0)
     size = largest + largest // 8  # With room for padding.
     return (size,) * max(0, _LIVE - _RECYCLED // size) if 0 < size <= _LARGEST else ()

@@ -13,7 +13,7 @@ from jax import lax
 
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.cpu import winograd
-from graphrt.kernels.cpu.xla import MAX_TERMS, dot, fence, total
+from graphrt.kernels.cpu.xla import MAX_TERMS, fence, product, total
 from graphrt.kernels.window import Window, pad_for, place_window, taps
 
 _DIRECT_TERMS = 32  # Up to here an unrolled sum beats a matrix product, which needs its patches copied.
@@ -36,7 +36,7 @@ def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
     if groups == channels > 1:
         return _depthwise(x, w, window)
     if groups == 1 and area == 1:
-        return dot(next(taps(pad_for(x, window, "nhwc"), window, "nhwc")), w.reshape(channels, -1))
+        return product("...i,io->...o", next(taps(pad_for(x, window, "nhwc"), window, "nhwc")), w.reshape(channels, -1))
     if groups == 1 and area * channels <= _DIRECT_TERMS:
         return _direct(x, w, window)
     if groups == 1 and _suits_winograd(len(x), w.shape, window) and w.dtype == x.dtype:
@@ -54,10 +54,11 @@ def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
     def multiply(piece: Array, window: Window) -> Array:
         patches = _patches(piece, window)
         if groups == 1:
-            return dot(patches.astype(x.dtype), w.reshape(area * channels, -1))
-        patches, grouped = patches.reshape(-1, area, groups, w.shape[-2]), w.reshape(area, w.shape[-2], groups, -1)
-        y = jnp.einsum("mtgi,tigo->mgo", patches, grouped, preferred_element_type=x.dtype)
-        return fence(y).reshape(len(piece), *window.output, -1)
+            return product("...i,io->...o", patches, w.reshape(area * channels, -1))
+        rows = jnp.moveaxis(patches.reshape(-1, area, groups, w.shape[-2]), 2, 0)
+        columns = jnp.moveaxis(w.reshape(area * w.shape[-2], groups, -1), 1, 0)
+        y = product("gmi,gio->gmo", fence(rows).reshape(groups, -1, columns.shape[1]), columns, batched=True)
+        return fence(y.swapaxes(0, 1)).reshape(len(piece), *window.output, -1)
 
     return _in_pieces(multiply, fence(pad_for(x.astype(w.dtype), window, "nhwc")), window, w, area * channels)
 
@@ -104,9 +105,9 @@ def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int) -> 
     def multiply(padded: Array, cotangent: Array) -> Array:
         patches = next(taps(padded, window, "nhwc")) if area == 1 else _patches(padded, window)
         if groups == 1:
-            return fence(patches).reshape(-1, area * channels).T @ cotangent.reshape(-1, outputs)
+            return product("mi,mo->io", fence(patches).reshape(-1, area * channels), cotangent.reshape(-1, outputs))
         patches = patches.reshape(-1, area, groups, channels // groups)
-        return jnp.einsum("mtgi,mgo->tigo", patches, cotangent.reshape(len(patches), groups, -1))
+        return product("mtgi,mgo->tigo", patches, cotangent.reshape(len(patches), groups, -1))
 
     padded, scratch = fence(pad_for(x, window, "nhwc")), area * channels if area > 1 else 0
     return _sum_over_pieces(multiply, padded, fence(cotangent), scratch).reshape(shape)
@@ -204,7 +205,8 @@ def _in_pieces(
 ) -> Array:
     """Convolve a few images, or a band of rows, at a time. Each output position needs `scratch` elements.
 
-    Each piece reads all of `w`, so it is at least as large. The last band is moved up to end with the image, so it computes some rows again.
+    Each piece reads all of `w`, so it is at least as large. The last band is moved up to end with the image, and
+    computes some rows again.
     """
     batch, height, stride = len(padded), window.output[0], window.strides[0]
     scratch *= math.prod(window.output)

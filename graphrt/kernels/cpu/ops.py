@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphrt.kernels.arithmetic import same_dtype
 from graphrt.kernels.base import Array, Ints, Static, namespace, widened
 from graphrt.kernels.conv import conv, conv_transpose, conv_window, transpose_geometry
 from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
-from graphrt.kernels.cpu.xla import MAX_TERMS, dot, fence, total
+from graphrt.kernels.cpu.xla import MAX_TERMS, fence, product, total
 from graphrt.kernels.linalg import matmul
 from graphrt.kernels.pool import avg_pool, max_pool, window_counts
 from graphrt.kernels.table import op
@@ -116,14 +115,14 @@ def _conv_transpose(
 @op
 def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False, half: bool = False) -> Array:
     """`matmul`, kept apart from its neighbours, whose fusion into it is slower than XLA's own loops."""
-    if a.dtype != np.float32 or min(a.ndim, b.ndim) < 2 or not (a.size and b.size):
-        return matmul(a, b.astype(a.dtype) if half else b, transpose_a=transpose_a, transpose_b=transpose_b)
-    if not half:
-        same_dtype(a, b)
-    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    if b.ndim == 2 and a.shape[-1] == len(b):
-        return dot(a, b)
-    return -fence(-jnp.matmul(fence(a), fence(b)))
+    attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    usual = min(a.ndim, b.ndim) >= 2 and a.size and b.size and a.shape[-1 - transpose_a] == b.shape[-2 + transpose_b]
+    if not (usual and a.dtype == np.float32 and (half or b.dtype == a.dtype)):
+        return matmul(a, b.astype(np.float32) if half else b, **attrs)
+    a, columns = a.mT if transpose_a else a, "nk" if transpose_b else "kn"
+    if b.ndim == 2:
+        return product(f"...k,{columns}->...n", a, b)
+    return product(f"...mk,...{columns}->...mn", a, b, batched=True)
 
 
 @op

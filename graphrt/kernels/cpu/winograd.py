@@ -4,12 +4,11 @@ Tiles and weights are evaluated as polynomials at six points, multiplied there, 
 error is a few times that of a direct sum. An infinity or NaN in the input reaches every output of its tiles.
 """
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from graphrt.kernels.base import Array
-from graphrt.kernels.cpu.xla import fence, total
+from graphrt.kernels.cpu.xla import fence, product, total
 
 TILE = 4
 _SPAN = TILE + 2
@@ -27,15 +26,15 @@ _OUTPUT = _evaluation(TILE).T.astype(np.float32)
 
 def transform_weights(w: Array) -> Array:
     """[3, 3, in, out] -> [36, in, out]."""
-    return fence(jnp.matmul(_WEIGHT, w.reshape(9, -1))).reshape(-1, *w.shape[2:])
+    return product("pk,kio->pio", _WEIGHT, w.reshape(9, *w.shape[2:]))
 
 
 def convolve(padded: Array, weights: Array) -> Array:
     """[batch, 4 * rows + 2, 4 * columns + 2, in] -> [batch, 4 * rows, 4 * columns, out]."""
     batch, rows, columns = padded.shape[0], padded.shape[1] // TILE, padded.shape[2] // TILE
-    products = fence(-jnp.matmul(_transform_tiles(padded, _INPUT), weights))
+    products = product("pti,pio->pto", _transform_tiles(padded, _INPUT), weights, batched=True)
     products = products.reshape(_SPAN, _SPAN, batch, rows, columns, 1, -1)
-    across = fence(total(-_OUTPUT[:, j, None] * products[:, j] for j in range(_SPAN)))
+    across = fence(total(_OUTPUT[:, j, None] * products[:, j] for j in range(_SPAN)))
     across = across.reshape(_SPAN, batch, rows, 1, columns * TILE, -1)
     down = fence(total(_OUTPUT[:, i, None, None] * across[i] for i in range(_SPAN)))
     return down.reshape(batch, rows * TILE, columns * TILE, -1)
@@ -43,12 +42,12 @@ def convolve(padded: Array, weights: Array) -> Array:
 
 def weight_gradient(padded: Array, cotangent: Array) -> Array:
     """The gradient of `convolve` for its transformed weights. `restore_weights` turns it into that for 3x3 ones."""
-    return jnp.einsum("pti,pto->pio", _transform_tiles(padded, _INPUT), _transform_tiles(cotangent, _OUTPUT.T))
+    return product("pti,pto->pio", _transform_tiles(padded, _INPUT), _transform_tiles(cotangent, _OUTPUT.T))
 
 
 def restore_weights(gradient: Array) -> Array:
     """The transpose of `transform_weights`."""
-    return jnp.matmul(_WEIGHT.T, fence(gradient).reshape(len(gradient), -1)).reshape(3, 3, *gradient.shape[1:])
+    return product("kp,pio->kio", _WEIGHT.T, gradient).reshape(3, 3, *gradient.shape[1:])
 
 
 def _transform_tiles(x: Array, matrix: np.ndarray) -> Array:
