@@ -32,6 +32,8 @@ def cast(x: Array, *, dtype: DType) -> Array:
     names = {x.dtype.name, target.name}
     if "float64" in names and names & {"float32", "bfloat16", "float16"}:
         return _to_or_from_float64(x, target)
+    if target.kind in "iu" and target.itemsize == 1 and jnp.issubdtype(x.dtype, jnp.floating):
+        x = jnp.trunc(x)  # Next to a reduction, XLA's CPU back end hands this cast to a library that rounds.
     return x.astype(target)
 
 

@@ -95,7 +95,7 @@ _in_float("mish", jax.nn.mish)
 
 @op
 def relu(x: Array) -> Array:
-    return jax.nn.relu(x)
+    return jnp.where(x <= 0, 0, x)  # Next to a reduction, XLA's CPU maximum drops NaN.
 
 
 @op
