@@ -91,7 +91,7 @@ def _align(
 
 @op
 def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], scale: float = 1.0) -> Array:
-    """Round each box (x1, y1, x2, y2) of image `batch` to whole pixels, and max-pool it to `size`. Empty cells are 0."""
+    """Max-pool each box (x1, y1, x2, y2) of image `batch`, rounded to whole pixels, to `size`. Empty cells are 0."""
     _check_images(x, batch)
 
     def covered(first: Array, last: Array, cells: int, length: int) -> Array:
@@ -120,7 +120,7 @@ def non_max_suppression(
     *,
     centered: bool = False,
 ) -> np.ndarray:
-    """Rows of (batch, class, box): per class, the best `limit` boxes that overlap no better one by more than the threshold.
+    """Rows of (batch, class, box): per class, the best `limit` boxes that overlap no better one too much.
 
     `boxes` is [batch, boxes, 4], as two opposite corners or, if `centered`, a centre and a size. `scores` is
     [batch, classes, boxes].
