@@ -2,6 +2,7 @@
 
 from graphrt.kernels import (  # noqa: F401
     arithmetic,
+    attention,
     boxes,
     calls,
     cast,
