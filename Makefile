@@ -30,7 +30,7 @@ programs: $(VENV)/.demo
 	$(BIN)/python tools/build_programs.py
 
 gpu: $(VENV)/.bench $(VENV)/.cuda
-	$(BIN)/python tools/gpu.py
+	$(BIN)/python -m tools.gpu
 
 install-check:
 	PYTHON=$(PYTHON) tools/install_check.sh

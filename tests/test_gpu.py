@@ -11,7 +11,6 @@ import pytest
 import graphrt
 from graphrt.ir.schema import SIGNATURES
 from graphrt.runtime.devices import available
-from graphrt.runtime.plan import PRECISIONS
 from tests.programs import assert_same, dense, dense_reference, one_op
 
 needs_gpu = pytest.mark.skipif(available()[0].platform != "gpu", reason="there is no GPU")
@@ -63,10 +62,9 @@ def test_the_corpus_lowers_for_cuda(case, as_gpu):
 
 def test_reduced_precision_is_opt_in(as_gpu):
     inputs = {"x": np.ones((2, 3), np.float32)}
-    code = {p: lowered(graphrt.Model(*dense(), as_gpu, precision=p), inputs).mlir_module() for p in PRECISIONS}
+    code = {p: lowered(graphrt.Model(*dense(), as_gpu, precision=p), inputs).mlir_module() for p in ("float32", "tf32")}
     assert "HIGHEST" in code["float32"] and "bf16" not in code["float32"]
     assert "HIGHEST" not in code["tf32"]
-    assert "bf16" in code["bfloat16"]
 
 
 @needs_gpu

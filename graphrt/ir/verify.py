@@ -31,7 +31,7 @@ def _verify(program: Program) -> tuple[int, int]:
     if program in _passed:
         return _passed[program]
     defined: set[str] = set()
-    for name, type_, *_ in (*program.inputs, *program.params):
+    for name, type_ in (*program.inputs, *(param[:2] for param in program.params)):
         _define(defined, [name], "An input or parameter", allow_empty=False)
         _check_type(name, type_)
     for name, type_, trainable in program.params:

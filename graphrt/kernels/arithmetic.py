@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import is_integer
+from graphrt.ir import is_float, is_integer
 from graphrt.kernels.base import Array, namespace, require
 from graphrt.kernels.table import op
 
@@ -52,7 +52,7 @@ _as_numpy_has_it("sub", "subtract")
 _as_numpy_has_it("mul", "multiply")
 _as_numpy_has_it("atan2", "arctan2")
 for _name in (
-    *("maximum", "minimum", "fmax", "fmin"),
+    *("fmax", "fmin"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
     *("left_shift", "right_shift"),
@@ -64,6 +64,21 @@ for _name in (
 def grad_add(x: Array, y: Array) -> Array:
     """Accumulate two gradients: `add` with NumPy's broadcasting."""
     return add(x, y)
+
+
+def _keeping_nan(xp: Any, x: Array, y: Array, chosen: Array) -> Array:
+    """Next to a large reduction, XLA's CPU back end hands a maximum to a library that drops NaN."""
+    return xp.where(xp.isnan(x), x, xp.where(xp.isnan(y), y, chosen)) if is_float(x.dtype) else chosen
+
+
+@binary
+def maximum(xp: Any, x: Array, y: Array) -> Array:
+    return _keeping_nan(xp, x, y, xp.maximum(x, y))
+
+
+@binary
+def minimum(xp: Any, x: Array, y: Array) -> Array:
+    return _keeping_nan(xp, x, y, xp.minimum(x, y))
 
 
 def _divisor(y: Array) -> Array:

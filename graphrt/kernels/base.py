@@ -72,7 +72,7 @@ def namespace(*values: Any) -> Any:
 def dtype_for(name: Any, xp: Any = jnp) -> np.dtype:
     """The dtype to compute `name` in. With the caller's x64 flag off, integers narrow and floats are refused."""
     dtype = DTYPES[dtype_name(name)]
-    if xp is np or dtype.itemsize < 8 or jax.config.jax_enable_x64:
+    if xp is np or dtype.itemsize < 8 or jax.enable_x64.value:
         return dtype
     if dtype in (np.float64, np.complex128):
         raise GraphrtError(
@@ -91,7 +91,7 @@ def on_device(value: Value) -> Value:
     narrowed = value.astype(dtype_for(value.dtype), copy=False)
     if narrowed.dtype != value.dtype and not np.array_equal(narrowed, value):
         raise GraphrtError(
-            f"The {value.dtype} value {value[narrowed != value].flat[0]} does not fit {narrowed.dtype}, and JAX's "
+            f"The {value.dtype} value {np.extract(narrowed != value, value)[0]} does not fit {narrowed.dtype}, and JAX's "
             "64-bit mode is off. Call `apply` inside `with jax.enable_x64():`, or use `run`, which is always exact."
         )
     return jnp.asarray(narrowed)

@@ -29,7 +29,7 @@ def if_(ctx: Context, condition: Array, *args: Value, then: Program, otherwise: 
     if ctx.mode == "segment":
         raise NeedsValue("The branch depends on data.")
     branches = [lambda branch=branch: on_device(ctx.call(branch, args)) for branch in (then, otherwise)]
-    _require_same_types(*map(jax.eval_shape, branches), "The branches give different shapes")
+    _require_same_types(jax.eval_shape(branches[0]), jax.eval_shape(branches[1]), "The branches give different shapes")
     return tuple(lax.cond(condition.reshape(()).astype(bool), *branches))
 
 

@@ -50,7 +50,7 @@ def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: Reduct
     place = x.at[index]
     if reduction == "mul" and is_float(x.dtype):
         return x * _scattered_product(x, index, updates)
-    method = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}
+    method: Any = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}
     return method[reduction](updates, mode="drop")
 
 

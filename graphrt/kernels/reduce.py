@@ -38,6 +38,12 @@ def _limits(x: Array) -> tuple[Any, Any]:
     return (-jnp.inf, jnp.inf) if is_float(x.dtype) else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
 
 
+def _extreme(search: Any, x: Array, axes: Ints, keepdims: bool, if_empty: Any) -> Array:
+    """XLA's CPU back end hands a large reduction to a library that drops NaN, so NaN is looked for separately."""
+    xp, found = namespace(x), search(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(if_empty))
+    return xp.where(xp.isnan(x).any(axes, keepdims=keepdims), xp.nan, found) if is_float(x.dtype) else found
+
+
 def _floating(x: Array) -> Array:
     return x if is_inexact(x.dtype) else x.astype(float)
 
@@ -54,12 +60,12 @@ def reduce_prod(x: Array, axes: Ints, keepdims: bool) -> Array:
 
 @folding_reduction
 def reduce_max(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return x.max(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(_limits(x)[0]))
+    return _extreme(x.max, x, axes, keepdims, _limits(x)[0])
 
 
 @folding_reduction
 def reduce_min(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return x.min(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(_limits(x)[1]))
+    return _extreme(x.min, x, axes, keepdims, _limits(x)[1])
 
 
 @folding_reduction

@@ -24,7 +24,9 @@ def reversible_while(step: Callable[..., Any], limit: Array, first: Array, state
     traced = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]  # Constants stay foldable.
 
     def flat_step(i: Array, state: Leaves, traced: Leaves) -> tuple[Array, Leaves]:
-        keep_going, result = step(i, state_tree.unflatten(state), tree.unflatten(_merge(traced, leaves)))
+        keep_going, result = step(
+            i, jax.tree.unflatten(state_tree, state), jax.tree.unflatten(tree, _merge(traced, leaves))
+        )
         return keep_going, jax.tree.leaves(result)
 
     def forward(limit: Array, first: Array, state: Leaves, traced: Leaves) -> tuple[Leaves, Any]:
@@ -35,7 +37,7 @@ def reversible_while(step: Callable[..., Any], limit: Array, first: Array, state
         )
         return last, (count, state, traced)
 
-    def backward(saved: Any, cotangents: Leaves) -> tuple[None, None, Leaves, Leaves]:
+    def backward(saved: Any, cotangents: Leaves) -> tuple[Any, ...]:
         count, state, traced = saved
 
         def pull_back(k: Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
@@ -53,7 +55,7 @@ def reversible_while(step: Callable[..., Any], limit: Array, first: Array, state
 
     run = jax.custom_vjp(lambda *args: forward(*args)[0])
     run.defvjp(forward, backward)
-    return state_tree.unflatten(run(limit, first, state_leaves, traced))
+    return jax.tree.unflatten(state_tree, run(limit, first, state_leaves, traced))
 
 
 def _floats(leaves: Leaves) -> Leaves:

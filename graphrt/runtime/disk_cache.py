@@ -45,9 +45,9 @@ def load(path: Path, device: Device) -> tuple[Any, Any] | None:
         content = path.read_bytes()
         if content[:16] != _checksum(path, content[16:]):
             return None
-        cut, serialized = pickle.loads(content[16:])
+        cut, (code, inputs, outputs) = pickle.loads(content[16:])
         devices = device.jax_devices
-        executable = serialize_executable.deserialize_and_load(*serialized, devices[0].client, devices)
+        executable = serialize_executable.deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
         os.utime(path)
     except Exception:
         return None

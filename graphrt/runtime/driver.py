@@ -12,16 +12,17 @@ import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Program
+from graphrt.ir import Program, Tensor
 from graphrt.ir.schema import is_random
 from graphrt.kernels.base import FOLD_LIMIT, Value, collecting
 from graphrt.runtime import disk_cache, scratch
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.lru import LRU
-from graphrt.runtime.segments import Cut, Stage, fingerprint, segment_function
+from graphrt.runtime.segments import Cut, Given, Stage, segment_function
 from graphrt.runtime.trace import Env, Scope, bind, semantics, step
 
-SEGMENTS_PER_PROGRAM = 64
+SHAPES_PER_SEGMENT = 64
+_ONLY_DATA = Given()
 _serial = itertools.count()
 
 
@@ -48,30 +49,39 @@ class Segment(NamedTuple):
 
 
 class Driver:
-    """A program with its segments. Call it where x64 is on."""
+    """A program with its segments. Call it where x64 is on.
 
-    def __init__(self, program: Program, compiler: Compiler) -> None:
-        self.program, self.compiler = program, compiler
+    `in_loop` is for the body of a loop that the host drives, where counters and lists change with every step. Ops that
+    need their values then run on the host, so that the rest is compiled once.
+    """
+
+    def __init__(self, program: Program, compiler: Compiler, in_loop: bool = False) -> None:
+        self.program, self.compiler, self.in_loop = program, compiler, in_loop
         self.output_names = [output.name for output in program.outputs]
         self.random = any(map(is_random, program.ops))
         self.builds = 0  # How many segments were compiled or loaded.
         self._output_values = [output.value for output in program.outputs]
         self._signature = _signature if compiler.device.batch_sharding is None else _placed_signature
         self._first = Stage.of(program, range(len(program.ops)), {})
-        self._segments: LRU[Segment] = LRU(SEGMENTS_PER_PROGRAM)
-        self._inner: dict[Program, Driver] = {}
+        self._segments: dict[int, LRU[Segment]] = {}  # By how many segments come before.
+        self._inner: dict[tuple[Program, bool], Driver] = {}
 
     def run(self, env: Env, seed: Any = None, folder: Path | None = None, traced: bool = False) -> list[Value]:
         """The outputs. `env` holds the arguments, and is used up; `traced` says that some are being differentiated."""
         stage: Stage | None = self._first
+        depth = 0
         while stage is not None:
-            data = [*map(env.__getitem__, stage.data)]
-            key = stage.key, traced, *map(_signature if traced else self._signature, data)
-            static = {}
-            for name in stage.static:
-                static[name] = self._static(name, env[name])
-                key += (fingerprint(static[name]),)
-            cut, call = self._segments.get(key, self._build, key, stage, [seed, *data], static, traced)
+            data, given = [*map(env.__getitem__, stage.data)], _ONLY_DATA
+            if self.in_loop:
+                given = Given(lists=tuple(name for name in stage.data if isinstance(env[name], list)), in_loop=True)
+                data = [None if isinstance(value, list) else value for value in data]
+            elif stage.static:
+                given = Given(tuple((name, self._static(name, env[name])) for name in stage.static))
+            key = stage.key, traced, given, *map(_signature if traced else self._signature, data)
+            if depth not in self._segments:
+                self._segments.setdefault(depth, LRU(SHAPES_PER_SEGMENT))
+            cut, call = self._segments[depth].get(key, self._build, key, stage, [seed, *data], given, traced)
+            depth += 1
             if call is not None:
                 results = call(seed, *data)
                 if cut.messages and (code := int(self._scope().known(results[-1]))):  # type: ignore[arg-type]
@@ -88,10 +98,10 @@ class Driver:
     def _scope(self, seed: Any = None, folder: Path | None = None) -> Scope:
         return Scope(self.compiler.device.targets, "host", seed, folder, self._call)
 
-    def _static(self, name: str, value: Value) -> np.ndarray | None:
+    def _static(self, name: str, value: Value) -> Tensor | None:
         if value is not None and (isinstance(value, list) or value.size > FOLD_LIMIT):
             raise GraphrtError(f"{name!r} decides a shape, so it must be a tensor of at most {FOLD_LIMIT:,} numbers.")
-        return None if value is None else np.array(self._scope().known(value))
+        return None if value is None else Tensor.of(self._scope().known(value))
 
     def _run_on_host(self, positions: Sequence[int], env: Env, scope: Scope) -> None:
         device = self.compiler.device
@@ -102,12 +112,13 @@ class Driver:
 
     def _call(self, program: Program, args: Sequence[Value], scope: Scope) -> list[Value]:
         """Run a sub-program for an op on the host."""
-        inner = self._inner.get(program) or self._inner.setdefault(program, Driver(program, self.compiler))
+        key = program, self.in_loop or (scope.current is not None and scope.current.kind in ("loop", "scan"))
+        inner = self._inner.get(key) or self._inner.setdefault(key, Driver(program, self.compiler, key[1]))
         seed = to_host(jax.random.key_data(scope.base_key())) if inner.random else None
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
         return inner.run(bind(program, args), seed, scope.folder, traced)
 
-    def _build(self, key: Any, stage: Stage, args: list[Value], static: Env, traced: bool) -> Segment:
+    def _build(self, key: Any, stage: Stage, args: list[Value], given: Given, traced: bool) -> Segment:
         self.builds += 1
         device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
         options, cut = compiler_options(device), Cut()
@@ -116,7 +127,7 @@ class Driver:
             entry = disk_cache.entry(device, repr((key, precision, sorted(options.items()))))
             if entry and (stored := disk_cache.load(entry, device)):
                 return Segment(stored[0], scratch.supplying_buffers(stored[1], stored[0].scratch, device.sharding))
-        function = segment_function(self.program, stage, static, device.targets, cut, on_compile is not None)
+        function = segment_function(self.program, stage, given, device.targets, cut, on_compile is not None)
 
         def segment(*args: Value) -> list[Any]:
             with semantics(precision):

@@ -11,12 +11,11 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from graphrt.ir import Op, Program
+from graphrt.ir import Op, Program, Tensor
 from graphrt.ir.schema import SIGNATURES, has_effects
 from graphrt.kernels.base import Checks, NeedsValue, Value, collecting, on_device
 from graphrt.runtime.evaluate import is_constant
@@ -42,8 +41,16 @@ class Stage:
         constants = {name: value for name, value in constants.items() if name in live}
         data = tuple(dict.fromkeys(name for name, _ in reads if name not in constants))
         static = tuple(dict.fromkeys(name for name, role in reads if role == "static" and name not in constants))
-        content = repr((program.digest, tuple(ops), jax.tree.map(fingerprint, constants)))
+        content = repr((program.digest, tuple(ops), jax.tree.map(Tensor.of, constants)))
         return Stage(tuple(ops), constants, data, static, live, hashlib.sha256(content.encode()).hexdigest())
+
+
+class Given(NamedTuple):
+    """What a segment is compiled for, besides the shapes and dtypes of its data."""
+
+    static: tuple[tuple[str, Tensor | None], ...] = ()  # Values that decide shapes.
+    lists: tuple[str, ...] = ()  # Data that stays on the host, with the ops that read it.
+    in_loop: bool = False  # An op that needs a value runs on the host, not in a segment compiled for that value.
 
 
 @dataclass
@@ -58,12 +65,8 @@ class Cut:
     scratch: tuple[int, ...] = ()  # The sizes of the buffers that the executable keeps between calls.
 
 
-def fingerprint(array: np.ndarray | None) -> str:
-    return "" if array is None else f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
-
-
 def segment_function(
-    program: Program, stage: Stage, static: Env, targets: tuple[str, ...], cut: Cut, labels: bool = False
+    program: Program, stage: Stage, given: Given, targets: tuple[str, ...], cut: Cut, labels: bool = False
 ) -> Callable[..., list[Any]]:
     """The stage's next segment, as a function of a seed and `stage.data`. Tracing it fills in `cut`."""
 
@@ -71,10 +74,10 @@ def segment_function(
         env = {**stage.constants, **dict(zip(stage.data, data, strict=True))}
         checks = Checks()
         with collecting(checks):
-            host, rest = _trace_what_is_ready(program, stage, env, static, Scope(targets, "segment", seed), labels)
+            host, rest = _trace_what_is_ready(program, stage, env, given, Scope(targets, "segment", seed), labels)
         live = {name for i in host + rest for name in program.ops[i].inputs} | {out.value for out in program.outputs}
-        given = set(stage.data)
-        new = {name: value for name, value in env.items() if name in live and name not in given}
+        old = set(stage.data)
+        new = {name: value for name, value in env.items() if name in live and name not in old}
         cut.constants = {name: value for name, value in new.items() if is_constant(value)}
         cut.results = tuple(name for name in new if name not in cut.constants)
         cut.messages, cut.host = checks.messages, tuple(host)
@@ -85,10 +88,11 @@ def segment_function(
 
 
 def _trace_what_is_ready(
-    program: Program, stage: Stage, env: Env, static: Env, scope: Scope, labels: bool
+    program: Program, stage: Stage, env: Env, given: Given, scope: Scope, labels: bool
 ) -> tuple[list[int], list[int]]:
     """Fill `env`. Returns the positions of the ops for the host, and of those for later segments."""
     host, rest, needed = [], [], decisive(program)
+    static = {name: value and value.array for name, value in given.static}
     effect_waits = False
     for i in stage.ops:
         op, effects = program.ops[i], has_effects(program.ops[i])
@@ -96,18 +100,16 @@ def _trace_what_is_ready(
             effect_waits |= effects
             rest.append(i)
             continue
+        if effects or any(name in given.lists for name in op.inputs):
+            host.append(i)
+            continue
         args = [static[name] if role == "static" and name in static else env.get(name) for name, role in _operands(op)]
         try:
-            if effects:
-                raise NeedsValue
             with jax.named_scope(f"op{i}_") if labels else nullcontext():
                 step(op, args, env, scope, needed)
         except NeedsValue:
-            waits_for_static = any(
-                role == "static" and not is_constant(arg) for arg, (_, role) in zip(args, _operands(op), strict=True)
-            )
-            has_host_operand = any(role == "host" for _, role in _operands(op))
-            (rest if waits_for_static and not has_host_operand and not effects else host).append(i)
+            lacks = {role for arg, (_, role) in zip(args, _operands(op), strict=True) if not is_constant(arg)}
+            (rest if "static" in lacks and "host" not in lacks and not given.in_loop else host).append(i)
     return host, rest
 
 

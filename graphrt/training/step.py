@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,8 +13,9 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import Program
 from graphrt.kernels.base import Checks, NeedsValue, collecting, on_device
-from graphrt.runtime.driver import compiler_options
+from graphrt.runtime.driver import SHAPES_PER_SEGMENT, compiler_options
 from graphrt.runtime.inputs import check_inputs
+from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Options, Plan, plan_for
 from graphrt.runtime.trace import Env, Scope, semantics, trace
 from graphrt.training.batches import Batch, narrowed
@@ -34,9 +35,14 @@ class Step:
     extra: frozenset[str]  # The weights that are not the model's.
     recompute: bool
     _failures: list[str] = field(default_factory=list)  # The messages of the run-time checks traced so far.
+    _executables: LRU[Any] = field(default_factory=lambda: LRU(SHAPES_PER_SEGMENT))
 
     def __call__(self, state: State, fixed: Env, batch: Batch) -> tuple[State, float]:
-        state, loss, code = self.jitted(state, fixed, *self.arguments(batch))
+        plan, inputs, targets = self.arguments(batch)
+        leaves, structure = jax.tree.flatten((state, inputs, targets))
+        key = plan, structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        executable = self._executables.get(key, self.compile, state, fixed, plan, inputs, targets)
+        state, loss, code = executable(state, fixed, inputs, targets)
         if code:
             raise GraphrtError(self._failures[int(code) - 1])
         return state, float(loss)
@@ -49,16 +55,11 @@ class Step:
         placed = {name: self._placed(f"Input {name!r}", value) for name, value in checked.items()}
         return plan, placed, self._placed("A target", targets)
 
-    @cached_property
-    def jitted(self) -> Any:
+    def compile(self, state: State, fixed: Env, plan: Plan, inputs: Env, targets: Any) -> Any:
         device = self.options.device
-        return jax.jit(
-            self._update,
-            static_argnums=2,
-            donate_argnums=0,
-            out_shardings=device.sharding,
-            compiler_options=compiler_options(device),
-        )
+        jitted = jax.jit(self._update, static_argnums=2, donate_argnums=0, out_shardings=device.sharding)
+        staged = jitted.trace(state, fixed, plan, inputs, targets)
+        return staged.lower().compile(compiler_options(device, staged.jaxpr))
 
     def _placed(self, label: str, value: Any) -> Any:
         place = self.options.device.place_batch

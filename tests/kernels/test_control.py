@@ -159,6 +159,24 @@ def test_a_loop_is_not_compiled_again_for_another_count(compiles):
     assert len(compiles) == count
 
 
+def test_a_counter_and_a_growing_list_do_not_compile_the_body_again(compiles):
+    @function("i", "go", "items", "x")
+    def body(b, i, go, items, x):
+        start = b.op("unsqueeze", i, [0])
+        return [go, b.op("sequence_insert", items, b.op("exp", b.op("slice", x, start, b.op("add", start, 1))))]
+
+    model = model_of(
+        lambda b, x, n, w: b.op("sequence_concat", b.op("loop", n, None, b.op("sequence"), x, body=body, carried=1))
+    )
+    x = np.linspace(0, 1, 20)
+    model.run({"x": x, "n": 1})
+    count = len(compiles)
+    np.testing.assert_allclose(model.run({"x": x, "n": 20})["y"], np.exp(x))
+    assert len(compiles) == count + 1  # Only the concatenation after the loop.
+    gradient = graphrt.run_program_grad(model.program, {"x": x, "n": 4}, model.params, {"y": np.ones(4)})["x"]
+    np.testing.assert_allclose(gradient, np.exp(x) * (np.arange(20) < 4))
+
+
 def test_a_check_inside_a_compiled_loop_fails_the_run():
     body = function("i", "go", "x")(lambda b, i, go, x: [go, b.op("gather", x, i)])
     model = model_of(lambda b, x, n, w: b.op("loop", 4, None, x, body=body, carried=0))

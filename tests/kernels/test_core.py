@@ -145,6 +145,16 @@ def test_a_wrong_operand_is_an_error_not_a_number(kind, args, message):
         run_op(kind, *args)
 
 
+@pytest.mark.parametrize(("pairwise", "reduction"), [("maximum", "max"), ("minimum", "min")])
+def test_nan_survives_large_maxima_and_minima(pairwise, reduction):
+    x = np.random.default_rng(0).normal(size=(64, 512)).astype(np.float32)
+    x[3, 5] = np.nan
+    assert_same(run_op(f"reduce_{reduction}", x, [1]), getattr(x, reduction)(1))
+    b = graphrt.Builder()
+    b.output("y", b.op("reduce_sum", b.op(pairwise, b.input("x"), np.float32(0)), [1]))
+    np.testing.assert_allclose(graphrt.run_program(b.build(), {"x": x})["y"], getattr(np, pairwise)(x, 0).sum(1), 1e-5)
+
+
 def test_checks_also_run_with_gradients():
     program, inputs = one_op("gather", A, np.array([2]))
     with pytest.raises(GraphrtError, match="out of range"):

@@ -25,7 +25,7 @@ def test_a_program_is_compiled_once_per_signature(compiles):
 
 
 def test_the_cache_of_executables_is_bounded(compiles, monkeypatch):
-    monkeypatch.setattr(driver, "SEGMENTS_PER_PROGRAM", 2)
+    monkeypatch.setattr(driver, "SHAPES_PER_SEGMENT", 2)
     program, _ = one_op("exp", X)
     for rows in (1, 2, 1, 3, 1, 2):
         graphrt.run_program(program, {"in0": X[:rows]})

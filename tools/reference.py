@@ -1,0 +1,72 @@
+"""Write docs/ops.md from the code. With --snapshot, also record the public API and op signatures for the tests."""
+
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import graphrt
+import graphrt.kernels
+from graphrt.ir.schema import SIGNATURES, Signature
+from graphrt.kernels.table import KERNELS, Key
+
+ROOT = Path(__file__).parents[1]
+INTRODUCTION = """# Ops
+
+What a [program](programs.md) can hold. `python -m tools.reference` writes this page from the code.
+
+Operands come before the semicolon, and attributes after it. `?` marks an optional operand, and `*` any number of them.
+A `static` operand decides a shape, a `host` one makes the op run between compiled segments, and of a `shaped` one only
+the shape and dtype are read.
+"""
+
+
+def stored_ops() -> dict[str, Signature]:
+    """The built-in ops that a file can hold. Those that start with an underscore exist only after the passes."""
+    built_in = [name for name, table in KERNELS.items() if Key() in table and table[Key()].builtin]
+    return {name: SIGNATURES[name] for name in sorted(built_in) if not name.startswith("_")}
+
+
+def ops_page() -> str:
+    def module(name: str) -> str:
+        return KERNELS[name][Key()].function.__module__
+
+    lines = [INTRODUCTION]
+    for family, names in itertools.groupby(sorted(stored_ops(), key=module), module):
+        lines += [f"## {family.rpartition('.')[2].capitalize()}\n", _summary(sys.modules[family]) + "\n"]
+        lines += ["| op | notes |", "| --- | --- |"]
+        lines += [f"| `{SIGNATURES[name]}` | {_summary(KERNELS[name][Key()].function)} |" for name in names]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _summary(item: Any) -> str:
+    return " ".join((item.__doc__ or "").split("\n\n")[0].split()).replace("|", "\\|")
+
+
+def op_signatures() -> list[str]:
+    return [str(signature) for signature in stored_ops().values()]
+
+
+def public_api() -> Iterator[str]:
+    for name in sorted(graphrt.__all__):
+        item = getattr(graphrt, name)
+        yield name + (_parameters(item) if inspect.isfunction(item) else "")
+        for member, value in sorted(vars(item).items()) if name in ("Builder", "Model") else ():
+            if member == "__init__" or not member.startswith("_"):
+                yield f"{name}.{member}" + (_parameters(value) if inspect.isfunction(value) else "")
+
+
+def _parameters(function: Any) -> str:
+    plain = [item.replace(annotation=item.empty) for item in inspect.signature(function).parameters.values()]
+    return re.sub(" at 0x[0-9a-f]+", "", str(inspect.Signature(plain)))
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "ops.md").write_text(ops_page())
+    if "--snapshot" in sys.argv:
+        for name, lines in [("op_signatures", op_signatures()), ("public_api", public_api())]:
+            (ROOT / "tests" / "data" / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
