@@ -34,3 +34,10 @@ gpu: $(VENV)/.bench $(VENV)/.cuda
 
 install-check:
 	PYTHON=$(PYTHON) tools/install_check.sh
+
+# OpenVINO comes without its dependencies, which leaves out its telemetry.
+BENCH ?= --write
+.PHONY: bench
+bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle3/bin/python)
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	$(BIN)/python -m tools.bench $(BENCH)

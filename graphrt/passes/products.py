@@ -6,13 +6,13 @@ through them for training, so gradients keep the source's names and layouts.
 
 from collections.abc import Collection
 
-from graphrt.ir import Op, Program
+from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.schema import attributes_of
 from graphrt.passes.rewrite import Rewrite
 
 
 def lower_products(program: Program, opaque: Collection[str], half: bool, training: bool) -> Program:
-    """With `half`, float32 weights that feed a matrix product are rounded to bfloat16."""
+    """With `half`, wide float32 weights that feed a matrix product are rounded to bfloat16."""
     new = Rewrite(program, opaque)
     norms = {conv.outputs[0]: op for op in program.ops if (conv := _conv_before(new, op))}
     absorbed = {norm.outputs[0] for norm in norms.values()}
@@ -56,7 +56,7 @@ def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool) -> str:
         # A constant may be defined after the convolution, so it is defined again here.
         vectors = [new.add("constant", **c.attrs) if (c := new.producer(v, "constant")) else v for v in norm.inputs[1:]]
         factor, bias = new.add_many("_fold_norm", 2, *vectors, bias, epsilon=attributes_of(norm)["epsilon"])
-    half = half and op.kind == "conv" and weights.dtype == "float32" and attrs.get("groups", 1) == 1
+    half = half and op.kind == "conv" and attrs.get("groups", 1) == 1 and _is_wide(weights)
     packed = new.add("_pack", w, factor)
     if half:
         packed, attrs["half"] = new.add("_round", packed), True
@@ -65,12 +65,17 @@ def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool) -> str:
     return new.add("_channels_first", y, rank=rank)
 
 
+def _is_wide(weights: TensorType) -> bool:
+    """A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error."""
+    return weights.dtype == "float32" and all(isinstance(n, int) and n >= 64 for n in (weights.shape or ())[:2])
+
+
 def _matrix_product(new: Rewrite, op: Op, half: bool, training: bool) -> str:
     (a, b), attrs = op.inputs, dict(op.attrs)
     weights = new.type(b)
     if weights.dtype == "float32" and len(weights.shape or ()) == 2:
         if not training and attrs.pop("transpose_b", False):
             b = new.add("_pack", b)
-        if half:
+        if half and _is_wide(weights):
             b, attrs["half"] = new.add("_round", b), True
     return new.add("_matmul", a, b, **attrs)

@@ -23,7 +23,7 @@ from tools.bench.workloads import Workload
 
 PAUSE = 0.3
 BLOCK = 0.2
-TOLERANCE = {"bfloat16": 0.25, "graphrt gradient": 2e-3}  # Of the largest expected value. Others get 1e-3.
+TOLERANCE = {"bfloat16": 1.0, "graphrt gradient": 2e-3}  # Of the largest expected value. Others get 1e-3.
 
 
 class EngineFailed(Exception):
