@@ -81,6 +81,8 @@ def _read_nodes(unread: dict[int, Any], index: int, types: dict[str, TensorType]
             body = Block(_read_nodes(unread, attrs["sub_block"], types, depth + 1))
             nodes.append(Node("if", positional(inputs["Cond"]), {}, {}, types, (body, Block())))
         else:
+            if op.type == "write_to_array":  # It also reads the array, to keep the other items.
+                inputs["Out"] = outputs["Out"]
             nodes.append(Node(op.type, inputs, outputs, attrs, types))
     return join_branches(nodes)
 

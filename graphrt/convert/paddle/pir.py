@@ -91,7 +91,7 @@ class _Reader:
         operands = [self._lookup(operand["%"], type_) for operand in op["I"]]
         blocks = tuple(self.block(region, depth + 1) for region in op.get("regions", ()))
         results = [self._define(result["%"], type_.removeprefix("builtin.").rstrip("_")) for result in op["O"]]
-        if type_.endswith("_") and (target := _OVERWRITTEN.get(type_, 0)) is not None:
+        if (type_.endswith("_") or type_ == "array_pop") and (target := _OVERWRITTEN.get(type_, 0)) is not None:
             results[0] = self.names[op["O"][0]["%"]] = operands[target]
         types = {name: _type(result["TT"]) for name, result in zip(results, op["O"], strict=True)}
         counts = {str(i): len(out["TT"]["D"]) for i, out in enumerate(op["O"]) if out["TT"]["#"] == "0.t_vec"}
@@ -120,7 +120,7 @@ class _Reader:
 
 
 def _type(type_: Any) -> TensorType:
-    if type_["#"] not in ("0.t_dtensor", "1.t_dtensor_array", "1.t_dtensorarray"):
+    if type_["#"] not in ("0.t_dtensor", "1.t_dense_tensor_array"):
         return TensorType()
     dtype = _ELEMENTS.get(type_["D"][0]["#"].removeprefix("0.t_"))
     if type_["#"] != "0.t_dtensor":

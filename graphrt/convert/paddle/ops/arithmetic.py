@@ -50,7 +50,11 @@ for _name in (
 
 
 def unary(kind: str, pir: str, *legacy: str) -> None:
-    lowers(pir, *legacy)(lambda s, x: s.op(kind, s.as_result(x)))
+    @lowers(pir, *legacy)
+    def unary(s: Scope, x: Var) -> Var:
+        if kind in ("exp", "expm1") and not is_inexact(s.dtype(x)):  # The file declares an integer result, wrongly.
+            x = s.cast(x, "float32")
+        return s.op(kind, s.as_result(x))
 
 
 for _name in (

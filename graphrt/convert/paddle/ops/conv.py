@@ -1,7 +1,7 @@
 """Convolutions and pools."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from graphrt.convert.paddle.ops.layouts import DataFormat, PaddingAlgorithm, layout_of, padding_of, spatial_dims
 from graphrt.convert.paddle.registry import Ints, lowers
@@ -112,15 +112,38 @@ def pool(
     if adaptive:
         return s.op("adaptive_pool", x, kernel_size, mode=pooling_type, layout=layout)
     kernel = s.ints(kernel_size, "kernel size")
+    padding = padding_of(paddings, padding_algorithm, len(kernel))
+    window = {
+        "kernel": kernel,
+        "strides": strides,
+        "rounding": "ceil_always" if ceil_mode else "floor",
+        "layout": layout,
+    }
+    if pooling_type != "avg":
+        return s.op(
+            f"{pooling_type}_pool", x, **window, **padding, **({"p": norm_type} if pooling_type == "lp" else {})
+        )
+    pads = padding.get("pads", [])
+    if not exclusive and (padding_algorithm == "SAME" or pads[: len(kernel)] != pads[len(kernel) :]):
+        return _uneven_average(s, x, window, padding)
+    return s.op("avg_pool", x, count_padding=not exclusive, **window, **padding)
+
+
+def _uneven_average(s: Scope, x: Var, window: dict[str, Any], padding: dict[str, Any]) -> Var:
+    """Of an axis's padding at the end, Paddle's divisor counts as much as there is at the start."""
+    rank, data_format = len(window["kernel"]), window["layout"].upper()
+    axes = [axis + (2 if data_format == "NCHW" else 1) for axis in range(rank)]
+    if "pads" in padding:
+        starts = s.vector(padding["pads"][:rank])
+    else:
+        covered = s.math(
+            "add", s.op("mod", s.math("sub", spatial_dims(s, x, data_format), 1), s.vector(window["strides"])), 1
+        )
+        starts = s.math("div", s.math("maximum", s.op("sub", s.vector(window["kernel"]), covered), 0), 2)
+    padded = s.op("pad", x, s.vector(starts, starts), None, axes)
+    wanted = s.dims(s.op("avg_pool", x, **window, **padding))
     return s.op(
-        f"{pooling_type}_pool",
-        x,
-        kernel=kernel,
-        strides=strides,
-        rounding="ceil_always" if ceil_mode else "floor",
-        layout=layout,
-        **padding_of(paddings, padding_algorithm, len(kernel)),
-        **{"max": {}, "avg": {"count_padding": not exclusive}, "lp": {"p": norm_type}}[pooling_type],
+        "slice", s.op("avg_pool", padded, **window, pads=[0] * rank + window["kernel"]), [0] * (rank + 2), wanted
     )
 
 

@@ -53,7 +53,7 @@ def empty(s: Scope, shape: Ints, *, dtype: DType = "float32") -> Var:
     return full(s, shape, s.constant(0), dtype=dtype)
 
 
-@lowers("full_like empty_like fill", "fill_any_like(X, value)", "fill_zeros_like(X)", "fill_any(X, value)")
+@lowers("full_like empty_like fill", "fill_any_like(X, value)", "fill_zeros_like(X)")
 def full_like(s: Scope, x: Var, value: Var | None = None, *, dtype: DType = None) -> Var:
     return _fill(s, s.dims(x), value or s.constant(0), dtype or s.dtype(x))
 
@@ -101,7 +101,7 @@ def assign_value(
     return s.constant(_stored(data, dtype or "float32").reshape(shape))
 
 
-@lowers("arange range_v2", "range(Start, End, Step)")
+@lowers("arange", "range(Start, End, Step)")
 def arange(s: Scope, start: Var, end: Var, step: Var, *, dtype: DType = None) -> Var:
     return s.cast(s.op("range", start, end, step), dtype)
 

@@ -1,0 +1,86 @@
+"""What a case is written with. This runs under Paddle's Python, not graphrt's."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+
+FORMAT = "pir" if paddle.__version__ >= "3" else "legacy"
+LEGACY = FORMAT == "legacy"
+
+
+class Spec(NamedTuple):
+    """An input. A negative size is declared as dynamic, and its magnitude is used for the data."""
+
+    shape: tuple[int, ...]
+    draw: Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+
+    @property
+    def declared(self):
+        return [-1 if n < 0 else n for n in self.shape]
+
+    def sample(self, rng):
+        return np.asarray(self.draw(rng, tuple(map(abs, self.shape))))
+
+
+def floats(*shape, low=-2.0, high=2.0, dtype="float32"):
+    return Spec(shape, lambda rng, size: rng.uniform(low, high, size).astype(dtype))
+
+
+def ints(*shape, low=0, high, dtype="int64"):
+    return Spec(shape, lambda rng, size: rng.integers(low, high, size).astype(dtype))
+
+
+def bools(*shape):
+    return Spec(shape, lambda rng, size: rng.random(size) < 0.5)
+
+
+def given(values, dtype, shape=None):
+    return Spec(shape or np.shape(values), lambda rng, size: np.array(values, dtype))
+
+
+def boxes(*shape, extent=1.0):
+    def draw(rng, size):
+        corner = rng.uniform(0, 0.6, (*size[:-1], 2))
+        return (extent * np.concatenate([corner, corner + rng.uniform(0.1, 0.4, corner.shape)], -1)).astype("float32")
+
+    return Spec((*shape, 4), draw)
+
+
+class Case(NamedTuple):
+    function: Callable
+    inputs: tuple[Spec, ...]
+    is_network: bool
+
+
+CASES: dict[str, Case] = {}
+
+
+def add(name, function, inputs, *, only=None, is_network=False):
+    assert name not in CASES, name
+    if only in (None, FORMAT):
+        CASES[name] = Case(function, inputs, is_network)
+
+
+def case(*inputs, only=None):
+    """A function from tensors to a list of tensors, which is built as a static program."""
+    return lambda function: add(function.__name__, function, inputs, only=only)
+
+
+def network(*inputs, only=None):
+    """A Layer's class, or a function that returns a Layer. It is exported with paddle.jit.save, as users do."""
+    return lambda function: add(function.__name__, function, inputs, only=only, is_network=True)
+
+
+def raw(type_, inputs, outputs="Out", /, **attrs):
+    """Add a legacy op that Paddle 2.6's Python API no longer writes. `outputs` lists slots, as "Out" or "Out:int32"."""
+    helper = paddle.base.layer_helper.LayerHelper(type_)
+    slots = [(*slot.split(":"), "float32")[:2] for slot in outputs.split()]
+    results = {slot: helper.create_variable_for_type_inference(dtype) for slot, dtype in slots}
+    helper.append_op(type=type_, inputs=inputs, outputs=results, attrs=attrs)
+    return list(results.values())
+
+
+def constant(values, dtype="int64"):
+    return paddle.assign(np.array(values, dtype))

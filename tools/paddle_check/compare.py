@@ -1,0 +1,66 @@
+"""Run the cases that record.py wrote through graphrt, and list the supported op types that no passing case holds.
+
+usage: python tools/paddle_check/compare.py FOLDER [PATTERN]
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import graphrt
+from graphrt.convert.paddle.importer import open_source
+from graphrt.convert.paddle.registry import LOWERINGS
+
+TOLERANCE = 1e-4  # Of each element, plus the same share of the largest.
+
+
+def difference(got, want):
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"{got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
+    if want.dtype.kind in "biu":
+        wrong = got != want
+    else:
+        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+        wrong = ~np.isclose(got, want, rtol=TOLERANCE, atol=TOLERANCE * scale + 1e-12, equal_nan=True)
+    return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {want[wrong][:3]}" if wrong.any() else ""
+
+
+def problems(folder):
+    model = graphrt.load(folder)
+    for path in sorted(folder.glob("io_*.npz")):
+        arrays = dict(np.load(path))
+        inputs = {name[3:]: value for name, value in arrays.items() if name.startswith("in.")}
+        outputs = model.run(inputs)
+        if len(inputs) + len(outputs) != len(arrays):
+            return [f"{len(outputs)} outputs instead of {len(arrays) - len(inputs)}"]
+        found = [(i, difference(got, arrays[f"out.{i}"])) for i, got in enumerate(outputs.values())]
+        if any(text for _, text in found):
+            return [f"{path.stem} output {i}: {text}" for i, text in found if text]
+    return []
+
+
+def main(root, pattern=""):
+    folders = [io.parent for io in sorted(Path(root).glob("*/io_0.npz")) if re.search(pattern, io.parent.name)]
+    covered, failures = {"legacy": set(), "pir": set()}, 0
+    for folder in folders:
+        try:
+            found = problems(folder)
+        except graphrt.GraphrtError as error:
+            found = [str(error)]
+        for problem in found:
+            print(f"FAIL {folder.name}: {problem}", flush=True)
+        failures += bool(found)
+        if not found:
+            graph = open_source(folder).graph
+            covered[graph.format].update(node.type for node in graph.block.walk())
+    print(f"{len(folders) - failures} passed, {failures} failed")
+    for format_, table in () if pattern else LOWERINGS.items():
+        missing = sorted(table.keys() - covered[format_])
+        print(f"{format_}: {len(table) - len(missing)} of {len(table)} op types checked. Not checked: {missing}")
+    return failures > 0 or not folders
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,84 @@
+"""Export each case with real Paddle, and record what Paddle computes from the exported files.
+
+usage: PADDLE_PYTHON tools/paddle_check/record.py FOLDER [PATTERN]
+"""
+
+import importlib
+import re
+import shutil
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import paddle
+from case import CASES, FORMAT
+
+RUNS = 2
+
+
+def export_program(case, data, prefix):
+    paddle.enable_static()
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup):
+        inputs = [
+            paddle.static.data(name, spec.declared, x.dtype) for (name, x), spec in zip(data.items(), case.inputs)
+        ]
+        outputs = [
+            y if paddle.is_complex(y) else paddle.assign(y) for y in paddle.utils.flatten(case.function(*inputs))
+        ]
+        executor = paddle.static.Executor(paddle.CPUPlace())
+        executor.run(startup)
+        paddle.static.save_inference_model(prefix, inputs, outputs, executor, program=main)
+
+
+def export_network(case, data, prefix):
+    paddle.disable_static()
+    layer = case.function()
+    for name, value in layer.state_dict().items():  # Fresh statistics and biases are all 0 or 1, which hides mistakes.
+        if name.endswith(("bias", "_mean", "_variance")):
+            value.set_value(value + paddle.uniform(value.shape, min=-0.2, max=0.2))
+    layer.eval()
+    specs = [
+        paddle.static.InputSpec(spec.declared, x.dtype, name) for (name, x), spec in zip(data.items(), case.inputs)
+    ]
+    paddle.jit.save(paddle.jit.to_static(layer, input_spec=specs, full_graph=True), prefix)
+
+
+def record(case, folder):
+    rng, prefix = np.random.default_rng(0), str(folder / "model")
+    samples = [{f"x{i}": spec.sample(rng) for i, spec in enumerate(case.inputs)} for _ in range(RUNS)]
+    paddle.seed(0)
+    with paddle.utils.unique_name.guard():
+        (export_network if case.is_network else export_program)(case, samples[0], prefix)
+    paddle.enable_static()
+    for index, data in enumerate(samples):
+        with paddle.static.scope_guard(paddle.static.Scope()), paddle.static.program_guard(paddle.static.Program()):
+            executor = paddle.static.Executor(paddle.CPUPlace())
+            program, names, fetches = paddle.static.load_inference_model(prefix, executor)
+            outputs = executor.run(program, {name: data[name].copy() for name in names}, fetches, return_numpy=False)
+        arrays = {f"in.{name}": data[name] for name in names} | {f"out.{i}": np.array(y) for i, y in enumerate(outputs)}
+        np.savez(folder / f"io_{index}.npz", **arrays)
+
+
+def main(root, pattern=""):
+    warnings.simplefilter("ignore")
+    for module in sorted(Path(__file__).with_name("cases").glob("*.py")):
+        importlib.import_module(f"cases.{module.stem}")
+    failures = 0
+    for name in filter(re.compile(pattern).search, CASES):
+        folder = Path(root, f"{name}_{FORMAT}")
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            record(CASES[name], folder)
+        except Exception as error:
+            failures += 1
+            shutil.rmtree(folder, ignore_errors=True)
+            lines = [frame.line for frame in traceback.extract_tb(error.__traceback__) if "cases" in frame.filename]
+            print(f"Paddle fails on {folder.name}: {lines[-1:]} {' '.join(repr(error).split())[-500:]}", flush=True)
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
