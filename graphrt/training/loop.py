@@ -63,7 +63,7 @@ def train(
     _check_arguments(model, loss, optimizer, steps, checkpoint_every)
     program, options, device = model.program, model._options, model._options.device
     path = None if checkpoint is None else as_path(checkpoint)
-    params, extra = check_params(program.params, model.params), checked_extra(program, extra or {})
+    params, extra = check_params(program.params, model.params), checked_extra(program, {} if extra is None else extra)
     used, frozen = plan_for(program, {}, fetch, options, training=True).source.params, frozen_names(program, freeze)
     initial = {name: params[name] for name, _, trainable in used if trainable and name not in frozen} | extra
     if not initial:

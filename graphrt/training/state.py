@@ -68,14 +68,12 @@ def restore(like: State, path: PathLike, fixed: str, device: Device) -> tuple[St
             "Resume with the same model, `fetch`, `freeze`, `extra` and kind of optimiser, or choose another path."
         )
     tensors = load_combine(path, [*expected, LOSSES])
-    leaves, structure = jax.tree.flatten(like)
-    key_kinds = [jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves]
+    key_kinds = [jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in jax.tree.leaves(like)]
 
     def build(arrays: list[Any]) -> State:
         pairs = zip(arrays, key_kinds, strict=True)
-        return _copied(
-            structure.unflatten([jax.random.wrap_key_data(a, impl=kind) if kind else a for a, kind in pairs])
-        )
+        leaves = [jax.random.wrap_key_data(array, impl=kind) if kind else array for array, kind in pairs]
+        return _copied(jax.tree.unflatten(jax.tree.structure(like), leaves))
 
     state = jax.jit(build, out_shardings=device.sharding)(device.place([tensors[name] for name in expected]))
     return state, tensors[LOSSES].tolist()

@@ -26,6 +26,11 @@ class Task:
     kind: Literal["classes", "probabilities", "binary", "regression"]
     axis: int = -1  # That of the classes.
 
+    @property
+    def description(self) -> str:
+        names = {"regression": "Regression", "binary": "Yes-or-no classification"}
+        return f"{names.get(self.kind, 'Classification')} on {self.output!r}"
+
     def loss(self, outputs: dict[str, Any], targets: Any) -> jax.Array:
         return self._losses(*self._paired(outputs[self.output], targets)).mean()
 
@@ -75,11 +80,11 @@ def output_program(program: Program, name: str | None) -> Program:
     return prune(program if name is None else fetching(program, [name]))
 
 
-def task_for(model: Model, data: Dataset, batch_size: int, asked: str | None) -> Task:
-    """The task for a model with one output. Integer targets, or a final softmax, mean classification."""
-    name, last, targets = model.program.outputs[0].name, _last_computing_op(model.program), data.targets
+def task_for(model: Model, name: str, data: Dataset, batch_size: int, asked: str | None) -> Task:
+    """The task of fitting the value `name` to the targets. Integer targets, or a final softmax, mean classification."""
+    last, targets = _last_computing_op(fetching(model.program, [name])), data.targets
     ending = last.kind if last else None
-    sample = model.run(next(data.in_order(batch_size))[0][0])[name]
+    sample = model.run(next(data.in_order(batch_size))[0][0], [name])[name]
     if not (isinstance(sample, np.ndarray) and sample.shape[:1] == (batch_size,)):
         raise GraphrtError(f"{name!r} is not an array with a row for each example, so it cannot be given targets.")
     if not jnp.issubdtype(sample.dtype, jnp.floating):

@@ -30,7 +30,7 @@ def model():
 def memory(model, recompute):
     step = Step(model.program, model._options, None, squared_error, optax.sgd(0.1), frozenset(), recompute)
     state = initial(model.params, step.optimizer, seed_data(0), step.options.device)
-    return step.jitted.lower(state, {}, *step.arguments(BATCH)).compile().memory_analysis()
+    return step.compile(state, {}, *step.arguments(BATCH)).memory_analysis()
 
 
 def test_recomputing_halves_the_memory_and_the_state_is_donated(model):
