@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -50,7 +51,6 @@ def _as_numpy_has_it(name: str, numpy_name: str = "") -> Callable[..., Array]:
 add = _as_numpy_has_it("add")
 _as_numpy_has_it("sub", "subtract")
 _as_numpy_has_it("mul", "multiply")
-_as_numpy_has_it("atan2", "arctan2")
 for _name in (
     *("fmax", "fmin"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
@@ -87,11 +87,25 @@ def _divisor(y: Array) -> Array:
     return y
 
 
+# JAX's own slopes square an operand first, which overflows or vanishes in float32 while the true slope is finite.
+_quotient, _angle = jax.custom_jvp(lambda x, y: x / y), jax.custom_jvp(lambda x, y: jnp.arctan2(x, y))
+_quotient.defjvps(lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
+_angle.defjvps(
+    lambda dx, angle, x, y: dx * (jnp.cos(angle) / jnp.hypot(x, y)),
+    lambda dy, angle, x, y: -dy * (jnp.sin(angle) / jnp.hypot(x, y)),
+)
+
+
+@binary
+def atan2(xp: Any, x: Array, y: Array) -> Array:
+    return _angle(x, y) if xp is jnp else xp.arctan2(x, y)
+
+
 @binary
 def div(xp: Any, x: Array, y: Array) -> Array:
     """Integers round toward zero."""
     if not is_integer(x.dtype):
-        return x / y
+        return _quotient(x, y) if xp is jnp else x / y
     return (x - xp.fmod(x, _divisor(y))) // y
 
 
@@ -117,7 +131,7 @@ def pow_(x: Array, y: Array, *, axis: int = -1) -> Array:
     """The result has the dtype of `x`. The exponent may have any other."""
     x, y = aligned(x, y, axis)
     if not is_integer(x.dtype):
-        return jnp.power(x, y.astype(x.dtype))
+        return jnp.power(jnp.where((x == 0) & (y == 0), 1, x), y.astype(x.dtype))  # Else 0 ** 0 has a NaN slope.
     if not is_integer(y.dtype):
         return jnp.power(x.astype(float), y.astype(float)).astype(x.dtype)
 
