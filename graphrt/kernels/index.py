@@ -7,10 +7,10 @@ from jax import lax
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
-from graphrt.kernels.base import Array, DType, Static, axis_of, dtype_for, namespace, require
+from graphrt.kernels.base import Array, DType, Static, axis_of, dtype_for, namespace, require, widened
 from graphrt.kernels.table import op
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def in_range(indices: Array, size: int) -> Array:
@@ -48,6 +48,10 @@ def _read(x: Array, index: tuple[Array, ...]) -> Array:
 
 def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: Reduction) -> Array:
     place = x.at[index]
+    if reduction == "mean":  # Of the old value and its updates. Integers round down.
+        wide = widened(x) if is_float(x.dtype) else x.astype(dtype_for("uint64" if x.dtype.kind == "u" else "int64"))
+        total, count = wide.at[index].add(updates.astype(wide.dtype)), jnp.ones_like(wide).at[index].add(1)
+        return (total / count if is_float(x.dtype) else total // count).astype(x.dtype)
     if reduction == "mul" and is_float(x.dtype):
         return x * _scattered_product(x, index, updates)
     method: Any = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}

@@ -122,3 +122,8 @@ def cumsum(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = F
 @op
 def cumprod(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
     return _running(lax.cumprod, 1, x, axis, exclusive, reverse)
+
+
+@op
+def logcumsumexp(x: Array, *, axis: int = 0) -> Array:
+    return lax.cumlogsumexp(widened(x), axis_of(axis, x.ndim)).astype(x.dtype)

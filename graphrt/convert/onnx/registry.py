@@ -34,6 +34,7 @@ class Node(Protocol):
     op_type: str  # With its domain, outside the standard one: "com.microsoft.Gelu".
     opset: int  # The version of the node's domain.
     outputs: Sequence[str]  # An empty name is an output that nothing wants.
+    nested: bool  # It is in a subgraph.
 
     def wants(self, index: int) -> bool:
         """Whether the node has this output. A lowering may return None for one that it has not, or leave it off."""

@@ -1,14 +1,19 @@
 """ONNX's element and value types as ours."""
 
+import re
+from dataclasses import replace
+
 import onnx
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Dim, TensorType
+from graphrt.ir.verify import MAX_RANK
 
 _CODES = onnx.TensorProto.DataType
 _SPELLINGS = {"FLOAT": "float32", "DOUBLE": "float64"} | {name.replace("_", "").upper(): name for name in DTYPES}
 _DTYPES = {code: _SPELLINGS[name] for name, code in _CODES.items() if name in _SPELLINGS}
 _DTYPES |= {onnx.TensorProto.FLOAT8E8M0: "float8_e8m0fnu", onnx.TensorProto.FLOAT4E2M1: "float4_e2m1fn"}
+_PLACEHOLDER = re.compile(r"[\W\d_]*|none|null|unk|unknown|dynamic|any", re.IGNORECASE)  # Such as "?" and "-1".
 
 
 def dtype_of(code: int) -> str:
@@ -20,7 +25,27 @@ def dtype_of(code: int) -> str:
     return _DTYPES[code]
 
 
-def type_of(proto: onnx.TypeProto) -> TensorType:
+def input_type(value: onnx.ValueInfoProto) -> TensorType:
+    """The type that a caller's data must have. A name that a shape repeats is the exporter's word for "any"."""
+    try:
+        found = _type(value.type)
+    except GraphrtError as error:
+        raise GraphrtError(f"Input {value.name!r}: {error}") from error
+    if (shape := found.shape) is None:
+        return found
+    loose = [isinstance(n, str) and (found.sequence or shape.count(n) > 1) for n in shape]
+    return replace(found, shape=tuple(None if drop else n for n, drop in zip(shape, loose, strict=True)))
+
+
+def declared_type(value: onnx.ValueInfoProto) -> TensorType:
+    """What the file claims about an output. It is often wrong, so it only informs readers."""
+    try:
+        return _type(value.type)
+    except GraphrtError as error:
+        raise GraphrtError(f"Output {value.name!r}: {error}") from error
+
+
+def _type(proto: onnx.TypeProto) -> TensorType:
     optional = proto.HasField("optional_type")
     proto = proto.optional_type.elem_type if optional else proto
     sequence = proto.HasField("sequence_type")
@@ -28,11 +53,12 @@ def type_of(proto: onnx.TypeProto) -> TensorType:
     if (kind := proto.WhichOneof("value")) not in (None, "tensor_type"):
         raise GraphrtError(f"A {kind} is not supported here. Values are tensors, sequences of them, or optionals.")
     tensor = proto.tensor_type
-    shape = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+    shape = tuple(map(_dim, tensor.shape.dim[: MAX_RANK + 1])) if tensor.HasField("shape") else None
     return TensorType(shape, dtype_of(tensor.elem_type) if tensor.elem_type else None, sequence, optional)
 
 
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    return dim.dim_param or None
+    name = dim.dim_param
+    return name if isinstance(name, str) and not _PLACEHOLDER.fullmatch(name) else None

@@ -8,7 +8,9 @@ Ints: TypeAlias = tuple[int, ...]
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-def _window(auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int = 0) -> dict[str, Any]:
+def window_attributes(
+    auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int = 0
+) -> dict[str, Any]:
     """Our window attributes, without those that have their default value."""
     attrs = {
         "strides": strides if set(strides) != {1} else (),
@@ -34,7 +36,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> str:
-    return node.b.op("conv", x, w, bias, groups=group, **_window(auto_pad, pads, strides, dilations))
+    return node.b.op("conv", x, w, bias, groups=group, **window_attributes(auto_pad, pads, strides, dilations))
 
 
 @lowers("ConvTranspose")
@@ -55,7 +57,7 @@ def conv_transpose(
 ) -> str:
     if output_shape and auto_pad != "SAME_UPPER":  # The pads then follow from the shape.
         auto_pad = "SAME_LOWER"
-    window = _window(auto_pad, pads, strides, dilations)
+    window = window_attributes(auto_pad, pads, strides, dilations)
     size = output_shape or None
     return node.b.op("conv_transpose", x, w, bias, size, groups=group, output_padding=output_padding, **window)
 
@@ -76,7 +78,7 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> str:
-    window = _window("NOTSET", pads, strides, dilations)
+    window = window_attributes("NOTSET", pads, strides, dilations)
     return node.b.op("deform_conv", x, w, offset, bias, mask, groups=group, offset_groups=offset_group, **window)
 
 
@@ -100,7 +102,7 @@ def causal_conv(
 def col2im(
     node: Node, x: str, image_shape: str, block_shape: str, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
 ) -> str:
-    return node.b.op("col2im", x, image_shape, block_shape, **_window("NOTSET", pads, strides, dilations))
+    return node.b.op("col2im", x, image_shape, block_shape, **window_attributes("NOTSET", pads, strides, dilations))
 
 
 @lowers("MaxPool")
@@ -116,7 +118,7 @@ def max_pool(
     storage_order: Literal[0, 1] = 0,
     strides: Ints = (),
 ) -> tuple[str, ...]:
-    window = {"kernel": kernel_shape, **_window(auto_pad, pads, strides, dilations, ceil_mode)}
+    window = {"kernel": kernel_shape, **window_attributes(auto_pad, pads, strides, dilations, ceil_mode)}
     y = node.b.op("max_pool", x, **window)
     return (y, node.b.op("max_pool_indices", x, column_major=bool(storage_order), **window)) if node.wants(1) else (y,)
 
@@ -134,7 +136,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> str:
-    window = _window(auto_pad, pads, strides, dilations, ceil_mode)
+    window = window_attributes(auto_pad, pads, strides, dilations, ceil_mode)
     return node.b.op("avg_pool", x, kernel=kernel_shape, count_padding=bool(count_include_pad), **window)
 
 
@@ -151,7 +153,9 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> str:
-    return node.b.op("lp_pool", x, kernel=kernel_shape, p=p, **_window(auto_pad, pads, strides, dilations, ceil_mode))
+    return node.b.op(
+        "lp_pool", x, kernel=kernel_shape, p=p, **window_attributes(auto_pad, pads, strides, dilations, ceil_mode)
+    )
 
 
 @lowers("GlobalAveragePool")

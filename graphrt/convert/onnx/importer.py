@@ -1,0 +1,15 @@
+"""An ONNX model as a Program and its parameters."""
+
+import numpy as np
+
+from graphrt.convert.onnx import lowerings  # noqa: F401  Fills the registry.
+from graphrt.convert.onnx.graph import lower_model
+from graphrt.convert.onnx.source import Source, opened
+from graphrt.ir import Program
+
+
+def import_onnx(source: Source) -> tuple[Program, dict[str, np.ndarray]]:
+    """Convert a file or a ModelProto. The parameters are read-only, with the source's names and shapes."""
+    with opened(source) as (model, folder):
+        program, stored = lower_model(model, folder)
+        return program, {name: tensor.array for name, tensor in stored.items()}

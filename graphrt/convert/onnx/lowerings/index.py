@@ -1,0 +1,88 @@
+"""Gathers, scatters and searches."""
+
+from typing import Literal
+
+from graphrt.convert.onnx.registry import Node, lowers
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+
+
+@lowers("Gather")
+def gather(node: Node, x: str, indices: str, *, axis: int = 0) -> str:
+    return node.b.op("gather", x, indices, axis=axis)
+
+
+@lowers("GatherElements")
+def gather_elements(node: Node, x: str, indices: str, *, axis: int = 0) -> str:
+    return node.b.op("gather_elements", x, indices, axis=axis)
+
+
+@lowers("GatherND")
+def gather_nd(node: Node, x: str, indices: str, *, batch_dims: int = 0) -> str:
+    return node.b.op("gather_nd", x, indices, batch_dims=batch_dims)
+
+
+@lowers("Scatter", "ScatterElements")
+def scatter(node: Node, x: str, indices: str, updates: str, *, axis: int = 0, reduction: Reduction = "none") -> str:
+    return node.b.op("scatter_elements", x, indices, updates, axis=axis, reduction=reduction)
+
+
+@lowers("ScatterND")
+def scatter_nd(node: Node, x: str, indices: str, updates: str, *, reduction: Reduction = "none") -> str:
+    return node.b.op("scatter_nd", x, indices, updates, reduction=reduction)
+
+
+@lowers("TensorScatter")
+def tensor_scatter(
+    node: Node,
+    cache: str,
+    update: str,
+    starts: str | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> str:
+    return node.b.op("write_steps", cache, update, starts, axis=axis, wrap=mode == "circular")
+
+
+@lowers("OneHot")
+def one_hot(node: Node, indices: str, depth: str, values: str, *, axis: int = -1) -> str:
+    b = node.b
+    node.untrainable(indices, values)
+    return b.op(
+        "where", b.op("one_hot", indices, depth, axis=axis), b.op("gather", values, 1), b.op("gather", values, 0)
+    )
+
+
+@lowers("ArgMax", "ArgMin")
+def arg_extreme(node: Node, x: str, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> str:
+    return node.b.op(node.op_type.lower(), x, axis=axis, keepdims=bool(keepdims), last=bool(select_last_index))
+
+
+@lowers("TopK")
+def top_k_1(node: Node, x: str, *, k: int, axis: int = -1) -> tuple[str, ...]:
+    return top_k(node, x, node.b.constant(k), axis=axis)
+
+
+@lowers("TopK", since=10)
+def top_k(node: Node, x: str, k: str, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[str, ...]:
+    return node.b.ops("top_k", x, k, axis=axis, largest=bool(largest), outputs=2)  # Unsorted allows any order.
+
+
+@lowers("NonZero")
+def nonzero(node: Node, x: str) -> str:
+    return node.b.op("nonzero", x)
+
+
+@lowers("Compress")
+def compress(node: Node, x: str, condition: str, *, axis: int | None = None) -> str:
+    b = node.b
+    positions = b.op("squeeze", b.op("nonzero", condition), [0])
+    return b.op("gather", b.op("flatten", x) if axis is None else x, positions, axis=axis or 0)
+
+
+@lowers("Unique")
+def unique(node: Node, x: str, *, axis: int | None = None, sorted: int = 1) -> tuple[str, ...]:
+    b = node.b
+    first, inverse, counts = b.ops("unique", x, axis=axis, sorted=bool(sorted), outputs=3)
+    return b.op("gather", b.op("flatten", x) if axis is None else x, first, axis=axis or 0), first, inverse, counts

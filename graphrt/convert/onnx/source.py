@@ -1,0 +1,41 @@
+"""Open an ONNX file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from graphrt.errors import GraphrtError
+
+MAX_FILE_BYTES = 2**31  # Protobuf's own limit. Larger models keep their weights in external data.
+
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[tuple[onnx.ModelProto, Path | None]]:
+    """The model without its external data, and the folder of that. Errors raised inside come to name the file."""
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    try:
+        model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+        if not model.graph.output:
+            raise GraphrtError("It has no graph with outputs. The file is incomplete, or is not an ONNX model.")
+        yield model, None if path is None else path.parent
+    except GraphrtError as error:
+        raise GraphrtError(f"{'The ONNX model' if path is None else path}: {error}") from error
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        if (size := path.stat().st_size) >= MAX_FILE_BYTES:
+            raise GraphrtError(f"It has {size:,} bytes, and an ONNX file has under 2 GiB. Is this the weights file?")
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise GraphrtError(f"It cannot be read: {error.strerror}.") from error
+    except DecodeError as error:
+        raise GraphrtError(
+            "It is cut short, damaged, nested too deeply, or not an ONNX model. Download or export it again."
+        ) from error

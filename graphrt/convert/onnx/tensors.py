@@ -1,0 +1,141 @@
+"""The data of the tensors that an ONNX file stores."""
+
+import math
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from graphrt.convert.onnx.types import dtype_of
+from graphrt.errors import GraphrtError
+from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
+from graphrt.ir import DTYPES
+from graphrt.ir.verify import MAX_RANK
+
+MAX_SPARSE_BYTES = 2**30
+PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor's external data is."""
+
+    location: str
+    path: Path
+    offset: int
+    length: int
+
+
+def shape_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> tuple[int, ...]:
+    shape = tuple(tensor.dims)
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) >= 2**56:
+        raise GraphrtError(f"It declares the impossible shape {list(shape)[: MAX_RANK + 1]}.")
+    return shape
+
+
+def stored_size(tensor: onnx.TensorProto) -> int:
+    """How many bytes the tensor takes as raw data."""
+    dtype = dtype_of(tensor.data_type)
+    return -(-math.prod(shape_of(tensor)) * PACKED_BITS.get(dtype, 8 * DTYPES[dtype].itemsize) // 8)
+
+
+def is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
+
+
+def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+    """The tensor as an aligned, read-only array. Nothing is allocated before its size is known to be true."""
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _read_sparse(tensor, folder)
+    dtype, shape, size = dtype_of(tensor.data_type), shape_of(tensor), stored_size(tensor)
+    if is_external(tensor):
+        raw = _read_extent(extent_of(tensor, folder))
+    elif tensor.HasField("raw_data"):
+        raw = frozen_copy(np.frombuffer(tensor.raw_data, np.uint8))
+    else:
+        return _read_numbers(tensor)
+    if raw.size != size:
+        raise GraphrtError(f"It holds {raw.size:,} bytes, but {dtype}{list(shape)} takes {size:,}.")
+    if dtype in PACKED_BITS:
+        bits = PACKED_BITS[dtype]
+        codes = raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+        raw = frozen_copy(codes.reshape(-1)[: math.prod(shape)])
+    elif dtype == "bool" and raw.max(initial=0) > 1:
+        raw = frozen_copy(raw != 0)
+    return raw.view(DTYPES[dtype]).reshape(shape)
+
+
+def extent_of(tensor: onnx.TensorProto, folder: Path | None) -> Extent:
+    """The checked place of external data. The location stays inside `folder` as written, but may be a symlink."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    written = PureWindowsPath(location)  # Knows both kinds of separator, and drives.
+    if not written.parts or written.anchor or ".." in written.parts or "\0" in location:
+        raise GraphrtError(
+            f"Its external data is at {location!r}. A location must be a relative path inside the model's folder."
+        )
+    if folder is None:
+        raise GraphrtError(
+            f"Its data is in {location!r}, and a ModelProto does not say which folder that is in. "
+            "Pass the model's path, or use `onnx.load(path)`, which reads the external data."
+        )
+    path, size = folder.joinpath(*written.parts), stored_size(tensor)
+    try:
+        status = path.stat()
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
+    except OSError as error:
+        raise GraphrtError(
+            f"Its weights file {str(path)!r} cannot be read: {error.strerror}. Keep {location!r} beside the model."
+        ) from error
+    except ValueError as error:
+        raise GraphrtError(f"The offset or length of its external data is not a number: {entries}.") from error
+    if length != size:
+        raise GraphrtError(f"Its external data is {length:,} bytes long, but its shape and type take {size:,}.")
+    if not stat.S_ISREG(status.st_mode):
+        raise GraphrtError(f"Its weights file {str(path)!r} is not a regular file.")
+    if not 0 <= offset <= status.st_size - length:
+        raise GraphrtError(
+            f"It needs {length:,} bytes at offset {offset:,} of {str(path)!r}, which has {status.st_size:,}. "
+            "That file is cut short, is a Git LFS pointer, or belongs to another model. Fetch it again."
+        )
+    return Extent(location, path, offset, length)
+
+
+def _read_extent(extent: Extent) -> np.ndarray:
+    raw = aligned_empty([extent.length], np.uint8)
+    try:
+        with extent.path.open("rb") as file:
+            file.seek(extent.offset, os.SEEK_SET)
+            return freeze(raw[: file.readinto(raw.data)])
+    except OSError as error:
+        raise GraphrtError(f"Its weights file {str(extent.path)!r} cannot be read: {error.strerror}.") from error
+
+
+def _read_numbers(tensor: onnx.TensorProto) -> np.ndarray:
+    """Data in the typed fields, such as `float_data`."""
+    try:
+        return frozen_copy(numpy_helper.to_array(tensor))
+    except (ValueError, TypeError) as error:
+        raise GraphrtError(f"Its data does not fit its shape {list(tensor.dims)}: {error}.") from error
+
+
+def _read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+    shape, values, indices = shape_of(tensor), read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    if math.prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
+        raise GraphrtError(
+            f"It is sparse with shape {list(shape)}. The limit is {MAX_SPARSE_BYTES:,} bytes when dense."
+        )
+    dense = aligned_empty(shape, values.dtype)
+    dense[...] = 0
+    try:
+        flat = np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices
+        if flat.shape != values.shape or np.any(flat < 0):
+            raise ValueError("each value needs one index that is not negative")
+        dense.reshape(-1)[flat] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise GraphrtError(f"Its sparse indices do not fit its shape {list(shape)}: {error}.") from error
+    return freeze(dense)
