@@ -61,6 +61,8 @@ def resize(
     real = np.float64 if x.dtype == np.float64 and mode != "nearest" else np.float32
     plans = _plan([x.shape[axis] for axis in chosen], scales, sizes, aspect, real)
     cropping = coordinates == "tf_crop_and_resize"
+    if not cropping and all(plan.old == plan.new for plan in plans):
+        return x  # Even for a scale a little over 1, as in onnxruntime, Paddle and PyTorch.
     spans = roi.astype(real).reshape(2, -1).T if cropping and roi is not None and roi.size else [(0, 1)] * len(chosen)
     y = x if mode == "nearest" else widened(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
     outside = np.zeros((1,) * x.ndim, bool)

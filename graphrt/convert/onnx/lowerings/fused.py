@@ -1,5 +1,6 @@
 """The fusions that onnxruntime's optimiser writes (com.microsoft), taken apart again."""
 
+import copy
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
@@ -41,7 +42,9 @@ def _standard(node: Node, op_type: str, inputs: Sequence[str | None], **attrs: f
     """Lower one of the standard ops that a fusion is made of."""
     lowering = lowering_for(op_type, 22)
     assert lowering is not None
-    return lowering(node, inputs, {name: value for name, value in attrs.items() if value is not None})
+    part = copy.copy(node)
+    part.op_type, part.opset = op_type, 22
+    return lowering(part, inputs, {name: value for name, value in attrs.items() if value is not None})
 
 
 def _activate(node: Node, x: str, activation: Activation, parameters: Sequence[float | None]) -> str:
