@@ -1,7 +1,6 @@
 """The data of the tensors that an ONNX file stores."""
 
 import math
-import os
 import stat
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -13,6 +12,7 @@ from onnx import numpy_helper
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
 from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
+from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
 from graphrt.ir import DTYPES
 from graphrt.ir.verify import MAX_RANK
 
@@ -24,7 +24,6 @@ PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 class Extent:
     """Where a tensor's external data is."""
 
-    location: str
     path: Path
     offset: int
     length: int
@@ -53,7 +52,7 @@ def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path 
         return _read_sparse(tensor, folder)
     dtype, shape, size = dtype_of(tensor.data_type), shape_of(tensor), stored_size(tensor)
     if is_external(tensor):
-        raw = _read_extent(extent_of(tensor, folder))
+        raw = read_extent(extent_of(tensor, folder))
     elif tensor.HasField("raw_data"):
         raw = frozen_copy(np.frombuffer(tensor.raw_data, np.uint8))
     else:
@@ -67,6 +66,15 @@ def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path 
     elif dtype == "bool" and raw.max(initial=0) > 1:
         raw = frozen_copy(raw != 0)
     return raw.view(DTYPES[dtype]).reshape(shape)
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """The array as ONNX stores raw data."""
+    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if (bits := PACKED_BITS.get(array.dtype.name)) is None:
+        return raw
+    codes = np.pad(raw & np.uint8(2**bits - 1), (0, -raw.size % (8 // bits))).reshape(-1, 8 // bits)
+    return (codes << np.arange(0, 8, bits, dtype=np.uint8)).sum(1, np.uint8)
 
 
 def extent_of(tensor: onnx.TensorProto, folder: Path | None) -> Extent:
@@ -97,22 +105,23 @@ def extent_of(tensor: onnx.TensorProto, folder: Path | None) -> Extent:
         raise GraphrtError(f"Its external data is {length:,} bytes long, but its shape and type take {size:,}.")
     if not stat.S_ISREG(status.st_mode):
         raise GraphrtError(f"Its weights file {str(path)!r} is not a regular file.")
+    if status.st_size < 2**20 and kind_of(head := read_head(path)) in ("lfs", "html"):
+        raise wrong_kind(path, head, "a weights file")
     if not 0 <= offset <= status.st_size - length:
         raise GraphrtError(
             f"It needs {length:,} bytes at offset {offset:,} of {str(path)!r}, which has {status.st_size:,}. "
-            "That file is cut short, is a Git LFS pointer, or belongs to another model. Fetch it again."
+            "That file is cut short, or belongs to another model. Fetch it again."
         )
-    return Extent(location, path, offset, length)
+    return Extent(path, offset, length)
 
 
-def _read_extent(extent: Extent) -> np.ndarray:
+def read_extent(extent: Extent) -> np.ndarray:
     raw = aligned_empty([extent.length], np.uint8)
-    try:
-        with extent.path.open("rb") as file:
-            file.seek(extent.offset, os.SEEK_SET)
-            return freeze(raw[: file.readinto(raw.data)])
-    except OSError as error:
-        raise GraphrtError(f"Its weights file {str(extent.path)!r} cannot be read: {error.strerror}.") from error
+    with reading(extent.path) as file:
+        file.seek(extent.offset)
+        if file.readinto(raw.data) != extent.length:  # type: ignore[attr-defined]
+            raise GraphrtError(f"{extent.path} shrank while it was being read.")
+    return freeze(raw)
 
 
 def _read_numbers(tensor: onnx.TensorProto) -> np.ndarray:

@@ -1,0 +1,114 @@
+"""Write weights back into a copy of an ONNX model."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from google.protobuf.message import Message
+
+from graphrt.convert.onnx.graph import lower_model
+from graphrt.convert.onnx.source import MAX_FILE_BYTES, Source, opened
+from graphrt.convert.onnx.tensors import Extent, extent_of, is_external, raw_bytes, read_extent
+from graphrt.convert.onnx.weights import Stored
+from graphrt.errors import GraphrtError
+from graphrt.formats.durable import write_bytes, writing
+from graphrt.formats.reading import PathLike, as_path
+from graphrt.ir import DTYPES, is_float
+
+_PAGE = 4096  # Runtimes can map external data that starts on a page.
+_TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+def export_weights(params: Mapping[str, Any], source: Source, destination: PathLike) -> None:
+    """Write a copy of `source` that holds `params`, which may be a subset. External data goes to DESTINATION.data."""
+    target = as_path(destination)
+    with opened(source) as (model, folder):
+        if model is source:
+            model = onnx.ModelProto()
+            model.CopyFrom(source)
+        stored = lower_model(model, folder)[1]
+        arrays = {name: _fitted(name, value, stored) for name, value in params.items()}
+        external = [(tensor, extent_of(tensor, folder)) for tensor in _tensors(model) if is_external(tensor)]
+        for name, array in arrays.items():
+            _put(stored[name], array)
+    data = target.with_name(f"{target.name}.data")
+    sources = {extent.path for _, extent in external} | (set() if folder is None else {Path(source)})
+    for path in (target, data) if external else (target,):
+        if path.exists() and any(map(path.samefile, sources)):
+            raise GraphrtError(f"{path} is part of the source model, which is never changed. Choose another name.")
+    if not external:
+        return write_bytes(target, _serialised(model))
+    with writing(target) as model_file:  # The data is published first, and neither unless both were written.
+        with writing(data) as data_file:
+            _write_external(external, {id(stored[name].proto): x for name, x in arrays.items()}, data_file, data.name)
+            model_file.write(_serialised(model))
+            model_file.flush()
+
+
+def _fitted(name: str, value: Any, stored: Mapping[str, Stored]) -> np.ndarray:
+    """`value` in the dtype that the file has for it. Floats may be rounded; nothing else may change."""
+    if name not in stored:
+        close = difflib.get_close_matches(str(name), stored, n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else "Use the names in `model.params`."
+        raise GraphrtError(f"It has no parameter named {name!r}. {advice}")
+    tensor, array = stored[name], np.asarray(value)
+    if array.shape != tensor.shape:
+        raise GraphrtError(f"Parameter {name!r} has shape {tensor.shape}, but the new value has shape {array.shape}.")
+    if array.dtype == (dtype := DTYPES[tensor.dtype]):
+        return array
+    if array.dtype in DTYPES.values() and array.dtype.kind != "c":
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        if np.array_equal(np.isfinite(cast), np.isfinite(array)) if is_float(dtype) else np.array_equal(cast, array):
+            return cast
+    raise GraphrtError(f"Parameter {name!r} is {dtype}, which cannot hold the new value's {array.dtype} numbers.")
+
+
+def _put(tensor: Stored, array: np.ndarray) -> None:
+    """Store the numbers in the field that held the old ones. External data is left to `_write_external`."""
+    proto, attribute = tensor.proto, tensor.attribute
+    if isinstance(proto, onnx.SparseTensorProto):
+        if array.tobytes() != tensor.array.tobytes():
+            raise GraphrtError(f"Parameter {tensor.name!r} is stored sparse, so it cannot be changed.")
+    elif attribute is not None and attribute.type != attribute.TENSOR:
+        (attribute.floats if attribute.type == attribute.FLOATS else attribute.ints)[:] = array.tolist()
+    elif is_external(proto):
+        return
+    elif proto.HasField("raw_data"):
+        proto.raw_data = raw_bytes(array).tobytes()
+    else:
+        typed = onnx.helper.make_tensor("", proto.data_type, array.shape, array)
+        for field in _TYPED_FIELDS:
+            getattr(proto, field)[:] = getattr(typed, field)
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor inside a message, used or not."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for item in [value] if isinstance(value, Message) else value:
+                    yield from _tensors(item)
+
+
+def _write_external(
+    tensors: Sequence[tuple[onnx.TensorProto, Extent]], arrays: Mapping[int, np.ndarray], file: BinaryIO, location: str
+) -> None:
+    """Copy the tensors into one file, one at a time, and point them at it. `arrays` replaces some, by identity."""
+    for tensor, extent in tensors:
+        file.write(bytes(-file.tell() % (_PAGE if extent.length >= _PAGE else 64)))
+        del tensor.external_data[:]
+        for key, value in (("location", location), ("offset", file.tell()), ("length", extent.length)):
+            tensor.external_data.add(key=key, value=str(value))
+        file.write((raw_bytes(arrays[id(tensor)]) if id(tensor) in arrays else read_extent(extent)).data)
+
+
+def _serialised(model: onnx.ModelProto) -> bytes:
+    if model.ByteSize() >= MAX_FILE_BYTES:
+        raise GraphrtError("The model is too large for one ONNX file. Save the source with external data first.")
+    return model.SerializeToString()
