@@ -41,3 +41,27 @@ BENCH ?= --write
 bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle3/bin/python)
 	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m tools.bench $(BENCH)
+
+# Real Paddle gets a Python of its own for each version. CASES is a regular expression.
+CASES ?= .
+.PHONY: paddle-check
+paddle-check: $(VENV)/.convert .venv-paddle2/bin/python .venv-paddle3/bin/python
+	rm -rf build/paddle-check
+	.venv-paddle2/bin/python tools/paddle_check/record.py build/paddle-check '$(CASES)'
+	.venv-paddle3/bin/python tools/paddle_check/record.py build/paddle-check '$(CASES)'
+	$(BIN)/python tools/paddle_check/compare.py build/paddle-check '$(CASES)'
+
+PADDLE_2 = paddlepaddle==2.6.2 'numpy<2' setuptools
+PADDLE_3 = paddlepaddle==3.3.1 setuptools
+.venv-paddle%/bin/python:
+	$(PYTHON) -m venv .venv-paddle$*
+	$@ -m pip install --quiet $(PADDLE_$*) || (rm -rf .venv-paddle$* && false)
+
+# Published models against onnxruntime. The first run downloads and exports them. ONLY is a pytest -k expression.
+.PHONY: models
+models: $(VENV)/.bench
+	$(BIN)/python -m pytest -q -s tools/models -k '$(ONLY)'
+
+.PHONY: conformance
+conformance: $(VENV)/.dev
+	$(BIN)/python -m tools.onnx_conformance -k '$(CASES)'

@@ -41,7 +41,7 @@ def problems(folder):
     return []
 
 
-def main(root, pattern=""):
+def main(root, pattern="."):
     folders = [io.parent for io in sorted(Path(root).glob("*/io_0.npz")) if re.search(pattern, io.parent.name)]
     covered, failures = {"legacy": set(), "pir": set()}, 0
     for folder in folders:
@@ -56,7 +56,7 @@ def main(root, pattern=""):
             graph = open_source(folder).graph
             covered[graph.format].update(node.type for node in graph.block.walk())
     print(f"{len(folders) - failures} passed, {failures} failed")
-    for format_, table in () if pattern else LOWERINGS.items():
+    for format_, table in LOWERINGS.items() if pattern == "." else ():
         missing = sorted(table.keys() - covered[format_])
         print(f"{format_}: {len(table) - len(missing)} of {len(table)} op types checked. Not checked: {missing}")
     return failures > 0 or not folders

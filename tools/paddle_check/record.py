@@ -23,7 +23,8 @@ def export_program(case, data, prefix):
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup):
         inputs = [
-            paddle.static.data(name, spec.declared, x.dtype) for (name, x), spec in zip(data.items(), case.inputs)
+            paddle.static.data(name, spec.declared, x.dtype)
+            for (name, x), spec in zip(data.items(), case.inputs, strict=True)
         ]
         outputs = [
             y if paddle.is_complex(y) else paddle.assign(y) for y in paddle.utils.flatten(case.function(*inputs))
@@ -41,9 +42,19 @@ def export_network(case, data, prefix):
             value.set_value(value + paddle.uniform(value.shape, min=-0.2, max=0.2))
     layer.eval()
     specs = [
-        paddle.static.InputSpec(spec.declared, x.dtype, name) for (name, x), spec in zip(data.items(), case.inputs)
+        paddle.static.InputSpec(spec.declared, x.dtype, name)
+        for (name, x), spec in zip(data.items(), case.inputs, strict=True)
     ]
     paddle.jit.save(paddle.jit.to_static(layer, input_spec=specs, full_graph=True), prefix)
+
+
+def drop_call_stacks(path):
+    """They hold this machine's paths, and most of the file's bytes."""
+    program = paddle.base.core.ProgramDesc(path.read_bytes())
+    for block in map(program.block, range(program.num_blocks())):
+        for op in map(block.op, range(block.op_size())):
+            op.remove_attr("op_callstack")
+    path.write_bytes(program.serialize_to_string())
 
 
 def record(case, folder):
@@ -52,6 +63,8 @@ def record(case, folder):
     paddle.seed(0)
     with paddle.utils.unique_name.guard():
         (export_network if case.is_network else export_program)(case, samples[0], prefix)
+    if FORMAT == "legacy":
+        drop_call_stacks(folder / "model.pdmodel")
     paddle.enable_static()
     for index, data in enumerate(samples):
         with paddle.static.scope_guard(paddle.static.Scope()), paddle.static.program_guard(paddle.static.Program()):

@@ -22,7 +22,8 @@ _HINTS = re.compile(
     | origin_id | op_.* | [xy]_data_format | in_dtype | infer_flags | inplace | with_quant_attr | sparse
     | is_test | momentum | moving_rate | seed | fix_seed | remote_prefetch | entry | table_class | chunk_id
     | [Ss]cale_(in|in_eltwise|out|weights|x|y) | .*_threshold | .*_scale | skip_quant | quantization_type
-    | (weight|activation)_(bits|quantize_type) | bit_length | support_int8 | enable_int8 | grad_inplace""",
+    | (weight|activation)_(bits|quantize_type) | bit_length | support_int8 | enable_int8 | grad_inplace
+    | first_n | message | summarize | print_.* | is_forward""",
     re.VERBOSE,
 )
 

@@ -9,6 +9,9 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import TensorType
 
 _DENSE, _ARRAY = 7, 13
+# Ops list these as outputs, but inference neither changes nor reads them.
+_TRAINING_OUTPUTS = {"MeanOut", "VarianceOut", "SavedMean", "SavedVariance", "ReserveSpace", "Reserve", "XShape"}
+_TRAINING_OUTPUTS |= {"DropoutState", "OutScale", "OutState", "OutAccum"}
 _ATTRIBUTE_FIELDS = (  # By attribute type.
     *("i", "f", "s", "ints", "floats", "strings", "b", "bools", "block", "l", "blocks", "longs", "doubles"),
     *("var", "vars", "d", "scalar", "scalars"),
@@ -60,6 +63,7 @@ def _read_nodes(unread: dict[int, Any], index: int, types: dict[str, TensorType]
         inputs, outputs = (
             {slot.name: tuple(slot.variables) for slot in slots if slot.variables} for slots in (op.inputs, op.outputs)
         )
+        outputs = {slot: names for slot, names in outputs.items() if slot not in _TRAINING_OUTPUTS}
         attrs = {}
         for attr in op.attrs:
             if attr.name.startswith("op_"):  # The call stack, role, name scope and device.

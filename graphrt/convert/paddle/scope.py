@@ -105,6 +105,8 @@ class Scope(Builder):
     def vector(self, *parts: Var | int | Sequence[int]) -> Var:
         """Join numbers, lists and integer tensors of rank 0 or 1 into one int64 vector."""
         data = [self.constants.get(part) if isinstance(part, str) else np.array(part, np.int64) for part in parts]
+        if len(parts) == 1 and isinstance(parts[0], str) and self.type(parts[0]).dtype == "int64" and _is_flat(data[0]):
+            return parts[0]
         if all(item is not None for item in data):
             return self.constant([int(n) for item in data for n in np.ravel(item)], "int64")  # type: ignore[arg-type]
         pieces = [
@@ -162,4 +164,10 @@ class Scope(Builder):
         return self.op(kind, x, y if isinstance(y, str) else self.scalar(y, like=x))
 
     def cast(self, x: Var, dtype: str | None) -> Var:
+        if dtype in ("int32", "int64") and x in self.constants and self.constants[x].dtype.kind == "i":
+            return self.constant(self.constants[x].astype(dtype))  # Still a constant, for an axis that is read from it.
         return x if dtype is None else self.op("cast", x, dtype=dtype)
+
+
+def _is_flat(data: np.ndarray | None) -> bool:
+    return data is not None and data.ndim == 1

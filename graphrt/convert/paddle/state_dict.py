@@ -3,7 +3,7 @@
 import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def _pair(items: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*items,) if isinstance(items, tuple | list) else ()
 
 
-_GLOBALS = {
+_GLOBALS: dict[str, Callable[..., Any]] = {
     "numpy.ndarray": _Tensor,
     "numpy.dtype": _DType,
     "numpy.core.multiarray._reconstruct": _Tensor,

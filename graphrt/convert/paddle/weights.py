@@ -62,7 +62,7 @@ def read_records(path: Path, records: Iterable[Record]) -> dict[str, np.ndarray]
         for record in records:
             array = aligned_empty(record.shape, record.dtype)
             file.seek(record.offset)
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != record.size:
+            if file.readinto(array.reshape(-1).view(np.uint8).data) != record.size:  # type: ignore[attr-defined]
                 raise GraphrtError(f"{path} changed while the tensor {record.name!r} was being read. Try again.")
             arrays[record.name] = freeze(array)
     return arrays

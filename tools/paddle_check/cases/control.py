@@ -30,6 +30,7 @@ class NestedControl(nn.Layer):
 class UnequalBranches(nn.Layer):
     def forward(self, x):
         flag = 1
+        assert x.abs().max() < 100
         if x[0, 0] > 0:
             y, flag = x[:1], 2
         else:

@@ -6,6 +6,8 @@ import paddle.nn.functional as F
 from case import LEGACY, bools, case, constant, floats, given, ints, network, raw
 from paddle import _C_ops
 
+NORMS = ("backward", "ortho", "forward")
+
 
 @case(floats(-2, 3), given([4], "int32"), ints(-5, high=4), floats(1))
 def creation(x, n, ids, value):
@@ -52,6 +54,9 @@ def random_numbers(x):
         paddle.normal(3.0, 2.0, size),
         paddle.randint(2, 9, size).astype("float32"),
     ]
+    weights = paddle.tile(constant([[1, 0, 3, 0]], "float32"), [50000, 1])
+    draws += [paddle.bernoulli(weights / 4) * 4]
+    draws += [paddle.multinomial(weights, 1, replacement).astype("float32") * 2 for replacement in (False, True)]
     return [[y.mean().round(), y.var().round() if i else y.max().round()] for i, y in enumerate(draws)]
 
 
@@ -209,3 +214,31 @@ def overwriting(x):
     z = x + 1
     _C_ops.assign_out_(y * y, z)
     return [before, y, z, _C_ops.reshape_(x - 1, [-1, 2])]
+
+
+@case(floats(-2, 6, 8), ints(-9, high=4), floats(-9), given([6, 3], "int64", (-2,)))
+def searching(x, ids, weights, lengths):
+    return [
+        [paddle.bincount(ids), paddle.bincount(ids, weights, 7), paddle.unique_consecutive(ids % 2, True, True)],
+        paddle.unique_consecutive((x[0, :, :2] > 0).astype("int32"), True, True, 0),
+        [paddle.text.viterbi_decode(x, paddle.matmul(x[0], x[1], True), lengths, bounded) for bounded in (False, True)],
+        [paddle.equal_all(ids, other) for other in (ids + 0, ids % 2, ids[1:])],
+        [paddle.diag_embed(x[0]), paddle.diag_embed(x[0], -1, 2, 0), paddle.kron(x, x[0, :2, :3])],
+        [
+            F.label_smooth(x),
+            F.label_smooth(x, x[:1, 0], 0.3),
+            F.cross_entropy(x[0], ids[:6], ignore_index=1, reduction="none"),
+        ],
+        [F.cross_entropy(x, F.softmax(x * x), soft_label=True), paddle.static.Print(x + 1, summarize=1)],
+        [] if LEGACY else [ids << ids, (ids - 9) >> ids, paddle.range(0, 1, 0.25), _C_ops.mean_all(x)],
+    ]
+
+
+@case(floats(2, 6, 9))
+def spectra(x):
+    fft, z = paddle.fft, paddle.complex(x, x * x)
+    return [
+        [[fft.rfft2(x, norm=norm), fft.fft(x, axis=1, norm=norm), fft.ihfft(x, norm=norm)] for norm in NORMS],
+        [[fft.fft2(z, norm=norm), fft.ifft(z, norm=norm), fft.irfft2(z, norm=norm)] for norm in NORMS],
+        [fft.irfft(z, 17), paddle.angle(z), paddle.signal.frame(x, 4, 2), paddle.signal.frame(x[0], 3, 2, 0)],
+    ]

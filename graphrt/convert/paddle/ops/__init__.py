@@ -14,6 +14,7 @@ from graphrt.convert.paddle.ops import (  # noqa: F401
     reduce,
     rnn,
     shape,
+    signal,
     slices,
     vision,
 )

@@ -163,3 +163,30 @@ def dropout(
         return s.op("mul", x, kept)
     keep = s.op("less", s.op("cast_like", s.op("random_uniform", s.dims(x)), x), kept)
     return s.op("where", keep, s.op("div", x, kept) if mode == "upscale_in_train" else x, s.like(0, x))
+
+
+@lowers("label_smooth", "label_smooth(X, PriorDist)")
+def label_smooth(s: Scope, x: Var, prior: Var | None = None, *, epsilon: float = 0.0) -> Var:
+    prior = prior or s.op("reciprocal", s.op("cast_like", s.dim(x, -1), x))
+    return s.op("add", s.op("affine", x, scale=1 - epsilon), s.op("affine", prior, scale=epsilon))
+
+
+@lowers("cross_entropy_with_softmax", "softmax_with_cross_entropy(Logits, Label) -> Softmax, Loss")
+def cross_entropy(
+    s: Scope,
+    x: Var,
+    label: Var,
+    *,
+    soft_label: bool = False,
+    use_softmax: bool = True,
+    numeric_stable_mode: bool = True,
+    ignore_index: int = -100,
+    axis: int = -1,
+) -> tuple[Var, Var]:
+    probabilities = s.op("softmax", x, axis=axis) if use_softmax else x
+    losses = s.op("neg", s.op("log_softmax", x, axis=axis) if use_softmax else s.op("log", x))
+    if soft_label:
+        return probabilities, s.op("reduce_sum", s.op("mul", losses, label), [axis], keepdims=True)
+    counts = s.math("not_equal", label, ignore_index)
+    picked = s.op("gather_elements", losses, s.op("where", counts, label, s.like(0, label)), axis=axis)
+    return probabilities, s.op("where", counts, picked, s.like(0, x))

@@ -1,6 +1,7 @@
 """Elementwise arithmetic, comparisons and casts."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -199,3 +200,33 @@ def assign(s: Scope, x: Var) -> Var:
 @lowers("assign_out")
 def assign_out(s: Scope, x: Var, output: Var) -> Var:
     return x
+
+
+@lowers("print", "print(In)")
+def print_(s: Scope, x: Var) -> Var:
+    """Nothing is printed."""
+    return x
+
+
+@lowers("equal_all", "equal_all")
+def equal_all(s: Scope, x: Var, y: Var) -> Var:
+    """Tensors of different shapes are unequal."""
+    common = s.op("minimum", s.op("size", x), s.op("size", y))
+    same = s.op("reduce_all", s.op("equal", *(s.op("slice", s.reshape(v, -1), [0], common) for v in (x, y))))
+    fits = s.op("reduce_all", s.op("equal", s.dims(x), s.dims(y))) if s.rank(x) == s.rank(y) else s.constant(False)
+    return s.scalar_as_declared(s.op("logical_and", fits, same))
+
+
+@lowers("angle", "angle")
+def angle(s: Scope, x: Var) -> Var:
+    return s.op("atan2", s.op("imag", x), s.op("real", x))
+
+
+@lowers("bitwise_left_shift")
+def left_shift(s: Scope, x: Var, y: Var, *, is_arithmetic: bool = True) -> Var:
+    return s.op("left_shift", x, y)
+
+
+@lowers("bitwise_right_shift")
+def right_shift(s: Scope, x: Var, y: Var, *, is_arithmetic: Literal[True] = True) -> Var:
+    return s.op("right_shift", x, y)

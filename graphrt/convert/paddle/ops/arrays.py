@@ -51,3 +51,9 @@ def select_input(s: Scope, choices: Vars, mask: Var) -> Var:
     for index, choice in enumerate(choices[1:], 1):
         result = s.op("if", s.math("equal", mask, index), result, choice, then=pick(1), otherwise=pick(0))
     return result
+
+
+@lowers("assert", "assert(Cond, Data)")
+def assert_(s: Scope, condition: Var, data: Vars = ()) -> tuple[()]:
+    """An assertion has no result, and is not checked."""
+    return ()

@@ -113,16 +113,15 @@ def pool(
         return s.op("adaptive_pool", x, kernel_size, mode=pooling_type, layout=layout)
     kernel = s.ints(kernel_size, "kernel size")
     padding = padding_of(paddings, padding_algorithm, len(kernel))
-    window = {
+    window: dict[str, Any] = {
         "kernel": kernel,
         "strides": strides,
         "rounding": "ceil_always" if ceil_mode else "floor",
         "layout": layout,
     }
     if pooling_type != "avg":
-        return s.op(
-            f"{pooling_type}_pool", x, **window, **padding, **({"p": norm_type} if pooling_type == "lp" else {})
-        )
+        window |= {"p": norm_type} if pooling_type == "lp" else {}
+        return s.op(f"{pooling_type}_pool", x, **window, **padding)
     pads = padding.get("pads", [])
     if not exclusive and (padding_algorithm == "SAME" or pads[: len(kernel)] != pads[len(kernel) :]):
         return _uneven_average(s, x, window, padding)

@@ -159,3 +159,26 @@ def gaussian(s: Scope, shape: Ints, *, mean: float = 0.0, std: float = 1.0, dtyp
 def randint(s: Scope, shape: Ints, *, low: int, high: int, dtype: DType = "int64") -> Var:
     offsets = s.cast(s.op("random_uniform", shape, high=float(high - low)), dtype)
     return s.math("add", s.math("minimum", offsets, high - low - 1), low)
+
+
+@lowers("bernoulli", "bernoulli")
+def bernoulli(s: Scope, x: Var) -> Var:
+    return s.op("cast_like", s.op("less", s.op("random_uniform", s.dims(x), dtype=s.dtype(x)), x), x)
+
+
+@lowers("multinomial", "multinomial(X, num_samples)")
+def multinomial(s: Scope, weights: Var, num_samples: Var, *, replacement: bool = False) -> Var:
+    if replacement:
+        return s.op("random_categorical", s.op("log", weights), count=s.number(num_samples, "number of samples"))
+    # Each class waits for an exponential time at its own rate, and the first to arrive are drawn.
+    waits = s.op("neg", s.op("log", s.op("random_uniform", s.dims(weights), low=1e-30)))
+    return s.ops("top_k", s.op("div", s.cast(weights, "float32"), waits), num_samples, outputs=2)[1]
+
+
+@lowers("range_v2")
+def closed_range(s: Scope, start: Var, end: Var, step: Var, *, dtype: DType = None) -> Var:
+    """`end` is included."""
+    steps = s.cast(s.op("floor_div", s.op("sub", end, start), step), "int64")
+    return s.cast(
+        s.op("add", start, s.op("mul", s.op("cast_like", count_to(s, s.math("add", steps, 1)), step), step)), dtype
+    )

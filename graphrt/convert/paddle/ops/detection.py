@@ -109,8 +109,8 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Var:
-    attrs = {"size": (pooled_height, pooled_width), "scale": spatial_scale, "samples": max(sampling_ratio, 0)}
-    return s.op("roi_align", x, boxes, _images_of(s, x, boxes, counts), aligned=aligned, **attrs)
+    images, size, samples = _images_of(s, x, boxes, counts), (pooled_height, pooled_width), max(sampling_ratio, 0)
+    return s.op("roi_align", x, boxes, images, size=size, scale=spatial_scale, samples=samples, aligned=aligned)
 
 
 @lowers("roi_pool", "roi_pool(X, ROIs, RoisNum)")

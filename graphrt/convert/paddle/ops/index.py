@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from graphrt.convert.paddle.ops.create import count_to
 from graphrt.convert.paddle.ops.shape import broadcast_tensors
-from graphrt.convert.paddle.registry import DType, Vars, lowers
+from graphrt.convert.paddle.registry import DType, Ints, Vars, lowers
 from graphrt.convert.paddle.scope import Scope, Var
 
 
@@ -152,3 +153,44 @@ def searchsorted(s: Scope, ordered: Var, values: Var, *, out_int32: bool = False
 @lowers("gather_tree", "gather_tree(Ids, Parents)")
 def gather_tree(s: Scope, ids: Var, parents: Var) -> Var:
     return s.op("trace_beams", ids, parents)
+
+
+@lowers("viterbi_decode", "viterbi_decode(Input, Transition, Length) -> Scores, Path")
+def viterbi_decode(
+    s: Scope, emissions: Var, transitions: Var, lengths: Var, *, include_bos_eos_tag: bool = True
+) -> tuple[Var, Var]:
+    scores, paths = s.ops("viterbi", emissions, transitions, lengths, bounded=include_bos_eos_tag, outputs=2)
+    return scores, s.op("slice", paths, [0], s.op("reduce_max", lengths), [1])
+
+
+@lowers("bincount", "bincount(X, Weights, minlength)")
+def bincount(s: Scope, x: Var, weights: Var | None, minlength: Ints) -> Var:
+    size = s.op("maximum", s.math("add", s.vector(s.op("reduce_max", x)), 1), minlength)
+    amounts = (
+        s.constant(1) if weights is None else s.cast(weights, "float32" if s.dtype(weights) == "float32" else "float64")
+    )
+    return s.op("scatter_nd", s.op("expand", s.like(0, amounts), size), s.reshape(x, -1, 1), amounts, reduction="add")
+
+
+@lowers("unique_consecutive", "unique_consecutive -> Out, Index, Counts")
+def unique_consecutive(
+    s: Scope,
+    x: Var,
+    *,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Sequence[int] = (),
+    dtype: DType = "int64",
+) -> tuple[Var, Var, Var]:
+    x, along, rank = (x, axis[0] % s.rank(x), s.rank(x)) if axis else (s.reshape(x, -1), 0, 1)
+    others = [other for other in range(rank) if other != along]
+    changes = s.op("reduce_any", s.op("not_equal", x, s.op("roll", x, [1], axes=[along])), others, empty_axes="none")
+    is_first = s.op("logical_or", changes, s.math("equal", count_to(s, s.dim(x, along)), 0))
+    firsts = s.reshape(s.op("nonzero", is_first), -1)
+    counts = s.op(
+        "sub",
+        s.op("gather", s.vector(firsts, s.dim(x, along)), s.math("add", count_to(s, s.dim(firsts, 0)), 1)),
+        firsts,
+    )
+    runs = s.math("sub", s.op("cumsum", s.cast(is_first, dtype), 0), 1)
+    return s.op("gather", x, firsts, axis=along), runs, s.cast(counts, dtype)

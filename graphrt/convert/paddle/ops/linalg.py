@@ -133,3 +133,21 @@ def tril(s: Scope, x: Var, *, diagonal: int = 0) -> Var:
 @lowers("triu")
 def triu(s: Scope, x: Var, *, diagonal: int = 0) -> Var:
     return triangle(s, x, diagonal=diagonal)
+
+
+@lowers("diag_embed", "diag_embed(Input)")
+def diag_embed(s: Scope, x: Var, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Var:
+    by_column = s.op("pad", x, [max(offset, 0), max(-offset, 0)], None, [-1])
+    steps, rank = count_to(s, s.dim(by_column, -1)), s.rank(x) + 1
+    on_diagonal = s.op("equal", s.math("add", s.reshape(steps, -1, 1), offset), steps)
+    matrices = s.op("where", on_diagonal, s.op("unsqueeze", by_column, [-2]), s.like(0, x))
+    order = [axis for axis in range(rank) if axis not in (dim1 % rank, dim2 % rank)] + [dim1 % rank, dim2 % rank]
+    return s.op("transpose", matrices, perm=[order.index(axis) for axis in range(rank)])
+
+
+@lowers("kron", "kron")
+def kron(s: Scope, x: Var, y: Var) -> Var:
+    rank = max(s.rank(x), s.rank(y))
+    x, y = (s.op("expand", part, [1] * rank) for part in (x, y))
+    spread = [s.op("unsqueeze", part, list(range(first, 2 * rank, 2))) for part, first in ((x, 1), (y, 0))]
+    return s.reshape(s.op("mul", *spread), s.op("mul", s.dims(x), s.dims(y)))

@@ -25,9 +25,9 @@ def _reduction(kind: str, pir: str, *legacy: str) -> None:
         return s.scalar_as_declared(s.op(kind, x, None if reduce_all else axis, keepdims=keepdim))
 
 
-_RENAMES = {"keep_dim": "keepdim", "out_dtype": "dtype", "dims": "axis"}
+_RENAMES = {"keep_dim": "keepdim", "out_dtype": "dtype"}
 _reduction("reduce_sum", "sum", "reduce_sum")
-_reduction("reduce_mean", "mean", "reduce_mean", "mean")
+_reduction("reduce_mean", "mean mean_all", "reduce_mean", "mean")
 _reduction("reduce_prod", "prod", "reduce_prod")
 _reduction("reduce_max", "max amax", "reduce_max", "reduce_amax")
 _reduction("reduce_min", "min amin", "reduce_min", "reduce_amin")

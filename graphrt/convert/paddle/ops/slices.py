@@ -24,10 +24,10 @@ class _Selection(NamedTuple):
 def _select(
     s: Scope, starts: Var, ends: Var, steps: Var | None, axes: Sequence[int], dropped: Sequence[int]
 ) -> _Selection:
-    if steps is not None and s.is_legacy:  # Going backwards, Paddle 2 takes -1 to lie before the first element.
+    if s.is_legacy and steps is not None and (steps not in s.constants or (s.constants[steps] < 0).any()):
+        # Going backwards, Paddle 2 takes -1 to lie before the first element.
         is_open = s.op("logical_and", s.math("less", steps, 0), s.math("equal", ends, -1))
-        if steps not in s.constants or (s.constants[steps] < 0).any():
-            ends = s.op("where", is_open, s.constant(_BEFORE_THE_FIRST), ends)
+        ends = s.op("where", is_open, _BEFORE_THE_FIRST, ends)
     if starts in s.constants and not dropped:
         return _Selection((starts, ends, s.vector(axes), steps), {})
     firsts, lasts = s.elements(starts, len(axes)), s.elements(ends, len(axes))

@@ -116,7 +116,11 @@ def temporal_shift(
     x = _channels_first(s, x, data_format)
     frames = s.op("pad", s.reshape(x, -1, seg_num, s.dims(x, 1)), [1, 1], None, [1])
     channels = s.cast(s.dim(x, 1), "float32")
-    edges = [0, *(s.cast(s.math("mul", channels, n * shift_ratio), "int64") for n in (1, 2)), s.dim(x, 1)]
+    edges: list[Var | int] = [
+        0,
+        *(s.cast(s.math("mul", channels, n * shift_ratio), "int64") for n in (1, 2)),
+        s.dim(x, 1),
+    ]
     parts = [
         s.op("slice", frames, s.vector(first, edges[i]), s.vector(first + seg_num, edges[i + 1]), [1, 2])
         for i, first in enumerate((0, 2, 1))

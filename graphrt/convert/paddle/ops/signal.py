@@ -1,0 +1,66 @@
+"""Fourier transforms and frames."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from graphrt.convert.paddle.ops.arithmetic import as_complex, as_real
+from graphrt.convert.paddle.ops.create import count_to
+from graphrt.convert.paddle.registry import lowers
+from graphrt.convert.paddle.scope import Scope, Var
+
+Normalization = Literal["backward", "forward", "ortho"]
+
+
+def _transform(s: Scope, pairs: Var, axes: Sequence[int], forward: bool) -> Var:
+    """Transform (real, imaginary) pairs along each of `axes`."""
+    for axis in axes:
+        pairs = s.op("dft", pairs, None, axis, inverse=not forward)
+    return pairs
+
+
+def _normalized(s: Scope, y: Var, signal: Var, axes: Sequence[int], normalization: str, forward: bool) -> Var:
+    """`y` was divided by the size of the signal only if the transform was an inverse one."""
+    power = {"backward": 0, "ortho": 0.5, "forward": 1}[normalization] * (-1 if forward else 1)
+    size = s.op("cast_like", s.op("reduce_prod", s.op("gather", s.dims(signal), list(axes))), y)
+    return s.op("mul", y, s.math("pow", size, power)) if power else y
+
+
+@lowers("fft_c2c", "fft_c2c")
+def fft_c2c(s: Scope, x: Var, *, axes: Sequence[int], normalization: Normalization, forward: bool) -> Var:
+    axes = [axis % s.rank(x) for axis in axes]
+    return as_complex(s, _normalized(s, _transform(s, as_real(s, x), axes, forward), x, axes, normalization, forward))
+
+
+@lowers("fft_r2c", "fft_r2c")
+def fft_r2c(
+    s: Scope, x: Var, *, axes: Sequence[int], normalization: Normalization, forward: bool, onesided: bool
+) -> Var:
+    axes = [axis % s.rank(x) for axis in axes]
+    pairs = _normalized(s, _transform(s, as_real(s, x), axes, forward), x, axes, normalization, forward)
+    if onesided:
+        pairs = s.op("slice", pairs, [0], s.math("add", s.math("div", s.dim(x, axes[-1]), 2), 1), axes[-1:])
+    return as_complex(s, pairs)
+
+
+@lowers("fft_c2r", "fft_c2r")
+def fft_c2r(
+    s: Scope,
+    x: Var,
+    *,
+    axes: Sequence[int],
+    normalization: Normalization,
+    forward: Literal[False],
+    last_dim_size: int = 0,
+) -> Var:
+    axes = [axis % s.rank(x) for axis in axes]
+    pairs = _transform(s, as_real(s, x), axes[:-1], forward)
+    y = s.op("squeeze", s.op("dft", pairs, last_dim_size or None, axes[-1], inverse=True, onesided=True), [-1])
+    return _normalized(s, y, y, axes, normalization, forward)
+
+
+@lowers("frame", "frame")
+def frame(s: Scope, x: Var, *, frame_length: int, hop_length: int, axis: Literal[0, -1] = -1) -> Var:
+    """The last axis becomes [frame_length, frames], or the first [frames, frame_length]."""
+    starts = s.op("range", 0, s.math("sub", s.dim(x, axis), frame_length - 1), hop_length)
+    places = s.op("add", s.reshape(starts, -1, 1), count_to(s, s.constant(frame_length)))
+    return s.op("gather", x, s.op("transpose", places) if axis else places, axis=axis)
