@@ -1,0 +1,71 @@
+"""Printing. A model's names are a stranger's text, so whatever a terminal would act on is shown as an escape."""
+
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def show(text: str = "") -> None:
+    """Print a result, on stdout."""
+    _write(sys.stdout, text)
+
+
+def tell(text: str) -> None:
+    """Print a remark, on stderr."""
+    _write(sys.stderr, text)
+
+
+def show_table(rows: Iterable[Sequence[object]], right: Collection[int] = (), indent: str = "") -> None:
+    """Print aligned columns; those in `right` to the right. One long cell does not widen every row."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), 60) for column in zip(*cells, strict=True)]
+    for row in cells:
+        aligned = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        show(indent + "  ".join(aligned).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size_of(count: int) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return counted(count, "byte")
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """On a terminal, show what is going on and for how long, until it is over."""
+    start, over = time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        while True:
+            print(f"{_CLEAR_LINE}{activity}... {time.monotonic() - start:.0f} s", end="", file=sys.stderr, flush=True)
+            if over.wait(1):
+                return print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+    if not sys.stderr.isatty():
+        yield
+        return
+    (ticker := threading.Thread(target=tick, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        ticker.join()
+
+
+def _write(stream: TextIO, text: str) -> None:
+    text, encoding = "\n".join(map(printable, text.split("\n"))), stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
