@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import require
 from graphrt.ir import Op, Program
 from graphrt.kernels.base import widened
 from graphrt.model import Model
@@ -70,6 +71,13 @@ class Task:
         else:
             second = output.argmax(-1) == (targets[..., 0] if self.kind == "classes" else targets.argmax(-1))
         return jnp.stack([each.reshape(len(output), -1).mean(1) for each in (self._losses(output, targets), second)])
+
+
+def optimizer_for(peak_rate: float, steps: int) -> Any:
+    """Adam on clipped gradients. Its rate rises for a tenth of the steps, and then falls along a cosine."""
+    optax, rising = require("optax", extra="train"), steps // 10
+    rate = optax.warmup_cosine_decay_schedule(peak_rate / (rising + 1), peak_rate, rising, steps)
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
 
 
 def output_program(program: Program, name: str | None) -> Program:

@@ -1,0 +1,114 @@
+"""`graphrt finetune`, judged by onnxruntime on examples that graphrt never saw."""
+
+import re
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import graphrt
+from graphrt.cli import main
+
+
+def write_model(path, ending, batch="batch"):
+    """Convolution, batch norm and a dense layer whose weight is a Constant node. `ending` is the last op."""
+    rng = np.random.default_rng(0)
+    shapes = {"conv.w": (8, 1, 3, 3), "bn.scale": 8, "bn.bias": 8, "bn.mean": 8}
+    values = {name: rng.normal(0, 0.5, shape) for name, shape in shapes.items()} | {"bn.var": rng.uniform(1, 2, 8)}
+    dense = numpy_helper.from_array(rng.normal(0, 0.3, (8, 2)).astype("float32"))
+    nodes = [
+        helper.make_node("Conv", ["image", "conv.w"], ["a"]),
+        helper.make_node("BatchNormalization", ["a", "bn.scale", "bn.bias", "bn.mean", "bn.var"], ["b"]),
+        helper.make_node("Relu", ["b"], ["c"]),
+        helper.make_node("ReduceMean", ["c"], ["d"], axes=[2, 3], keepdims=0),
+        helper.make_node("Constant", [], ["dense.w"], value=dense),
+        helper.make_node("MatMul", ["d", "dense.w"], ["e"]),
+        helper.make_node(ending, ["e"], ["out"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "net",
+        [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, [batch, 1, 8, 8])],
+        [helper.make_tensor_value_info("out", onnx.TensorProto.FLOAT, [batch, 2])],
+        [numpy_helper.from_array(value.astype("float32"), name) for name, value in values.items()],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
+
+
+def stripes(count, seed):
+    """Noisy stripes. The label is 1 if they are upright."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(0, 2, count)
+    waves = np.sin(1.5 * np.indices((8, 8))[labels][:, None] + rng.uniform(0, 6, (count, 1, 1, 1)))
+    return (waves + rng.normal(0, 0.3, waves.shape)).astype("float32"), labels
+
+
+def run_onnxruntime(path, x):
+    return onnxruntime.InferenceSession(path).run(None, {"image": x})[0]
+
+
+def finetune(*arguments):
+    return main(["finetune", "m.onnx", "--data", "train.npz", *arguments])
+
+
+@pytest.fixture(autouse=True)
+def classifier_and_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model("m.onnx", "Softmax")
+    np.savez("train.npz", **dict(zip(("image", "labels"), stripes(200, seed=0), strict=True)))
+
+
+def test_onnxruntime_classifies_better_with_the_copy(capsys, tmp_path):
+    source = (tmp_path / "m.onnx").read_bytes()
+    assert not finetune("-o", "tuned.onnx", "--learning-rate", "0.03", "--freeze", "bn.b*")
+    x, labels = stripes(200, seed=1)
+    before, after = run_onnxruntime("m.onnx", x), run_onnxruntime("tuned.onnx", x)
+    assert np.mean(before.argmax(1) == labels) < 0.7 and np.mean(after.argmax(1) == labels) > 0.95
+    old, new = graphrt.load("m.onnx"), graphrt.load("tuned.onnx")
+    np.testing.assert_allclose(new.run({"image": x})["out"], after, atol=1e-5)
+    changed = {name for name, value in old.params.items() if (new.params[name] != value).any()}
+    assert changed == {"conv.w", "bn.scale", "dense.w"} and (tmp_path / "m.onnx").read_bytes() == source
+
+    printed = capsys.readouterr().out
+    assert "160 examples to train on, 40 held out" in printed
+    first, last = map(float, re.search(r"accuracy +(\S+) +(\S+)", printed).groups())
+    assert first < 0.75 and last > 0.9
+
+
+def test_regression_with_a_fixed_batch_writes_a_grt(capsys):
+    write_model("m.onnx", "Identity", batch=3)
+    x, labels = stripes(100, seed=0)
+    np.savez("train.npz", x=x, y=np.eye(2)[labels] * 2)
+    assert not finetune("--learning-rate", "0.03")
+    x, labels = stripes(3, seed=1)
+    np.testing.assert_allclose(
+        graphrt.load("m-finetuned.grt").run({"image": x})["out"], np.eye(2)[labels] * 2, atol=0.4
+    )
+    assert "mean squared error" in capsys.readouterr().out
+
+
+def test_a_grt_keeps_its_softmax_and_a_checkpoint_resumes():
+    options = "--epochs", "1", "--checkpoint", "run.safetensors", "--recompute"
+    assert not finetune("-o", "first.grt", *options)
+    assert not finetune("-o", "again.grt", *options, "--learning-rate", "5")  # No step is left to take at this rate.
+    first, again = graphrt.load("first.grt"), graphrt.load("again.grt")
+    assert first.program == graphrt.load("m.onnx").program
+    np.testing.assert_equal(first.params, again.params)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "m.onnx"], "is the model itself"),
+        (["-o", "m.pdmodel"], "keeps the format of m.onnx"),
+        (["-o", "missing/m.grt"], "missing is not a folder"),
+        (["--fetch", "d", "--task", "regression"], "Regression needs equal shapes"),
+        (["--validation", "0.999"], "leaves none to train on"),
+    ],
+)
+def test_mistakes_are_refused_before_training(arguments, message, capsys, monkeypatch):
+    monkeypatch.setattr(graphrt, "train", lambda *_, **__: pytest.fail("Training began."))
+    assert finetune(*arguments)
+    assert message in capsys.readouterr().err
