@@ -2,6 +2,9 @@
 
 import inspect
 import re
+import reprlib
+from collections.abc import Sequence
+from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
@@ -26,6 +29,13 @@ _HINTS = re.compile(
     | first_n | message | summarize | print_.* | is_forward""",
     re.VERBOSE,
 )
+_ATTRIBUTE_TYPES: dict[Any, Any] = {
+    int: int,
+    float: int | float,
+    str: str,
+    NoneType: NoneType,
+    Any: int | float | complex,
+}
 
 
 def call(scope: Scope, node: Node, lowering: Lowering) -> dict[str, Binding]:
@@ -77,6 +87,8 @@ def _operand(scope: Scope, parameter: inspect.Parameter, given: list[list[Var]],
     if Vars in kinds:
         return given[0]
     if Ints in kinds:
+        if not given and not _fits(data[0], Sequence[int] | int):
+            raise GraphrtError(f"Its attribute {parameter.name}={reprlib.repr(data[0])} has the wrong type.")
         return scope.vector(*given[0]) if given else scope.vector(data[0])
     if not given:
         return scope.constant(np.array(_number(data[0]) if isinstance(data[0], str) else data[0]))
@@ -115,4 +127,14 @@ def _attribute(name: str, value: Any, annotation: Any) -> Any:
         return DTYPE_CODES.get(value, value)
     if get_origin(annotation) is Literal and value not in get_args(annotation):
         raise GraphrtError(f"Its attribute {name}={value!r} is not supported. It takes one of {get_args(annotation)}.")
+    if not _fits(value, annotation):
+        raise GraphrtError(f"Its attribute {name}={reprlib.repr(value)} has the wrong type.")
     return value
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    if get_origin(annotation) is Sequence:
+        return isinstance(value, list) and all(_fits(item, *get_args(annotation)) for item in value)
+    if get_origin(annotation) is UnionType:
+        return any(_fits(value, option) for option in get_args(annotation))
+    return isinstance(value, _ATTRIBUTE_TYPES.get(annotation, object))

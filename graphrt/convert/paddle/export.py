@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.convert.paddle.importer import Source, open_source
+from graphrt.convert.paddle.locate import combined_weights
 from graphrt.convert.paddle.weights import Record
 from graphrt.errors import GraphrtError
 from graphrt.formats.durable import drafting, target_of
@@ -30,6 +31,9 @@ def export_weights(params: Mapping[str, Any], source: PathLike, destination: Pat
         if new.exists() and any(new.samefile(file) for file in (model.path, *model.records)):
             raise GraphrtError(f"Writing {new} would overwrite the source, {old}. Choose another destination.")
     folder = copies[model.path].parent
+    other = combined_weights(copies[model.path]) if model.records and folder.is_dir() else None
+    if other and other not in copies.values():
+        raise GraphrtError(f"{other} would be read instead of the new weights. Remove it, or choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -59,6 +63,10 @@ def _check(params: Mapping[str, Any], model: Source) -> None:
                 f"The weight {name!r} is {record.dtype}{list(record.shape)} in {model.path}, "
                 f"but the new one is {dtype}{list(shape)}."
             )
+        if dtype != record.dtype:
+            with np.errstate(over="ignore"):
+                if (np.isfinite(np.asarray(value)) > np.isfinite(np.asarray(value, record.dtype))).any():
+                    raise GraphrtError(f"The new weight {name!r} has values that are too large for {record.dtype}.")
 
 
 def _destinations(model: Source, given: Path, destination: Path) -> dict[Path, Path]:

@@ -58,6 +58,8 @@ def read_graph(path: Path) -> Graph:
             graph = read_pir(data) if is_json else read_legacy(data)
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise GraphrtError(f"It is not a well-formed Paddle program ({type(error).__name__}: {error}).") from error
+        except MemoryError:
+            raise GraphrtError("There is not enough memory to read it.") from None
         if not graph.output_names:
             raise GraphrtError(
                 "It has no fetch op, so it is cut short or is not an inference model. "

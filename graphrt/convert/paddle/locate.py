@@ -12,16 +12,14 @@ def find_weights(program: Path, names: Collection[str]) -> dict[Path, list[str]]
     """The files that hold the tensors `names`: one for all of them, or in Paddle 1.x one each."""
     if not names:
         return {}
-    usual = [f"{program.stem}.pdiparams"] if program.suffix else [*_FLUID_WEIGHTS, f"{program.name}.pdiparams"]
-    for name in usual:
-        if combined := sibling(program, name):
-            return {combined: list(names)}
+    if combined := combined_weights(program):
+        return {combined: list(names)}
     # Only names from the listing are opened, so a variable's name cannot lead out of the folder.
     files = {file.name: file for file in _listing(program.parent)}
     missing = sorted(name for name in names if name not in files or not files[name].is_file())
     if len(missing) == len(names):
         raise GraphrtError(
-            f"The weights of {program} are missing: there is no {usual[0]} beside it, "
+            f"The weights of {program} are missing: there is no {_usual_names(program)[0]} beside it, "
             f"and no file for its first tensor, {missing[0]!r}. Copy the weights into {program.parent}."
         )
     if missing:
@@ -32,7 +30,15 @@ def find_weights(program: Path, names: Collection[str]) -> dict[Path, list[str]]
     return {files[name]: [name] for name in sorted(names)}
 
 
-def sibling(path: Path, name: str) -> Path | None:
+def combined_weights(program: Path) -> Path | None:
+    return next((file for name in _usual_names(program) if (file := _sibling(program, name))), None)
+
+
+def _usual_names(program: Path) -> list[str]:
+    return [f"{program.stem}.pdiparams"] if program.suffix else [*_FLUID_WEIGHTS, f"{program.name}.pdiparams"]
+
+
+def _sibling(path: Path, name: str) -> Path | None:
     """The file `name` beside `path`, with its extension in any case."""
     exact = path.parent / name
     if exact.is_file():

@@ -8,6 +8,8 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import TensorType
 
 NEWEST_VERSION = 4
+MAX_CONTAINERS = 10_000_000
+"""JSON objects and arrays, each of which takes a hundred bytes or more once parsed. An op has about 25."""
 
 _ELEMENTS = {
     "bool": "bool",
@@ -26,10 +28,14 @@ _ELEMENTS = {
     "c128": "complex128",
 }
 # An op whose name ends in "_" writes its first result over its first operand, except for these.
-_OVERWRITTEN = {"assign_out_": 1, "where_": 1, "batch_norm_": None, "sync_batch_norm_": None, "rnn_": None}
+_OVERWRITTEN = {"assign_out_": 1, "where_": 1} | dict.fromkeys(
+    ("batch_norm_", "sync_batch_norm_", "rnn_", "share_data_")
+)
 
 
 def read_pir(data: bytes) -> Graph:
+    if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS:
+        raise GraphrtError(f"Its JSON has more than {MAX_CONTAINERS:,} objects and arrays, which is the limit.")
     try:
         document = json.loads(data)
     except ValueError as error:
@@ -101,6 +107,8 @@ class _Reader:
     def _declare(self, id_: int, name: str) -> str:
         if not isinstance(name, str) or not name or (name in self.taken and name not in self.weights):
             raise GraphrtError(f"An input or parameter has the name {name!r}, which is empty or taken.")
+        if id_ in self.names and id_ >= 0:
+            raise GraphrtError(f"It defines the value {id_} twice.")
         self.names[id_] = name
         self.taken.add(name)
         return name
@@ -110,7 +118,7 @@ class _Reader:
             return ""
         name = f"{stem}_{abs(id_)}"
         while name in self.taken:
-            name += "_"
+            name += f"_{len(self.names) + len(self.taken)}"
         return self._declare(id_, name)
 
     def _lookup(self, id_: int, type_: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.convert.paddle.graph import Node
+from graphrt.convert.paddle.graph import Node, check_size
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Dim, TensorType, is_inexact
 
@@ -37,6 +37,7 @@ class Scope(Builder):
 
     def ops(self, kind: str, /, *operands: Any, outputs: int | Sequence[str], **attrs: Any) -> tuple[str, ...]:
         names = super().ops(kind, *operands, outputs=outputs, **attrs)
+        check_size(len(self._ops), 0)  # One op of the file can stand for very many of ours.
         if kind == "constant":
             self.constants[names[0]] = attrs["value"].array
         return names

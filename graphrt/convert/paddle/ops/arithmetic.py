@@ -192,9 +192,14 @@ def as_real(s: Scope, x: Var) -> Var:
     return s.op("stack", s.op("real", x), s.op("imag", x), axis=-1)
 
 
-@lowers("assign share_data memcpy memcpy_d2h memcpy_h2d assign_array", "assign", "share_data", "memcpy")
+@lowers("assign memcpy memcpy_d2h memcpy_h2d assign_array", "assign", "memcpy")
 def assign(s: Scope, x: Var) -> Var:
     return x
+
+
+@lowers("share_data", "share_data")
+def detach(s: Scope, x: Var) -> Var:
+    return s.op("stop_gradient", x) if is_inexact(s.dtype(x)) and not s.is_array(x) else x
 
 
 @lowers("assign_out")

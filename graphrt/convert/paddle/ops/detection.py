@@ -6,6 +6,9 @@ from typing import Literal
 from graphrt.convert.paddle.ops.shape import owners
 from graphrt.convert.paddle.registry import lowers
 from graphrt.convert.paddle.scope import Scope, Var
+from graphrt.errors import GraphrtError
+
+_MAX_PRIORS = 64
 
 
 @lowers("yolo_box", "yolo_box(X, ImgSize) -> Boxes, Scores")
@@ -54,6 +57,8 @@ def prior_box(
     offset: float = 0.5,
     min_max_aspect_ratios_order: bool = False,
 ) -> tuple[Var, Var]:
+    if len(min_sizes) > _MAX_PRIORS or len(aspect_ratios) > _MAX_PRIORS:
+        raise GraphrtError(f"It has more than {_MAX_PRIORS} sizes or aspect ratios, which is the limit.")
     ratios = [1.0]
     for ratio in aspect_ratios:
         if all(abs(ratio - other) >= 1e-6 for other in ratios):

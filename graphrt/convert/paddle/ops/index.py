@@ -31,6 +31,12 @@ def index_sample(s: Scope, x: Var, index: Var) -> Var:
     return s.op("gather_elements", x, index, axis=1)
 
 
+@lowers("multiplex", "multiplex(X, Ids)")
+def multiplex(s: Scope, choices: Vars, index: Var) -> Var:
+    """Each row comes from the choice that `index` names."""
+    return s.op("gather_nd", s.op("stack", *choices, axis=1), s.reshape(index, -1, 1), batch_dims=1)
+
+
 @lowers("take_along_axis", "take_along_axis(Input, Index, axis=Axis) -> Result")
 def take_along_axis(s: Scope, x: Var, indices: Var, *, axis: int) -> Var:
     return s.op("gather_elements", x, indices, axis=axis)

@@ -5,6 +5,8 @@ from typing import Literal
 from graphrt.convert.paddle.registry import Vars, lowers
 from graphrt.convert.paddle.scope import Scope, Var
 
+Bits = Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]
+
 
 def _along(s: Scope, scale: Var, x: Var, axis: int) -> Var:
     """One scale, or one for each index of `axis`, shaped to broadcast against `x`."""
@@ -35,7 +37,7 @@ def _linear(name: str) -> None:
         state: Var | None = None,
         *,
         quant_axis: int = 0,
-        bit_length: int = 8,
+        bit_length: Bits = 8,
         qmin: int | None = None,
         qmax: int | None = None,
         round_type: Literal[0, 1] = 0,
@@ -62,13 +64,13 @@ def _round_trip(s: Scope, x: Var, scale: Var, bit_length: int, round_type: int) 
 
 
 @lowers("fake_quantize_dequantize_abs_max", "fake_quantize_dequantize_abs_max")
-def round_trip_by_maximum(s: Scope, x: Var, *, bit_length: int = 8, round_type: Literal[0, 1] = 1) -> Var:
+def round_trip_by_maximum(s: Scope, x: Var, *, bit_length: Bits = 8, round_type: Literal[0, 1] = 1) -> Var:
     return _round_trip(s, x, s.op("stop_gradient", s.op("reduce_max", s.op("abs", x))), bit_length, round_type)
 
 
 @lowers("fake_channel_wise_quantize_dequantize_abs_max", "fake_channel_wise_quantize_dequantize_abs_max")
 def round_trip_by_channel(
-    s: Scope, x: Var, *, bit_length: int = 8, round_type: Literal[0, 1] = 1, quant_axis: int = 0
+    s: Scope, x: Var, *, bit_length: Bits = 8, round_type: Literal[0, 1] = 1, quant_axis: int = 0
 ) -> Var:
     others = [axis for axis in range(s.rank(x)) if axis != quant_axis]
     scale = s.op("reduce_max", s.op("abs", x), others, keepdims=True, empty_axes="none")
@@ -86,7 +88,7 @@ def round_trip_by_average(
     accumulated: Var | None = None,
     state: Var | None = None,
     *,
-    bit_length: int = 8,
+    bit_length: Bits = 8,
     round_type: Literal[0, 1] = 1,
     is_test: Literal[True] = True,
 ) -> Var:

@@ -88,6 +88,11 @@ def cumsum(
     return s.op("cumsum", s.reshape(x, -1) if flatten else x, axis, exclusive=exclusive, reverse=reverse)
 
 
+@lowers("logcumsumexp", "logcumsumexp")
+def logcumsumexp(s: Scope, x: Var, *, axis: int = -1, flatten: bool = False) -> Var:
+    return s.op("logcumsumexp", s.reshape(x, -1) if flatten else x, axis=axis)
+
+
 @lowers("cumprod", "cumprod")
 def cumprod(s: Scope, x: Var, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Var:
     return s.op("cumprod", x, dim, exclusive=exclusive, reverse=reverse)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphrt.convert.paddle.ops.arithmetic import add_n
 from graphrt.convert.paddle.ops.create import count_to, listed_values
-from graphrt.convert.paddle.registry import DType, Ints, lowers
+from graphrt.convert.paddle.registry import DType, Ints, Vars, lowers
 from graphrt.convert.paddle.scope import Scope, Var
 
 _BEFORE_THE_FIRST = -(2**62)
@@ -73,6 +74,21 @@ def slice_(
 @lowers("crop", "crop_tensor(X, ShapeTensor|Shape|shape, OffsetsTensor|Offsets|offsets)")
 def crop(s: Scope, x: Var, shape: Ints, offsets: Ints) -> Var:
     return s.op("slice", x, offsets, s.op("where", s.math("less", shape, 0), s.dims(x), s.op("add", offsets, shape)))
+
+
+def _columns(s: Scope, parts: Vars, start: int, length: int) -> list[Var]:
+    tails = [s.op("slice", part, [start], [-_BEFORE_THE_FIRST], [1]) for part in parts]
+    return tails if length < 0 else [s.op("slice", tail, [0], [length], [1]) for tail in tails]
+
+
+@lowers("", "partial_concat")
+def partial_concat(s: Scope, parts: Vars, *, start_index: int = 0, length: int = -1) -> Var:
+    return s.op("concat", *_columns(s, parts, start_index, length), axis=1)
+
+
+@lowers("", "partial_sum")
+def partial_sum(s: Scope, parts: Vars, *, start_index: int = 0, length: int = -1) -> Var:
+    return add_n(s, _columns(s, parts, start_index, length))
 
 
 @lowers("set_value_with_tensor")

@@ -1,0 +1,10 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_read_text_prints_the_line_that_it_drew(corpus):
+    script, text = Path(__file__).parents[3] / "examples" / "read_text.py", "Invoice 2041: total due"
+    command = [sys.executable, script, corpus / "paddle" / "ppocr_v4_rec_legacy", "--text", text]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, f"{text}\n"), result.stderr
