@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -10,28 +9,26 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from graphrt.cli.feeds import shapes_from
+from graphrt.cli.picture import draw
 from graphrt.cli.terminal import counted, progress, show, show_table, size_of
 from graphrt.convert.load import read_model
 from graphrt.convert.sniff import find_model
 from graphrt.errors import GraphrtError
 from graphrt.formats.checkpoint import read_checkpoint, read_header
+from graphrt.formats.durable import write_bytes
 from graphrt.formats.program_file import read_program_file
-from graphrt.formats.reading import kind_of, read_head
+from graphrt.formats.reading import kind_at
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name
 from graphrt.ir.printer import format_program
 from graphrt.kernels.table import Kernel
 from graphrt.runtime.introspect import Description, describe
 
 
-def holds_weights_only(path: str) -> bool:
-    return os.path.isfile(path) and kind_of(read_head(path)) in ("checkpoint", "pickle")
-
-
 def show_weights(args: Namespace) -> None:
-    if args.kernels or args.shape:
+    if args.kernels or args.shape or args.svg:
         raise GraphrtError(f"{args.path} holds weights but no program. Give a model, or leave out the option.")
     with progress("Reading"):
-        if kind_of(read_head(args.path)) == "pickle":
+        if kind_at(args.path) == "pickle":
             from graphrt.convert.paddle import read_state_dict
 
             types = {name: TensorType(a.shape, dtype_name(a.dtype)) for name, a in read_state_dict(args.path).items()}
@@ -55,11 +52,13 @@ def show_model(args: Namespace) -> None:
         program, has_weights = read_program_file(path) if format_ == "graphrt" else (None, True)
         program = read_model(path)[0] if has_weights or program is None else program
     found = Description({}, {})
-    if args.ops or args.kernels or args.shape:
+    if args.ops or args.kernels or args.shape or args.svg:
         shapes = shapes_from(args.shape, program)
         inputs = tuple(Input(name, replace(type_, shape=shapes.get(name))) for name, type_ in program.inputs)
         with progress("Working out shapes"):
             found = describe(program := replace(program, inputs=inputs), device=args.device)
+    if args.svg:
+        write_bytes(args.svg, draw(program, found.types).encode())
     outputs = {name: found.types.get(value, type_) for name, value, type_ in program.outputs}
     counts = Counter(op.kind for op in program.walk())
     weights = [param.type for param in program.params]

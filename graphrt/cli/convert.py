@@ -1,10 +1,10 @@
 """Convert an ONNX or Paddle model to a .grt, or a Paddle state dict to a checkpoint."""
 
-import os
 from argparse import ArgumentParser, Namespace
 
 from graphrt.cli import options
 from graphrt.cli.terminal import counted, progress, show, size_of
+from graphrt.errors import GraphrtError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,24 +12,42 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="NAME.grt, or NAME.safetensors for a state dict"
     )
+    group = parser.add_argument_group("comparing with the source's runtime; any of these turns it on")
+    group.add_argument("--verify", action="store_true", help="compare with onnxruntime or Paddle before writing")
+    group.add_argument(
+        "--tolerance", type=float, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
+    )
+    options.add_inputs(group)
 
 
 def run(args: Namespace) -> None:
-    from graphrt.formats.reading import kind_of, read_head
+    from graphrt.formats.reading import kind_at
 
     options.refuse_overwrite(args.output, [args.source])
-    if os.path.isfile(args.source) and kind_of(read_head(args.source)) == "pickle":
+    args.verify = args.verify or bool(args.inputs or args.shape) or args.tolerance is not None
+    if kind_at(args.source) == "pickle":
         _convert_state_dict(args)
     else:
         _convert_model(args)
 
 
 def _convert_model(args: Namespace) -> None:
+    from graphrt.cli.feeds import files_of
+    from graphrt.cli.verify import verify
     from graphrt.convert.load import read_model
+    from graphrt.convert.references import REFERENCES
+    from graphrt.convert.sniff import find_model
     from graphrt.formats.bundle import save_model
 
+    format_, path = find_model(args.source)
+    options.refuse_overwrite(args.output, [path, *files_of(args.inputs)])
+    if args.verify and format_ not in REFERENCES:
+        raise GraphrtError(f"{path} is a graphrt model, so no other runtime runs it. Verify its ONNX or Paddle source.")
     with progress("Converting"):
-        program, params = read_model(args.source)
+        reference = REFERENCES[format_](path) if args.verify else None
+        program, params = read_model(path)
+    if reference is not None:
+        verify(args, reference, program, params)
     with progress("Saving"):
         save_model(program, params, args.output)
     size = size_of(sum(array.nbytes for array in params.values()))
@@ -41,6 +59,8 @@ def _convert_state_dict(args: Namespace) -> None:
     from graphrt.convert.paddle import read_state_dict
     from graphrt.formats.checkpoint import save_combine
 
+    if args.verify:
+        raise GraphrtError(f"{args.source} holds weights but no program, so there is nothing to run for --verify.")
     with progress("Converting"):
         params = read_state_dict(args.source)
         save_combine(params, args.output)

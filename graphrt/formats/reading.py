@@ -84,6 +84,11 @@ def kind_of(head: bytes) -> str | None:
     return next((kind for kind, (pattern, _) in _KINDS.items() if re.match(pattern, head, re.DOTALL)), None)
 
 
+def kind_at(path: PathLike) -> str | None:
+    """The same for a path, which need not be a file's."""
+    return kind_of(read_head(path)) if os.path.isfile(path) else None
+
+
 def wrong_kind(path: PathLike, head: bytes, wanted: str) -> GraphrtError:
     """The error for a file that is not `wanted`, such as "a checkpoint"."""
     if kind := kind_of(head):
