@@ -22,8 +22,8 @@ def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
 
 @op
 def log_softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
-    """The logarithm of `softmax`, exact for very negative results too."""
-    return _along(jax.nn.log_softmax, x, axis, flatten)
+    """The logarithm of `softmax`, exact both for very negative results and for those next to 0."""
+    return _along(_log_softmax, x, axis, flatten)
 
 
 @op
@@ -153,6 +153,14 @@ def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten
         return x
     shape = (*x.shape[:axis], math.prod(x.shape[axis:])) if flatten or x.ndim == 0 else x.shape
     return function(widened(x).reshape(shape), axis).reshape(x.shape).astype(x.dtype)
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    """The largest term of the sum is 1, and would round the others away. So it is left to `log1p` to add."""
+    shifted = x - lax.stop_gradient(x.max(axis, keepdims=True))
+    largest = (shifted == 0).astype(x.dtype)
+    others = (jnp.exp(shifted) - largest).sum(axis, keepdims=True) + (largest.sum(axis, keepdims=True) - 1)
+    return shifted - jnp.log1p(others)
 
 
 def _normalize(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
