@@ -56,7 +56,7 @@ def rnn(
     def cell(projected: Array, h: Array) -> _State:
         return (activate(_clipped(projected + h @ recurrent, clip)),)
 
-    return _unroll(cell, x, _project(x, w, w_bias, r_bias), [h], r.shape[1], lengths, reverse)
+    return _unroll(cell, x, _project(x, lengths, w, w_bias, r_bias), [h], r.shape[1], lengths, reverse)
 
 
 @op
@@ -87,7 +87,7 @@ def gru(
         kept = reset * mixed[:, split:] if linear_before_reset else (reset * h) @ recurrent[:, split:] + bias[split:]
         return ((1 - update) * activate(_clipped(projected[:, split:] + kept, clip)) + update * h,)
 
-    return _unroll(cell, x, _project(x, w, w_bias), [h], r.shape[1], lengths, reverse)
+    return _unroll(cell, x, _project(x, lengths, w, w_bias), [h], r.shape[1], lengths, reverse)
 
 
 @op
@@ -126,7 +126,7 @@ def lstm(
         c = (1 - admit if input_forget else opened("f", c)) * c + admit * activate(_clipped(parts["c"], clip))
         return opened("o", c) * squash(c), c
 
-    return _unroll(cell, x, _project(x, w, w_bias, r_bias), [h, c], r.shape[1], lengths, reverse)
+    return _unroll(cell, x, _project(x, lengths, w, w_bias, r_bias), [h, c], r.shape[1], lengths, reverse)
 
 
 def _functions(activations: Activations, count: int) -> list[Callable[[Array], Array]]:
@@ -144,9 +144,15 @@ def _clipped(x: Array, clip: float | None) -> Array:
     return x if clip is None else jnp.clip(x, -clip, clip)
 
 
-def _project(x: Array, w: Array, *biases: Array | None) -> Array:
+def _project(x: Array, lengths: Array | None, w: Array, *biases: Array | None) -> Array:
     """The inputs' share of the gates, for all steps in one product."""
+    if lengths is not None:  # Padding may hold anything, and a NaN there would reach the weights' gradient.
+        x = jnp.where(_active(len(x), lengths), x, 0)
     return sum((widened(bias) for bias in biases if bias is not None), widened(x) @ widened(w).T)
+
+
+def _active(steps: int, lengths: Array) -> Array:
+    return jnp.arange(steps)[:, None, None] < lengths.reshape(-1, 1)
 
 
 def _unroll(
@@ -164,7 +170,7 @@ def _unroll(
     active = None
     if lengths is not None:
         require((lengths >= 0) & (lengths <= steps), f"A sequence length is outside 0 to {steps}.")
-        active = jnp.arange(steps)[:, None, None] < lengths.reshape(batch, 1)
+        active = _active(steps, lengths)
 
     def step(state: _State, inputs: tuple[Array, Array | None]) -> tuple[_State, Array]:
         row, live = inputs
