@@ -68,6 +68,8 @@ def compare(found: Any, expected: Any, tolerance: float) -> Comparison:
         text = f"largest difference {errors.max():.2g}, in values up to {scale:.3g}"
         if missing := np.isnan(expected).sum():
             text += f"; {missing:,} of {found.size:,} are NaN in both, so try real --inputs"
+        elif scale < FLOOR:
+            text += ", which is too small to tell much, so try real --inputs"
     else:
         errors = wrong = found != expected
         text = "equal"

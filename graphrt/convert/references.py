@@ -2,10 +2,11 @@
 
 import importlib
 import json
+import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,9 @@ class Paddle:
         self.runtime, self.source = _installed("paddle.inference", "paddlepaddle"), open_source(path)
 
     def outputs(self, inputs: Values) -> list[Any]:
-        return self._run(self.source.path.read_bytes(), inputs)
+        predictor = self._run(self.source.path.read_bytes(), inputs)
+        with _blaming(self.name):
+            return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
 
     def values(self, inputs: Values, names: Sequence[str]) -> Values:
         """Those of `names` that an op of the main block computes."""
@@ -69,10 +72,14 @@ class Paddle:
         }
         fetching = _pir_fetching if graph.format == "pir" else _legacy_fetching
         program, known = fetching(self.source.path.read_bytes(), [name for name in names if name in dense])
-        return dict(zip(known, self._run(program, inputs)[len(graph.output_names) :], strict=True))
+        predictor, values = self._run(program, inputs), {}
+        for name in known:
+            with suppress(RuntimeError, ValueError):  # Paddle merges equal values, and cannot return every dtype.
+                values[name] = predictor.get_output_handle(name).copy_to_cpu()
+        return values
 
-    def _run(self, program: bytes, inputs: Values) -> list[Any]:
-        """Paddle goes by its files' names, so it gets a folder with the usual ones."""
+    def _run(self, program: bytes, inputs: Values) -> Any:
+        """The predictor, after its run. Paddle goes by its files' names, so it gets a folder with the usual ones."""
         with tempfile.TemporaryDirectory() as name, _blaming(self.name):
             folder, weights = Path(name), list(self.source.records)
             if [file.name for file in weights] == sorted(self.source.graph.weights) and weights:  # A file for each.
@@ -80,7 +87,7 @@ class Paddle:
                 (folder / "__model__").write_bytes(program)
                 config = self.runtime.Config(name)
             else:
-                files = {folder / "model.pdiparams": file for file in weights}
+                files = {folder / "model.pdiparams": weights[0]} if weights else {}
                 model = folder / ("model.json" if self.source.graph.format == "pir" else "model.pdmodel")
                 model.write_bytes(program)
                 config = self.runtime.Config(str(model), str(next(iter(files), "")))
@@ -93,7 +100,7 @@ class Paddle:
             for input_name in predictor.get_input_names():
                 predictor.get_input_handle(input_name).copy_from_cpu(np.asarray(inputs[input_name], order="C"))
             predictor.run()
-            return [predictor.get_output_handle(output).copy_to_cpu() for output in predictor.get_output_names()]
+            return predictor
 
 
 Reference = OnnxRuntime | Paddle
@@ -101,6 +108,7 @@ REFERENCES: Mapping[str, type[Reference]] = {"onnx": OnnxRuntime, "paddle": Padd
 
 
 def _legacy_fetching(data: bytes, names: list[str]) -> tuple[bytes, list[str]]:
+    """The program with a fetch op for each of `names`, and the names that got one."""
     from graphrt.convert.paddle import proto
 
     program = proto.parse("Program", data)
@@ -133,6 +141,7 @@ def _pir_fetching(data: bytes, names: list[str]) -> tuple[bytes, list[str]]:
 
 
 def _installed(module: str, package: str) -> Any:
+    level = logging.root.level
     try:
         with warnings.catch_warnings(action="ignore"):
             return importlib.import_module(module)
@@ -140,6 +149,8 @@ def _installed(module: str, package: str) -> Any:
         raise GraphrtError(
             f"--verify compares with {package}, which cannot be imported ({error}). Install it: pip install {package}."
         ) from error
+    finally:
+        logging.root.setLevel(level)  # Importing Paddle turns on every library's log.
 
 
 @contextmanager

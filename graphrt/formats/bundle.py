@@ -45,15 +45,18 @@ def save_model(program: Program, params: Mapping[str, Any], path: PathLike) -> N
         model.sync()
         with folder_lock(target.parent) as locked:
             candidates = {item.file for item in (_binding_of(target), binding) if item is not None}
+            synced = False
             try:
                 if binding is not None:
                     weights.publish(target.parent / binding.file)
                 model.publish(target)
+                synced = True
                 if locked:  # Otherwise a checkpoint that nothing names may belong to a save in progress.
                     candidates |= _named_after(target)
             finally:
                 with suppress(OSError):
-                    _remove_unused(target.parent, candidates)
+                    model.path.unlink(missing_ok=True)  # An unpublished draft would count as needing its checkpoint.
+                    _remove_unused(target.parent, candidates, synced)
 
 
 def load_model(path: PathLike) -> tuple[Program, dict[str, np.ndarray]]:
@@ -129,7 +132,7 @@ def _named_after(target: Path) -> set[str]:
     return {match[0] for match in matches if match and match[1] == _stem(target)}
 
 
-def _remove_unused(folder: Path, names: set[str]) -> None:
+def _remove_unused(folder: Path, names: set[str], synced: bool) -> None:
     """Remove each of these checkpoints that we wrote and that no file in the folder, whatever its name, needs."""
     ours = {}
     for name in names:
@@ -145,7 +148,7 @@ def _remove_unused(folder: Path, names: set[str]) -> None:
             ours.pop(binding.file, None)
             if not (folder / binding.file).exists():  # It finds its checkpoint by content.
                 ours = {name: checksum for name, checksum in ours.items() if checksum != binding.checksum}
-    if ours:
+    if ours and not synced:
         sync_folder(folder)  # After a power cut, the old .grt must not come back without its weights.
     for name in ours:
         (folder / name).unlink()
