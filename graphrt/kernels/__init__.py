@@ -12,6 +12,8 @@ from graphrt.kernels import (  # noqa: F401
     decoding,
     detection,
     dynamic,
+    embedding,
+    gguf,
     index,
     linalg,
     loss,

@@ -13,6 +13,7 @@ from jax import lax
 
 from graphrt.errors import GraphrtError
 from graphrt.kernels.base import Array, require, widened
+from graphrt.kernels.quantize import dequantize, dynamic_quantize
 from graphrt.kernels.table import op
 
 Activations: TypeAlias = tuple[tuple[str, float, float], ...]
@@ -105,19 +106,25 @@ def lstm(
     reverse: bool = False,
     gates: Literal["iofc", "ifco"] = "iofc",
     input_forget: bool = False,
+    quantized: bool = False,
     activations: Activations = (_SIGMOID, _TANH, _TANH),
     clip: float | None = None,
 ) -> tuple[Array, ...]:
     """A long short-term memory layer. Gives the outputs, the last `h` and the last `c`.
 
     `gates` orders the input, output, forget and cell gates in the weights. `peepholes` is always in the order i, o, f.
+    If `quantized`, `x` and each step's `h` go through `dynamic_quantize` and back before they are multiplied.
     """
     gate, activate, squash = _functions(activations, 3)
+
+    def operand(values: Array) -> Array:
+        return dequantize(*dynamic_quantize(values)) if quantized else values
+
     recurrent = widened(r).T
     peeps = {} if peepholes is None else dict(zip("iof", jnp.split(widened(peepholes), 3), strict=True))
 
     def cell(projected: Array, h: Array, c: Array) -> _State:
-        parts = dict(zip(gates, jnp.split(projected + h @ recurrent, 4, axis=1), strict=True))
+        parts = dict(zip(gates, jnp.split(projected + operand(h) @ recurrent, 4, axis=1), strict=True))
 
         def opened(name: str, c: Array) -> Array:
             return gate(_clipped(parts[name] + peeps[name] * c if peeps else parts[name], clip))
@@ -126,7 +133,7 @@ def lstm(
         c = (1 - admit if input_forget else opened("f", c)) * c + admit * activate(_clipped(parts["c"], clip))
         return opened("o", c) * squash(c), c
 
-    return _unroll(cell, x, _project(x, lengths, w, w_bias, r_bias), [h, c], r.shape[1], lengths, reverse)
+    return _unroll(cell, x, _project(operand(x), lengths, w, w_bias, r_bias), [h, c], r.shape[1], lengths, reverse)
 
 
 def _functions(activations: Activations, count: int) -> list[Callable[[Array], Array]]:

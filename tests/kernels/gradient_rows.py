@@ -68,8 +68,9 @@ def cell(gates):
     return steps, normal(2 * gates, 3), normal(2 * gates, 2), normal(2 * gates), normal(2 * gates), lengths, state
 
 
-_SMOOTH = """neg exp expm1 sin cos atan sinh cosh tanh asinh erf sigmoid log_sigmoid softplus softsign silu mish elu celu
-    hard_sigmoid hard_swish gelu identity unwrap softmax log_softmax lp_normalize flatten as_matrix transpose triangle"""
+_SMOOTH = """neg exp expm1 sin cos atan sinh cosh tanh asinh erf sigmoid log_sigmoid softplus softsign silu mish elu
+    celu hard_sigmoid hard_swish gelu identity unwrap softmax log_softmax lp_normalize flatten as_matrix transpose
+    triangle"""
 _REDUCTIONS = "sum max min mean l1 l2"
 
 ROWS = [
@@ -142,6 +143,7 @@ ROWS = [
     row("dft", normal(2, 5, 2)),
     row("stft", normal(1, 8, 1), 2, normal(4)),
     row("dequantize", np.arange(6, dtype=np.int8).reshape(2, 3), positive(3), np.ones(3, np.int8)),
+    row("gather_quantized", np.arange(8, dtype=np.uint8).reshape(2, 4), np.array([1, 1]), positive(2, 2), block_size=4),
     # Sequences, control flow and calls.
     row("sequence", x, y),
     row("sequence_at", items, 1),
@@ -279,11 +281,11 @@ _WITHOUT = {
         logical_xor logical_not isnan isinf isfinite reduce_all reduce_any one_hot has_value""",
     "It works on integers or on bits.": """bitwise_and bitwise_or bitwise_xor bitwise_not left_shift right_shift bitcast
         pack unpack count_ngrams dequantize_gguf integer_conv trace_beams key_bias""",
-    "Its results are indices or sizes.": """argmax argmin nonzero unique max_pool_indices adaptive_pool_indices shape size
-        sequence_length non_max_suppression multiclass_nms pyramid_levels""",
+    "Its results are indices or sizes.": """argmax argmin nonzero unique max_pool_indices adaptive_pool_indices shape
+        size sequence_length non_max_suppression multiclass_nms pyramid_levels""",
     "It is a step function.": "sign floor ceil trunc round floor_div hardmax quantize dynamic_quantize",
-    "It reads only shapes, attributes and static operands.": """constant none range cosine_window mel_filters prior_boxes
-        random_uniform random_normal""",
+    "It reads only shapes, attributes and static operands.": """constant none range cosine_window mel_filters
+        prior_boxes random_uniform random_normal""",
     "It draws integers.": "random_categorical",
     "It selects detections on the host.": "matrix_nms region_proposals",
     "Its only float operands are quantisation scales, and it computes in float32.": "integer_matmul dequantize_packed",

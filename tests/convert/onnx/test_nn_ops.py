@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 import pytest
@@ -24,8 +25,13 @@ def int32(*values):
     return np.array(values, np.int32)
 
 
+def codes(*shape, dtype=np.uint8):
+    limits = ml_dtypes.iinfo(dtype)
+    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
 def case(op_type, *inputs, outputs="y", opset=22, **attrs):
-    """One node. The first input is fed and the others are stored. In `outputs`, a dash is an omitted one."""
+    """One node. The first input is fed, if onnxruntime can take its type, and the others are stored. In `outputs`, a dash is an omitted one."""
     return pytest.param(op_type, inputs, outputs, opset, attrs, id=op_type)
 
 
@@ -33,14 +39,15 @@ def model_of(op_type, inputs, outputs, opset, attrs):
     names = ["" if value is None else f"in{index}" for index, value in enumerate(inputs)]
     results = ["" if name == "-" else name for name in outputs.split()]
     domain, _, op_type = op_type.rpartition(".")
+    fed = int(inputs[0].dtype != ml_dtypes.int4)
     graph = helper.make_graph(
         [helper.make_node(op_type, names, results, domain=domain and "com.microsoft", **attrs)],
         "node",
-        [helper.make_tensor_value_info("in0", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), inputs[0].shape)],
+        [helper.make_tensor_value_info("in0", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), inputs[0].shape)] * fed,
         [helper.make_empty_tensor_value_info(name) for name in results if name],
         [
             numpy_helper.from_array(np.asarray(value), name)
-            for name, value in zip(names[1:], inputs[1:], strict=True)
+            for name, value in zip(names[fed:], inputs[fed:], strict=True)
             if name
         ],
     )
@@ -60,6 +67,16 @@ corners = rng.uniform(0, 6, (2, 40, 4)).astype(np.float32)
 def cell(gates, directions):
     weights = [normal(directions, 3 * gates, size) for size in (4, 3)]
     return normal(5, 3, 4), *weights, normal(directions, 6 * gates), int32(5, 2, 1), normal(directions, 3, 3)
+
+
+def quantized_lstm(directions, *columns):
+    """Small weights, since onnxruntime's 8-bit products saturate on some processors."""
+    x, _, _, bias, _, h = cell(4, directions)
+    weights = [codes(directions, size, 12, dtype=np.int8) // 4 for size in (4, 3)]
+    scale, zero = normal(directions, *columns) / 30, np.zeros((directions, *columns), np.int8)
+    inputs = (x[:, :1], *weights, bias, None, h[:, :1], None, None, scale, zero, 2 * scale, zero)
+    direction = ("forward", "bidirectional")[directions - 1]
+    return case("ms.DynamicQuantizeLSTM", *inputs, outputs="y h c", hidden_size=3, direction=direction)
 
 
 def resize(mode, coordinates, scales=None, sizes=None, **attrs):
@@ -246,6 +263,37 @@ CASES = [
         num_heads=2,
         unidirectional=1,
     ),
+    *(
+        case("ms.MatMulBnb4", normal(2, 5), codes(18), normal(3), K=5, N=7, block_size=16, quant_type=kind)
+        for kind in (0, 1)
+    ),
+    case("ms.GatherBlockQuantized", codes(5, 24), int32([4, -2], [0, 0]), normal(5, 3), codes(5, 2), block_size=16),
+    case("ms.GatherBlockQuantized", codes(5, 32), int32(3), normal(5, 2), block_size=16, bits=8),
+    case(
+        "ms.GatherBlockQuantized",
+        codes(20, 3, dtype=ml_dtypes.int4),
+        int32(2, 0),
+        normal(2, 3),
+        block_size=16,
+        gather_axis=1,
+        quantize_axis=0,
+    ),
+    case(
+        "ms.QEmbedLayerNormalization",
+        int32([4, 0, 2], [1, 3, 3]),
+        1 - key_mask,
+        codes(5, 8),
+        codes(6, 8),
+        codes(2, 8),
+        codes(8),
+        codes(8),
+        key_mask,
+        *normal(5) / 50,
+        *codes(5),
+        outputs="y lengths",
+    ),
+    quantized_lstm(1),
+    quantized_lstm(2, 12),
     case("ms.RotaryEmbedding", tokens, np.array([4]), cos, sin),
     case(
         "ms.RotaryEmbedding",
@@ -267,7 +315,8 @@ CASES = [
 
 @pytest.mark.parametrize(("op_type", "inputs", "outputs", "opset", "attrs"), CASES)
 def test_matches_onnxruntime(op_type, inputs, outputs, opset, attrs):
-    model, feeds = model_of(op_type, inputs, outputs, opset, attrs), {"in0": inputs[0]}
+    model = model_of(op_type, inputs, outputs, opset, attrs)
+    feeds = {"in0": inputs[0]} if model.graph.input else {}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)

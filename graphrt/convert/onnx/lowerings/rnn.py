@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from graphrt.convert.onnx.registry import Node, lowers
+from graphrt.convert.onnx.registry import Lowering, Node, lowers
 from graphrt.errors import GraphrtError
 from graphrt.kernels.rnn import Activations
 
 _USUAL = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
+_QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 # The activations that take an alpha or a beta, with its default.
 _ALPHAS = {"affine": 1.0, "leakyrelu": 0.01, "thresholdedrelu": 1.0, "scaledtanh": 1.0, "hardsigmoid": 0.2, "elu": 1.0}
 _BETAS = {"affine": 0.0, "scaledtanh": 1.0, "hardsigmoid": 0.5}
@@ -38,8 +39,10 @@ def recurrent(
     b = node.b
     node.untrainable(h, c)
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    count = len(_USUAL[node.op_type])
-    functions = _activations(activations or _USUAL[node.op_type] * len(directions), activation_alpha, activation_beta)
+    quantized = node.op_type == _QUANTIZED_LSTM
+    kind = "LSTM" if quantized else node.op_type
+    count = len(_USUAL[kind])
+    functions = _activations(activations or _USUAL[kind] * len(directions), activation_alpha, activation_beta)
     if len(functions) < count * len(directions):
         raise GraphrtError(f"It lists {len(functions)} activation(s), and needs {count} for each direction.")
     if layout:
@@ -53,17 +56,31 @@ def recurrent(
         biases = b.ops("split", part(bias, index), count=2, outputs=2) if bias else (None, None)
         operands = [x, part(w, index), part(r, index), *biases, lengths, part(h, index, layout)]
         attrs: dict[str, Any] = {"activations": functions[index * count : (index + 1) * count], "clip": clip}
-        if node.op_type == "GRU":
+        if kind == "GRU":
             attrs["linear_before_reset"] = bool(linear_before_reset)
-        if node.op_type == "LSTM":
+        if kind == "LSTM":
             operands += [part(c, index, layout), part(peepholes, index)]
-            attrs["input_forget"] = bool(input_forget)
-        outputs = 3 if node.op_type == "LSTM" else 2
-        results.append(b.ops(node.op_type.lower(), *operands, outputs=outputs, reverse=reverse, **attrs))
+            attrs |= {"input_forget": bool(input_forget), "quantized": quantized}
+        outputs = 3 if kind == "LSTM" else 2
+        results.append(b.ops(kind.lower(), *operands, outputs=outputs, reverse=reverse, **attrs))
     steps, *states = zip(*results, strict=True)
     y = b.op("stack", *steps, axis=1)
     y = b.op("transpose", y, perm=(2, 0, 1, 3)) if layout else y
     return y, *(b.op("stack", *state, axis=layout) for state in states)
+
+
+@lowers(_QUANTIZED_LSTM)
+def quantized_lstm(node: Node, x: str, w: str, r: str, *inputs: str, **attrs: Any) -> tuple[str, ...]:
+    """An LSTM's inputs with the weights transposed, and then a scale and a zero point for each of the two."""
+    b = node.b
+    *rest, w_scale, w_zero, r_scale, r_zero = inputs
+    node.untrainable(w_scale, r_scale)
+
+    def restored(codes: str, *parameters: str) -> str:
+        columns = (b.op("reshape", value, [0, -1, 1]) for value in parameters)
+        return b.op("dequantize", b.op("transpose", codes, perm=(0, 2, 1)), *columns)
+
+    return Lowering(recurrent, 1)(node, [x, restored(w, w_scale, w_zero), restored(r, r_scale, r_zero), *rest], attrs)
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Activations:
