@@ -28,10 +28,14 @@ class TensorType:
     optional: bool = False  # May be None, or left out.
 
     def __str__(self) -> str:
-        dims = "..." if self.shape is None else ", ".join("?" if n is None else str(n) for n in self.shape)
+        dims = "..." if self.shape is None else ", ".join(map(_format_dim, self.shape))
         text = f"{self.dtype or 'any'}[{dims}]"
         text = f"list of {text}" if self.sequence else text
         return f"optional {text}" if self.optional else text
+
+
+def _format_dim(dim: Dim) -> str:
+    return "?" if dim is None else str(dim) if str(dim).isprintable() else repr(dim)
 
 
 @dataclass(frozen=True, repr=False)

@@ -91,8 +91,9 @@ def on_device(value: Value) -> Value:
     narrowed = value.astype(dtype_for(value.dtype), copy=False)
     if narrowed.dtype != value.dtype and not np.array_equal(narrowed, value):
         raise GraphrtError(
-            f"The {value.dtype} value {np.extract(narrowed != value, value)[0]} does not fit {narrowed.dtype}, and JAX's "
-            "64-bit mode is off. Call `apply` inside `with jax.enable_x64():`, or use `run`, which is always exact."
+            f"The {value.dtype} value {np.extract(narrowed != value, value)[0]} does not fit {narrowed.dtype}, "
+            "and JAX's 64-bit mode is off. Call `apply` inside `with jax.enable_x64():`, "
+            "or use `run`, which is always exact."
         )
     return jnp.asarray(narrowed)
 

@@ -23,6 +23,7 @@ from graphrt.runtime.plan import Options, plan_for
 from graphrt.runtime.run import exact
 
 Place = tuple[str, str]  # An executable, and a kernel in it.
+_PRODUCTS = ("conv", "conv_transpose", "matmul")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = ")
 _LABEL = re.compile(r'op_name="[^"]*?\bop(\d+)_')
 
@@ -45,7 +46,10 @@ def profile(
     if runs < 1:
         raise GraphrtError(f"A profile needs at least one run, not {runs}.")
     plan = plan_for(program, inputs, None, options, training=False)
-    source_kinds = {op.origin: op.kind for op in plan.source.walk() if op.origin and op.kind != "identity"}
+    ranked = sorted(
+        plan.source.walk(), key=lambda op: op.kind in _PRODUCTS
+    )  # A node's product names it, if it has one.
+    source_kinds = {op.origin: op.kind for op in ranked if op.origin and op.kind != "identity"}
     owners: dict[Place, tuple[str, str]] = {}
 
     def on_compile(compiled: Program, executable: Any) -> None:
