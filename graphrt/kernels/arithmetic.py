@@ -154,6 +154,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     """`high` wins where the bounds cross. NaN stays NaN. At a bound, the gradient goes to the bound."""
     xp = namespace(x, low, high)
+    low, high = (bound.reshape(()) if bound is not None and bound.size == 1 else bound for bound in (low, high))
     if low is not None:
         x = xp.where(x <= low.astype(x.dtype), low.astype(x.dtype), x)
     if high is not None:

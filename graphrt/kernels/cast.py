@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphrt.kernels.base import Array, DType, Shaped, dtype_for, namespace
+from graphrt.ir import is_float
+from graphrt.kernels.base import Array, DType, Shaped, dtype_for, namespace, widened
 from graphrt.kernels.table import op
 
 _STEP = 2.0**-149  # A subnormal float32 is this times the integer in its low 23 bits.
@@ -32,6 +33,9 @@ def cast(x: Array, *, dtype: DType) -> Array:
     names = {x.dtype.name, target.name}
     if "float64" in names and names & {"float32", "bfloat16", "float16"}:
         return _to_or_from_float64(x, target)
+    if target.name in ("int2", "uint2", "int4", "uint4") and is_float(x.dtype):  # As on the host: 0 if it does not fit.
+        whole, limits = jnp.trunc(widened(x)), jnp.iinfo(target)
+        return jnp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0).astype(target)
     if target.kind in "iu" and target.itemsize == 1 and jnp.issubdtype(x.dtype, jnp.floating):
         x = jnp.trunc(x)  # Next to a reduction, XLA's CPU back end hands this cast to a library that rounds.
     return x.astype(target)
@@ -45,7 +49,9 @@ def cast_like(x: Array, like: Shaped) -> Array:
 @op
 def bitcast(x: Array, *, dtype: DType) -> Array:
     """The same bits, read as another dtype of the same width."""
-    return x.view(jnp.bool_) if dtype == "bool" else lax.bitcast_convert_type(x, dtype_for(dtype))
+    return (
+        x.view(dtype_for(dtype)) if "bool" in (dtype, x.dtype.name) else lax.bitcast_convert_type(x, dtype_for(dtype))
+    )
 
 
 def _bits(x: Array) -> Array:

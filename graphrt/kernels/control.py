@@ -64,7 +64,13 @@ def loop(
 
         if count is None or not (condition is None or holds(condition)):
             raise NeedsValue("The number of steps is not fixed.")
-        return _scan(fixed_step, state, [], _known_count(ctx, count))
+        steps = _known_count(ctx, count)
+        try:
+            return _scan(fixed_step, state, [], steps)
+        except GraphrtError:
+            if steps:
+                raise
+            return stepwise()  # The body was traced only for its shapes, and need not fit empty data.
 
     def as_while() -> tuple[Value, ...]:
         if len(body.outputs) > carried + 1:

@@ -110,6 +110,17 @@ def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
 
 
 @op
+def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
+    """How often each row of `ngrams` occurs along the last dim, with one gap of up to `max_skip` between all its items."""
+    (count, length), size = ngrams.shape, tokens.shape[-1]
+    found = jnp.zeros((*tokens.shape[:-1], count), jnp.float32)
+    for stride in range(1, min(max_skip + 1, (size - 1) // (length - 1)) + 1) if length > 1 else [1]:
+        windows = tokens[..., jnp.arange(size - (length - 1) * stride)[:, None] + stride * jnp.arange(length)]
+        found += (windows[..., None, :] == ngrams).all(-1).sum(-2, jnp.float32)
+    return found
+
+
+@op
 def sort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
     """The sorted values and their int64 positions. Equal values keep their order."""
     order = jnp.argsort(x, axis, stable=True, descending=descending)

@@ -66,7 +66,10 @@ def range_(start: Static, stop: Static, step: Static) -> Array:
 @op(folds=True)
 def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
     """Give `x` a new shape. -1 is inferred. A 0 keeps that axis's size, unless `allow_zero`."""
-    return x.reshape([x.shape[i] if n == 0 and not allow_zero else n for i, n in enumerate(ints(shape))])
+    dims = [x.shape[i] if n == 0 and not allow_zero else n for i, n in enumerate(ints(shape))]
+    if 0 in dims and -1 in dims:  # Any size would fit. An empty batch gets the one that a full batch would.
+        dims[dims.index(-1)] = math.prod(filter(None, x.shape)) // math.prod(n for n in dims if n > 0)
+    return x.reshape(dims)
 
 
 @op(folds=True)
@@ -160,7 +163,8 @@ def slices(dims: Ints, starts: Static, ends: Static, axes: Static | None, steps:
     strides = [1] * starts.size if steps is None else ints(steps)
     for start, end, axis, step in zip(ints(starts), ints(ends), chosen, strides, strict=True):
         n = dims[axis_of(axis, len(dims))]
-        start, end, step = slice(max(start, -n), end, step).indices(n)
+        is_open = end in (2**31 - 1, 2**63 - 1)  # Exporters write these for "to the end", in either direction.
+        start, end, step = slice(max(start, -n), None if is_open else end, step).indices(n)
         index[axis] = slice(start, None if end < 0 else end, max(-n, min(step, n))) if n else slice(None)
     return tuple(index)
 

@@ -18,9 +18,12 @@ def _as_numbers(signal: Array) -> Array:
 
 
 def _forward(x: Array, length: int, axis: int, onesided: bool) -> Array:
+    """In 64 bits where JAX allows them. In 32, rounding swamps the faint bins, which a logarithm then brings out."""
     if onesided and jnp.iscomplexobj(x):
         raise GraphrtError("A one-sided transform needs a real signal.")
-    return (jnp.fft.rfft if onesided else jnp.fft.fft)(x, length, axis)
+    return (jnp.fft.rfft if onesided else jnp.fft.fft)(
+        x.astype(complex if jnp.iscomplexobj(x) else float), length, axis
+    )
 
 
 def _as_signal(x: Array, like: Array) -> Array:
@@ -51,7 +54,7 @@ def stft(
     signal: Array, step: Static, window: Array | None = None, length: Static | None = None, *, onesided: bool = True
 ) -> Array:
     """Transform each whole frame of a signal shaped [batch, time, 1 or 2], or [batch, time] if it is real."""
-    x = widened(signal) if signal.ndim == 2 else _as_numbers(signal)
+    x = _as_numbers(signal[..., None] if signal.ndim == 2 else signal)
     size = int(length.item()) if length is not None else x.shape[-1] if window is None else window.shape[0]
     if not 0 < size <= x.shape[-1] or step.item() < 1:
         raise GraphrtError(f"Frames of {size} samples, {step.item()} apart, do not fit a signal of {x.shape[-1]}.")

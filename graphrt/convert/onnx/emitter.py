@@ -22,7 +22,7 @@ _ELEMENTWISE = frozenset({"add", "sub", "mul", "where"})
 class Model:
     """What all the graphs of one model share. Value names are unique across them, so a capture keeps its name."""
 
-    folder: Path | None
+    source_file: Path | None
     functions: Functions
     taken: set[str]
     stored: dict[str, Stored] = field(default_factory=dict)

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,6 +16,7 @@ from graphrt.errors import GraphrtError
 from graphrt.formats.durable import write_bytes, writing
 from graphrt.formats.reading import PathLike, as_path
 from graphrt.ir import DTYPES, is_float
+from graphrt.runtime.inputs import as_array
 
 _PAGE = 4096  # Runtimes can map external data that starts on a page.
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -25,27 +25,26 @@ _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint6
 def export_weights(params: Mapping[str, Any], source: Source, destination: PathLike) -> None:
     """Write a copy of `source` that holds `params`, which may be a subset. External data goes to DESTINATION.data."""
     target = as_path(destination)
-    with opened(source) as (model, folder):
+    with opened(source, whole=True) as (model, source_file):
         if model is source:
             model = onnx.ModelProto()
             model.CopyFrom(source)
-        stored = lower_model(model, folder)[1]
+        stored = lower_model(model, source_file)[1]
         arrays = {name: _fitted(name, value, stored) for name, value in params.items()}
-        external = [(tensor, extent_of(tensor, folder)) for tensor in _tensors(model) if is_external(tensor)]
+        external = [(tensor, extent_of(tensor, source_file)) for tensor in _tensors(model) if is_external(tensor)]
         for name, array in arrays.items():
             _put(stored[name], array)
     data = target.with_name(f"{target.name}.data")
-    sources = {extent.path for _, extent in external} | (set() if folder is None else {Path(source)})
+    sources = {extent.path for _, extent in external} | (set() if source_file is None else {source_file})
     for path in (target, data) if external else (target,):
         if path.exists() and any(map(path.samefile, sources)):
             raise GraphrtError(f"{path} is part of the source model, which is never changed. Choose another name.")
     if not external:
         return write_bytes(target, _serialised(model))
-    with writing(target) as model_file:  # The data is published first, and neither unless both were written.
-        with writing(data) as data_file:
-            _write_external(external, {id(stored[name].proto): x for name, x in arrays.items()}, data_file, data.name)
-            model_file.write(_serialised(model))
-            model_file.flush()
+    with writing(target) as model_file, writing(data) as data_file:  # Neither is published until both are written.
+        _write_external(external, {id(stored[name].proto): x for name, x in arrays.items()}, data_file, data.name)
+        model_file.write(_serialised(model))
+        model_file.flush()
 
 
 def _fitted(name: str, value: Any, stored: Mapping[str, Stored]) -> np.ndarray:
@@ -54,12 +53,12 @@ def _fitted(name: str, value: Any, stored: Mapping[str, Stored]) -> np.ndarray:
         close = difflib.get_close_matches(str(name), stored, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else "Use the names in `model.params`."
         raise GraphrtError(f"It has no parameter named {name!r}. {advice}")
-    tensor, array = stored[name], np.asarray(value)
+    tensor, array = stored[name], np.asarray(as_array(f"Parameter {name!r}", value))
     if array.shape != tensor.shape:
         raise GraphrtError(f"Parameter {name!r} has shape {tensor.shape}, but the new value has shape {array.shape}.")
     if array.dtype == (dtype := DTYPES[tensor.dtype]):
         return array
-    if array.dtype in DTYPES.values() and array.dtype.kind != "c":
+    if array.dtype.kind != "c":
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
         if np.array_equal(np.isfinite(cast), np.isfinite(array)) if is_float(dtype) else np.array_equal(cast, array):

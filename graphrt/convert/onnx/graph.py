@@ -73,14 +73,14 @@ class SourceNode:
         return [b.subprogram([*inputs, *captures], outputs) for b, inputs, outputs, _ in parts], captures
 
 
-def lower_model(proto: onnx.ModelProto, folder: Path | None) -> tuple[Program, dict[str, Stored]]:
+def lower_model(proto: onnx.ModelProto, source_file: Path | None) -> tuple[Program, dict[str, Stored]]:
     """The program, and where the file stores each of its parameters."""
     survey.survey(proto)
     graph = proto.graph
     names = [item.name for item in (*graph.input, *graph.initializer)]
     names += [item.values.name for item in graph.sparse_initializer]
     names += [name for node in graph.node for name in node.output]
-    model = Model(folder, survey.functions_of(proto), set(names))
+    model = Model(source_file, survey.functions_of(proto), set(names))
     b = Emitter(model)
     scope = Scope(ChainMap(), survey.opsets_of(proto), {}, names={name: name for name in names})
     _store_initializers(model, graph, scope)
@@ -129,7 +129,7 @@ def _store(model: Model, scope: Scope, name: str, holder: Any) -> None:
         return
     attribute = holder if isinstance(holder, Attribute) else None
     tensor = holder if attribute is None else _constant_tensor(attribute)
-    model.add(holder, Stored(_define(model, scope, name), tensor, model.folder, attribute))
+    model.add(holder, Stored(_define(model, scope, name), tensor, model.source_file, attribute))
 
 
 def _constant_tensor(attribute: Attribute) -> onnx.TensorProto | onnx.SparseTensorProto:
@@ -165,7 +165,7 @@ def _lower_node(b: Emitter, node: onnx.NodeProto, scope: Scope) -> None:
     origin = scope.prefix + survey.label_of(node)
     if isinstance(handler, onnx.FunctionProto):
         return _call(b, node, handler, inputs, attributes, scope)
-    attrs = {name: _decoded(item, b.model.folder) for name, item in attributes.items()}
+    attrs = {name: _decoded(item, b.model.source_file) for name, item in attributes.items()}
     with b.node(origin):
         if isinstance(handler, Lowering):
             results = handler(SourceNode(b, op_type, opset, list(node.output), b.nested, scope), inputs, attrs)
@@ -217,10 +217,10 @@ def _attributes(items: Iterable[Attribute], scope: Scope) -> dict[str, Attribute
     return {name: item for name, item in found.items() if item is not None}
 
 
-def _decoded(attribute: Attribute, folder: Path | None) -> Any:
+def _decoded(attribute: Attribute, source_file: Path | None) -> Any:
     def decode(value: Any) -> Any:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return read_tensor(value, folder)
+            return read_tensor(value, source_file)
         return value.decode() if isinstance(value, bytes) else value
 
     if attribute.type == Attribute.UNDEFINED:

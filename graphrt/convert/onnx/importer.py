@@ -10,6 +10,6 @@ from graphrt.ir import Program
 
 def import_onnx(source: Source) -> tuple[Program, dict[str, np.ndarray]]:
     """Convert a file or a ModelProto. The parameters are read-only, with the source's names and shapes."""
-    with opened(source) as (model, folder):
-        program, stored = lower_model(model, folder)
+    with opened(source) as (model, source_file):
+        program, stored = lower_model(model, source_file)
         return program, {name: tensor.array for name, tensor in stored.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from graphrt.convert.onnx.wire import parse_without_weights
 from graphrt.errors import GraphrtError
 
 MAX_FILE_BYTES = 2**31  # Protobuf's own limit. Larger models keep their weights in external data.
@@ -16,23 +17,24 @@ Source = str | os.PathLike[str] | onnx.ModelProto
 
 
 @contextmanager
-def opened(source: Source) -> Iterator[tuple[onnx.ModelProto, Path | None]]:
-    """The model without its external data, and the folder of that. Errors raised inside come to name the file."""
+def opened(source: Source, *, whole: bool = False) -> Iterator[tuple[onnx.ModelProto, Path | None]]:
+    """The model and its file. Large tensors stay on disk unless `whole`. Errors raised inside come to name the file."""
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
     try:
-        model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+        model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source), whole)
         if not model.graph.output:
             raise GraphrtError("It has no graph with outputs. The file is incomplete, or is not an ONNX model.")
-        yield model, None if path is None else path.parent
+        yield model, path
     except GraphrtError as error:
         raise GraphrtError(f"{'The ONNX model' if path is None else path}: {error}") from error
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path, whole: bool) -> onnx.ModelProto:
     try:
         if (size := path.stat().st_size) >= MAX_FILE_BYTES:
             raise GraphrtError(f"It has {size:,} bytes, and an ONNX file has under 2 GiB. Is this the weights file?")
-        return onnx.ModelProto.FromString(path.read_bytes())
+        with path.open("rb") as file:
+            return onnx.ModelProto.FromString(file.read()) if whole else parse_without_weights(file, size)
     except OSError as error:
         raise GraphrtError(f"It cannot be read: {error.strerror}.") from error
     except DecodeError as error:

@@ -1,6 +1,7 @@
 """The data of the tensors that an ONNX file stores."""
 
 import math
+import os
 import stat
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -10,6 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from graphrt.convert.onnx.types import dtype_of
+from graphrt.convert.onnx.wire import LEFT_ON_DISK
 from graphrt.errors import GraphrtError
 from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
 from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
@@ -46,13 +48,15 @@ def is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location == onnx.TensorProto.EXTERNAL
 
 
-def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, source_file: Path | None) -> np.ndarray:
     """The tensor as an aligned, read-only array. Nothing is allocated before its size is known to be true."""
     if isinstance(tensor, onnx.SparseTensorProto):
-        return _read_sparse(tensor, folder)
+        return _read_sparse(tensor, source_file)
     dtype, shape, size = dtype_of(tensor.data_type), shape_of(tensor), stored_size(tensor)
     if is_external(tensor):
-        raw = read_extent(extent_of(tensor, folder))
+        raw = read_extent(extent_of(tensor, source_file))
+    elif source_file and (notes := [item.value for item in tensor.external_data if item.key == LEFT_ON_DISK]):
+        raw = read_extent(Extent(source_file, *map(int, notes[-1].split())))
     elif tensor.HasField("raw_data"):
         raw = frozen_copy(np.frombuffer(tensor.raw_data, np.uint8))
     else:
@@ -77,21 +81,23 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
     return (codes << np.arange(0, 8, bits, dtype=np.uint8)).sum(1, np.uint8)
 
 
-def extent_of(tensor: onnx.TensorProto, folder: Path | None) -> Extent:
-    """The checked place of external data. The location stays inside `folder` as written, but may be a symlink."""
+def extent_of(tensor: onnx.TensorProto, source_file: Path | None) -> Extent:
+    """The checked place of external data. It is relative to the folder of the model's file."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    written = PureWindowsPath(location)  # Knows both kinds of separator, and drives.
+    written = PureWindowsPath(
+        location if isinstance(location, str) else ""
+    )  # Knows both kinds of separator, and drives.
     if not written.parts or written.anchor or ".." in written.parts or "\0" in location:
         raise GraphrtError(
             f"Its external data is at {location!r}. A location must be a relative path inside the model's folder."
         )
-    if folder is None:
+    if source_file is None:
         raise GraphrtError(
             f"Its data is in {location!r}, and a ModelProto does not say which folder that is in. "
             "Pass the model's path, or use `onnx.load(path)`, which reads the external data."
         )
-    path, size = folder.joinpath(*written.parts), stored_size(tensor)
+    path, size = source_file.parent.joinpath(*written.parts), stored_size(tensor)
     try:
         status = path.stat()
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
@@ -101,6 +107,7 @@ def extent_of(tensor: onnx.TensorProto, folder: Path | None) -> Extent:
         ) from error
     except ValueError as error:
         raise GraphrtError(f"The offset or length of its external data is not a number: {entries}.") from error
+    _check_links(path, source_file)
     if length != size:
         raise GraphrtError(f"Its external data is {length:,} bytes long, but its shape and type take {size:,}.")
     if not stat.S_ISREG(status.st_mode):
@@ -113,6 +120,17 @@ def extent_of(tensor: onnx.TensorProto, folder: Path | None) -> Extent:
             "That file is cut short, or belongs to another model. Fetch it again."
         )
     return Extent(path, offset, length)
+
+
+def _check_links(path: Path, source_file: Path) -> None:
+    """A link may lead to where the model really is, or into the `blobs` folders of a Hugging Face cache above it."""
+    real, folder = Path(os.path.realpath(path)), Path(os.path.realpath(source_file.parent))
+    roots = [folder, Path(os.path.realpath(source_file)).parent, *(above / "blobs" for above in folder.parents)]
+    if not any(map(real.is_relative_to, roots)):
+        raise GraphrtError(
+            f"Its weights file {str(path)!r} is a link to {str(real)!r}, outside the model's folder. "
+            "If you trust that file, put it beside the model."
+        )
 
 
 def read_extent(extent: Extent) -> np.ndarray:
@@ -132,8 +150,12 @@ def _read_numbers(tensor: onnx.TensorProto) -> np.ndarray:
         raise GraphrtError(f"Its data does not fit its shape {list(tensor.dims)}: {error}.") from error
 
 
-def _read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
-    shape, values, indices = shape_of(tensor), read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+def _read_sparse(tensor: onnx.SparseTensorProto, source_file: Path | None) -> np.ndarray:
+    shape, values, indices = (
+        shape_of(tensor),
+        read_tensor(tensor.values, source_file),
+        read_tensor(tensor.indices, source_file),
+    )
     if math.prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
         raise GraphrtError(
             f"It is sparse with shape {list(shape)}. The limit is {MAX_SPARSE_BYTES:,} bytes when dense."

@@ -35,6 +35,8 @@ VIEWS = frozenset(
 )
 """Ops whose result is still their first operand, as far as its purpose goes."""
 _EXPORTERS_NAME = re.compile(r"const|^val_\d|^scalar_tensor|^onnx::|^/|^\d+$", re.IGNORECASE)
+_STATISTIC = re.compile(r"running_(mean|var)|moving_(mean|variance)|inv_freq")
+_TRACED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")  # torch.onnx's name for what was not a parameter.
 
 
 @dataclass(eq=False)
@@ -43,7 +45,7 @@ class Stored:
 
     name: str
     proto: onnx.TensorProto | onnx.SparseTensorProto
-    folder: Path | None
+    source_file: Path | None
     attribute: onnx.AttributeProto | None = None  # Of the Constant node.
     fed: onnx.ValueInfoProto | None = None  # The graph lists it as an input too.
     structural: bool = False  # Its value shapes the program.
@@ -66,7 +68,7 @@ class Stored:
     @cached_property
     def array(self) -> np.ndarray:
         try:
-            return read_tensor(self.proto, self.folder)
+            return read_tensor(self.proto, self.source_file)
         except GraphrtError as error:
             raise GraphrtError(f"Tensor {self.name!r}: {error}") from error
 
@@ -86,6 +88,8 @@ def is_constant(tensor: Stored) -> bool:
 def is_trainable(tensor: Stored) -> bool:
     """Whether a parameter that has a gradient is a weight."""
     if tensor.untrainable or not tensor.shape or isinstance(tensor.proto, onnx.SparseTensorProto):
+        return False
+    if _STATISTIC.search(tensor.name) or (_TRACED_CONSTANT.search(tensor.name) and not tensor.multiplies):
         return False
     if tensor.dtype.startswith(("float8", "float4")) or not is_inexact(tensor.dtype):
         return False
@@ -135,7 +139,10 @@ def mark_structural(ops: Sequence[Op], stored: Mapping[str, Stored]) -> None:
 def differentiated(ops: Sequence[Op], outputs: Iterable[str]) -> set[str]:
     """The values through which a gradient can flow. Any value can be fetched, so only an op's own kind stops one."""
     live = set(outputs)
+    scales = {op.outputs[1] for op in ops if op.kind == "dynamic_quantize"}
     for op in ops:
+        if op.kind == "mul" and not scales.isdisjoint(op.inputs):  # The other factor is a quantised weight's scale.
+            continue
         if op.kind not in _STEPWISE and not (op.kind == "cast" and not is_inexact(op.attrs["dtype"])):
             live.update(_operands(op, ("array",)))
     return live

@@ -2,7 +2,11 @@
 
 from typing import Literal
 
+import numpy as np
+
 from graphrt.convert.onnx.registry import Node, lowers
+from graphrt.errors import GraphrtError
+from graphrt.kernels.base import Ints
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -67,6 +71,32 @@ def top_k_1(node: Node, x: str, *, k: int, axis: int = -1) -> tuple[str, ...]:
 @lowers("TopK", since=10)
 def top_k(node: Node, x: str, k: str, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[str, ...]:
     return node.b.ops("top_k", x, k, axis=axis, largest=bool(largest), outputs=2)  # Unsorted allows any order.
+
+
+@lowers("TfIdfVectorizer")
+def tf_idf(
+    node: Node,
+    tokens: str,
+    *,
+    mode: Literal["TF", "IDF", "TFIDF"],
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: Ints,
+    ngram_indexes: Ints,
+    pool_int64s: Ints,
+    weights: tuple[float, ...] = (),
+) -> str:
+    b, counts = node.b, []
+    for length, part in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):
+        found = b.op("count_ngrams", tokens, part.reshape(-1, length), max_skip=max_skip_count)
+        counts.append(b.op("affine", found, scale=int(min_gram_length <= length <= max_gram_length)))
+    if sorted(ngram_indexes) != list(range(len(ngram_indexes))):
+        raise GraphrtError("ngram_indexes with gaps or repeats is not supported.")
+    y = b.op("concat", *counts, axis=-1)
+    y = b.op("sign", y) if mode == "IDF" else y
+    y = b.op("mul", y, np.array(weights, np.float32)) if weights and mode != "TF" else y
+    return b.op("gather", y, np.argsort(ngram_indexes), axis=-1)
 
 
 @lowers("NonZero")

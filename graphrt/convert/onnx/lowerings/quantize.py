@@ -1,6 +1,6 @@
 """Quantised ops: the standard's, and those that onnxruntime's quantisers write."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from graphrt.convert.onnx.lowerings.conv import AutoPad, window_attributes
 from graphrt.convert.onnx.registry import Node, lowering_for, lowers
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
+from graphrt.kernels import gguf
 from graphrt.kernels.base import Ints
 
 
@@ -46,6 +47,15 @@ def dequantize(
 ) -> str:
     node.untrainable(scale, zero)
     return node.b.op("dequantize", x, scale, zero, axis=axis, block_size=block_size, dtype=_dtype(output_dtype))
+
+
+@lowers("DequantizePacked")
+def dequantize_packed(node: Node, x: str, *, format: str, shape: Ints, output_dtype: int = 1) -> str:
+    formats = {f"gguf:{name}": name for name in get_args(gguf.Format)}
+    if format not in formats:
+        raise GraphrtError(f"format={format!r} is not supported. Supported: {', '.join(formats)}.")
+    y = node.b.op("dequantize_gguf", x, format=formats[format], shape=shape)
+    return node.b.op("cast", y, dtype=dtype_of(output_dtype))
 
 
 @lowers("DynamicQuantizeLinear")
