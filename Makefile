@@ -65,3 +65,29 @@ models: $(VENV)/.bench
 .PHONY: conformance
 conformance: $(VENV)/.dev
 	$(BIN)/python -m tools.onnx_conformance -k '$(CASES)'
+
+# FUZZ takes parsers' names and --seconds, as in: make fuzz FUZZ="onnx --seconds 60"
+.PHONY: fuzz checkpoint-bench scale
+fuzz: $(VENV)/.dev $(VENV)/.fuzz
+	$(BIN)/python -m tools.fuzz $(FUZZ)
+
+checkpoint-bench: $(VENV)/.dev
+	$(BIN)/python tools/checkpoint_bench.py
+
+scale: $(VENV)/.dev
+	$(BIN)/python -m tools.scale
+
+# Every corpus model in a plain optax loop, then fine-tuned Paddle models in real Paddle.
+.PHONY: finetune-check
+finetune-check: $(VENV)/.dev .venv-paddle2/bin/python .venv-paddle3/bin/python
+	$(BIN)/python tools/finetune_check/loops.py "$${GRAPHRT_CORPUS:?}"
+	$(BIN)/python tools/finetune_check/round_trips.py "$$GRAPHRT_CORPUS" .venv-paddle2/bin/python .venv-paddle3/bin/python
+
+# The training examples. REC is a PP-OCR recognition model; MiniLM is downloaded.
+REC ?= $${GRAPHRT_CORPUS:?set it, or pass REC=MODEL}/paddle/ppocr_v4_rec_legacy
+.PHONY: finetune-examples
+finetune-examples: $(VENV)/.bench
+	mkdir -p build/examples
+	$(BIN)/python examples/finetune_text.py build/examples/minilm.onnx
+	$(BIN)/python examples/finetune_ocr.py "$(REC)" build/examples/meter$(suffix $(filter %.onnx,$(REC)))
+	$(BIN)/python examples/saliency.py "$(REC)" build/examples/saliency.png
