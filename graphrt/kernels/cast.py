@@ -33,8 +33,8 @@ def cast(x: Array, *, dtype: DType) -> Array:
     names = {x.dtype.name, target.name}
     if "float64" in names and names & {"float32", "bfloat16", "float16"}:
         return _to_or_from_float64(x, target)
-    if target.name in ("int2", "uint2", "int4", "uint4") and is_float(x.dtype):  # As on the host: 0 if it does not fit.
-        whole, limits = jnp.trunc(widened(x)), jnp.iinfo(target)
+    if target.name in ("int2", "uint2", "int4", "uint4") and is_float(x.dtype):
+        whole, limits = jnp.trunc(widened(x)), jnp.iinfo(target)  # What does not fit becomes 0, as it does in NumPy.
         return jnp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0).astype(target)
     if target.kind in "iu" and target.itemsize == 1 and jnp.issubdtype(x.dtype, jnp.floating):
         x = jnp.trunc(x)  # Next to a reduction, XLA's CPU back end hands this cast to a library that rounds.

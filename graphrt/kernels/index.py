@@ -111,7 +111,7 @@ def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
 
 @op
 def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
-    """How often each row of `ngrams` occurs along the last dim, with one gap of up to `max_skip` between all its items."""
+    """How often each row of `ngrams` occurs along the last dim, evenly spaced with gaps of up to `max_skip`."""
     (count, length), size = ngrams.shape, tokens.shape[-1]
     found = jnp.zeros((*tokens.shape[:-1], count), jnp.float32)
     for stride in range(1, min(max_skip + 1, (size - 1) // (length - 1)) + 1) if length > 1 else [1]:

@@ -67,8 +67,8 @@ def range_(start: Static, stop: Static, step: Static) -> Array:
 def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
     """Give `x` a new shape. -1 is inferred. A 0 keeps that axis's size, unless `allow_zero`."""
     dims = [x.shape[i] if n == 0 and not allow_zero else n for i, n in enumerate(ints(shape))]
-    if 0 in dims and -1 in dims:  # Any size would fit. An empty batch gets the one that a full batch would.
-        dims[dims.index(-1)] = math.prod(filter(None, x.shape)) // math.prod(n for n in dims if n > 0)
+    if 0 in dims and -1 in dims:
+        raise GraphrtError(f"The -1 in the shape {dims} cannot be inferred, because another dim is 0.")
     return x.reshape(dims)
 
 

@@ -18,7 +18,7 @@ def _as_numbers(signal: Array) -> Array:
 
 
 def _forward(x: Array, length: int, axis: int, onesided: bool) -> Array:
-    """In 64 bits where JAX allows them. In 32, rounding swamps the faint bins, which a logarithm then brings out."""
+    """In 64 bits where JAX allows them. In 32, rounding swamps the faint bins, which a logarithm brings out."""
     if onesided and jnp.iscomplexobj(x):
         raise GraphrtError("A one-sided transform needs a real signal.")
     return (jnp.fft.rfft if onesided else jnp.fft.fft)(

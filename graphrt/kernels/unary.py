@@ -133,5 +133,6 @@ def hard_swish(x: Array, *, alpha: float = 1 / 6, beta: float = 0.5) -> Array:
 def gelu(x: Array, *, approximate: bool = False) -> Array:
     """`approximate` selects the tanh form."""
     y = widened(x)
-    gate = jnp.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)) if approximate else lax.erf(y * math.sqrt(0.5))
-    return (0.5 * y * (1 + gate)).astype(x.dtype)
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where `x` is negative.
+        return (y * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (y + 0.044715 * y**3))).astype(x.dtype)
+    return (0.5 * y * (1 + lax.erf(y * math.sqrt(0.5)))).astype(x.dtype)

@@ -54,7 +54,7 @@ class Emitter(Builder):
         self._made: set[str] = set()  # Generated names of the current node that no source value has yet.
         self._renamed: dict[str, str] = {}
 
-    def _fresh(self) -> str:
+    def fresh(self) -> str:
         self._made.add(name := self.model.fresh())
         return name
 

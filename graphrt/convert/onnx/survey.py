@@ -24,7 +24,7 @@ def _domain(name: str) -> str:
 
 
 def _qualified(domain: str, name: str) -> str:
-    return f"{domain}.{name}" if _domain(domain) else name
+    return f"{domain}.{name}" if _domain(domain) else str(name)  # Protobuf gives bytes for text that is not UTF-8.
 
 
 def op_type_of(node: onnx.NodeProto) -> str:
@@ -72,7 +72,7 @@ def handler_of(node: onnx.NodeProto, opset: int, functions: Functions) -> Any:
 
 @cache
 def _same_as_in_oldest(op_type: str, opset: int) -> bool:
-    if not isinstance(op_type, str) or not onnx.defs.has(op_type, OLDEST_OPSET):
+    if not onnx.defs.has(op_type, OLDEST_OPSET):
         return False
     return onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version <= opset
 

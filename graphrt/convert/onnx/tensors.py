@@ -85,9 +85,7 @@ def extent_of(tensor: onnx.TensorProto, source_file: Path | None) -> Extent:
     """The checked place of external data. It is relative to the folder of the model's file."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    written = PureWindowsPath(
-        location if isinstance(location, str) else ""
-    )  # Knows both kinds of separator, and drives.
+    written = PureWindowsPath(location if isinstance(location, str) else "")  # Knows drives and both separators.
     if not written.parts or written.anchor or ".." in written.parts or "\0" in location:
         raise GraphrtError(
             f"Its external data is at {location!r}. A location must be a relative path inside the model's folder."

@@ -1,4 +1,4 @@
-"""Optimiser steps. The inputs are the rate, the step's number, then all weights, all gradients and each kind of state."""
+"""Optimiser steps. The inputs are the rate, the step, all weights, all gradients, then each kind of state."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
