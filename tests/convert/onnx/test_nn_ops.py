@@ -31,7 +31,7 @@ def codes(*shape, dtype=np.uint8):
 
 
 def case(op_type, *inputs, outputs="y", opset=22, **attrs):
-    """One node. The first input is fed, if onnxruntime can take its type, and the others are stored. In `outputs`, a dash is an omitted one."""
+    """One node. The first input is fed, unless it is int4, and the others are stored. A dash omits an output."""
     return pytest.param(op_type, inputs, outputs, opset, attrs, id=op_type)
 
 
@@ -66,7 +66,7 @@ corners = rng.uniform(0, 6, (2, 40, 4)).astype(np.float32)
 
 def cell(gates, directions):
     weights = [normal(directions, 3 * gates, size) for size in (4, 3)]
-    return normal(5, 3, 4), *weights, normal(directions, 6 * gates), int32(5, 2, 1), normal(directions, 3, 3)
+    return normal(5, 3, 4), *weights, normal(directions, 6 * gates), int32(5, 2, 0), normal(directions, 3, 3)
 
 
 def quantized_lstm(directions, *columns):
@@ -294,6 +294,7 @@ CASES = [
     ),
     quantized_lstm(1),
     quantized_lstm(2, 12),
+    case("ms.MultiHeadAttention", tokens[:, :1], tokens, normal(2, 3, 32), num_heads=2, unidirectional=1),
     case("ms.RotaryEmbedding", tokens, np.array([4]), cos, sin),
     case(
         "ms.RotaryEmbedding",
@@ -308,6 +309,7 @@ CASES = [
     grouped(4, 0, [3, 3], cos, sin, outputs="y k v", do_rotary=1),
     grouped(1, 5, [5, 2], cos, sin, outputs="y k v", do_rotary=1, rotary_interleaved=1, packed=True),
     grouped(3, 4, [6], outputs="y k v", local_window_size=3, softcap=2.0),
+    grouped(1, 2, [2], outputs="y k v", local_window_size=0),
     grouped(1, 9, [4, 6], outputs="y k v", smooth_softmax=1),
     grouped(2, 3, [4], None, None, None, normal(1, 2, 2, 5), normal(2), outputs="y k v"),
 ]

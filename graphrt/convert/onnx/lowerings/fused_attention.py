@@ -37,7 +37,7 @@ def multi_head_attention(
     mask = b.op("add", mask, attention_bias) if mask and attention_bias else mask or attention_bias
     y, *scores = b.ops(
         "attention",
-        *(q, k, v, mask, past_key and time_of(b, past_key)),
+        *(q, k, v, mask, b.op("sub", time_of(b, k), time_of(b, q)) if unidirectional else None),
         outputs=1 + node.wants(3),
         heads=num_heads,
         scale=scale or None,
@@ -146,9 +146,8 @@ def group_query_attention(
     if not (k and v):
         q, k, v = _unpack(b, q, num_heads, kv_num_heads)
     lengths = b.op("add", b.op("cast", b.op("reshape", last_positions, [-1]), dtype="int64"), 1)
-    starts = b.op(
-        "maximum", b.op("sub", lengths, time_of(b, q)), 0
-    )  # A prompt is padded on the right, and starts at 0.
+    # A prompt is padded on the right, and starts at 0.
+    starts = b.op("maximum", b.op("sub", lengths, time_of(b, q)), 0)
     if do_rotary:
         node.untrainable(cos, sin)
         attrs: dict[str, Any] = {"interleaved": bool(rotary_interleaved)}
@@ -163,7 +162,7 @@ def group_query_attention(
         *(q, k, v, attention_bias, starts, lengths, sink),
         heads=num_heads,
         scale=scale or None,
-        before=local_window_size - 1 if local_window_size > 0 else None,
+        before=local_window_size - 1 if local_window_size >= 0 else None,
         after=0,
         softcap=softcap,
     )

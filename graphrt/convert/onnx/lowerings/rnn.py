@@ -64,6 +64,9 @@ def recurrent(
         outputs = 3 if kind == "LSTM" else 2
         results.append(b.ops(kind.lower(), *operands, outputs=outputs, reverse=reverse, **attrs))
     steps, *states = zip(*results, strict=True)
+    if lengths and (h or c):  # In onnxruntime, an empty sequence ends in zeros, not in its initial state.
+        started = b.op("unsqueeze", b.op("cast", lengths, dtype="bool"), [1])
+        states = [tuple(b.op("where", started, last, b.scalar(0, last)) for last in state) for state in states]
     y = b.op("stack", *steps, axis=1)
     y = b.op("transpose", y, perm=(2, 0, 1, 3)) if layout else y
     return y, *(b.op("stack", *state, axis=layout) for state in states)
