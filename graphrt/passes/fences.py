@@ -7,8 +7,9 @@ from graphrt.passes.kinds import ELEMENTWISE, REDUCTIONS, SPATIAL
 from graphrt.passes.rewrite import Rewrite
 
 _STORING = {"_conv", "_conv_transpose", "_matmul", "_pool", "resize", "concat"}
-_GREEDY = REDUCTIONS | {"_channels_first", "global_pool", "adaptive_pool", "group_norm", "layer_norm"}
-_COMPUTING = ELEMENTWISE | SPATIAL | {"_conv", "_conv_transpose", "_pool"}
+_NORMS = {"group_norm", "layer_norm", "rms_norm", "softmax", "log_softmax"}
+_GREEDY = REDUCTIONS | _NORMS | {"_channels_first", "global_pool", "adaptive_pool"}
+_COMPUTING = ELEMENTWISE | SPATIAL | {"_conv", "_conv_transpose", "_pool", "_matmul"}
 
 
 def place_fences(program: Program, opaque: Collection[str]) -> Program:

@@ -18,10 +18,12 @@ from graphrt.kernels.base import FOLD_LIMIT, Value, collecting
 from graphrt.runtime import disk_cache, scratch
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.lru import LRU
+from graphrt.runtime.recompiles import forget_traces
 from graphrt.runtime.segments import Cut, Given, Stage, segment_function
 from graphrt.runtime.trace import Env, Scope, bind, semantics, step
 
 SHAPES_PER_SEGMENT = 64
+FORGET_TRACES_EVERY = 16
 _ONLY_DATA = Given()
 _serial = itertools.count()
 
@@ -120,6 +122,8 @@ class Driver:
 
     def _build(self, key: Any, stage: Stage, args: list[Value], given: Given, traced: bool) -> Segment:
         self.builds += 1
+        if self.builds % FORGET_TRACES_EVERY == 0:
+            forget_traces()
         device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
         options, cut = compiler_options(device), Cut()
         entry = None
@@ -143,6 +147,8 @@ class Driver:
             return Segment(cut, None)
         if traced:  # An executable cannot be differentiated; JAX compiles both passes of a jitted function.
             return Segment(replace(cut), jitted)
+        if any(map(_is_sub_byte, jax.tree.leaves(shapes))):  # In jax 0.10, an executable refuses such device arrays.
+            return Segment(replace(cut), jax.jit(jitted, compiler_options=compiler_options(device, staged.jaxpr)))
         if device.platform == "cpu" and placement and (sizes := scratch.sizes_for(staged.jaxpr)):
             cut.scratch = sizes
             outer = jax.jit(scratch.taking_buffers(jitted), donate_argnums=0, keep_unused=True, **placement)
@@ -153,6 +159,10 @@ class Driver:
         if entry:
             disk_cache.store(entry, cut, executable)
         return Segment(cut, scratch.supplying_buffers(executable, cut.scratch, device.sharding))
+
+
+def _is_sub_byte(leaf: Any) -> bool:
+    return jax.dtypes.itemsize_bits(leaf.dtype) < 8
 
 
 def _signature(value: Value) -> Any:

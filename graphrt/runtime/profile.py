@@ -46,9 +46,7 @@ def profile(
     if runs < 1:
         raise GraphrtError(f"A profile needs at least one run, not {runs}.")
     plan = plan_for(program, inputs, None, options, training=False)
-    ranked = sorted(
-        plan.source.walk(), key=lambda op: op.kind in _PRODUCTS
-    )  # A node's product names it, if it has one.
+    ranked = sorted(plan.source.walk(), key=lambda op: op.kind in _PRODUCTS)  # A node's product names it.
     source_kinds = {op.origin: op.kind for op in ranked if op.origin and op.kind != "identity"}
     owners: dict[Place, tuple[str, str]] = {}
 

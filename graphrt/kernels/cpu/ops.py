@@ -122,7 +122,11 @@ def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool 
     a, columns = a.mT if transpose_a else a, "nk" if transpose_b else "kn"
     if b.ndim == 2:
         return product(f"...k,{columns}->...n", a, b)
-    return product(f"...mk,...{columns}->...mn", a, b, batched=True)
+    if a.shape[:-2] != b.shape[:-2]:
+        return product(f"...mk,...{columns}->...mn", a, b, batched=True)
+    # With one batch axis, a transpose before the product is one copy and not two.
+    y = product(f"bmk,b{columns}->bmn", a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]), batched=True)
+    return y.reshape(*a.shape[:-1], -1)
 
 
 @op
