@@ -1,6 +1,8 @@
 """Convert an ONNX or Paddle model to a .grt, or a Paddle state dict to a checkpoint."""
 
-from argparse import ArgumentParser, Namespace
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 
 from graphrt.cli import options
 from graphrt.cli.terminal import counted, progress, show, size_of
@@ -15,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("comparing with the source's runtime; any of these turns it on")
     group.add_argument("--verify", action="store_true", help="compare with onnxruntime or Paddle before writing")
     group.add_argument(
-        "--tolerance", type=float, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
+        "--tolerance", type=_share, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
     )
     options.add_inputs(group)
 
@@ -32,7 +34,6 @@ def run(args: Namespace) -> None:
 
 
 def _convert_model(args: Namespace) -> None:
-    from graphrt.cli.feeds import files_of
     from graphrt.cli.verify import verify
     from graphrt.convert.load import read_model
     from graphrt.convert.references import REFERENCES
@@ -40,7 +41,7 @@ def _convert_model(args: Namespace) -> None:
     from graphrt.formats.bundle import save_model
 
     format_, path = find_model(args.source)
-    options.refuse_overwrite(args.output, [path, *files_of(args.inputs)])
+    _refuse_replacing(args.output, "program", "a graphrt program", ".grt")
     if args.verify and format_ not in REFERENCES:
         raise GraphrtError(f"{path} is a graphrt model, so no other runtime runs it. Verify its ONNX or Paddle source.")
     with progress("Converting"):
@@ -61,8 +62,24 @@ def _convert_state_dict(args: Namespace) -> None:
 
     if args.verify:
         raise GraphrtError(f"{args.source} holds weights but no program, so there is nothing to run for --verify.")
+    _refuse_replacing(args.output, "checkpoint", "a checkpoint", ".safetensors")
     with progress("Converting"):
         params = read_state_dict(args.source)
         save_combine(params, args.output)
     size = size_of(sum(array.nbytes for array in params.values()))
     show(f"Wrote {args.output}: a checkpoint of {counted(len(params), 'tensor')} ({size}).")
+
+
+def _refuse_replacing(output: str, kind: str, what: str, suffix: str) -> None:
+    """A slip of the shell's completion must not cost the source its weights."""
+    from graphrt.formats.reading import kind_at
+
+    if os.path.isfile(output) and not output.lower().endswith(suffix) and kind_at(output) not in (kind, "empty"):
+        raise GraphrtError(f"{output} exists and is not {what}, so it is left alone. End the name in {suffix}.")
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number from 0 up")

@@ -90,7 +90,7 @@ def _type(value: Any) -> str:
 
 
 def _tolerance(program: Program, outputs: Mapping[str, Any]) -> float:
-    dtypes = {item[1].dtype for item in (*program.inputs, *program.params)}
+    dtypes = {item.type.dtype for item in program.inputs} | {param.type.dtype for param in program.params}
     dtypes |= {op.attrs.get("dtype") for op in program.walk() if op.kind == "cast"}
     dtypes |= {value.dtype.name for value in outputs.values() if hasattr(value, "dtype")}
     return max(TOLERANCES.get(str(dtype), TOLERANCE_OF_FLOAT64) for dtype in dtypes | {None})

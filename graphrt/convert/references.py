@@ -127,7 +127,8 @@ def _pir_fetching(data: bytes, names: list[str]) -> tuple[bytes, list[str]]:
     document = json.loads(data)
     ops = document["program"]["regions"][0]["blocks"][0]["ops"]
     results = {str(result["%"]): result for op in ops if op["#"] != "p" for result in op["O"]}
-    fetches, known = [op for op in ops if op["#"] == "1.fetch"], []
+    fetches = [op for op in ops if op["#"] == "1.fetch"]
+    known: list[str] = []
     for name in names:
         if result := results.get(name.rstrip("_").rpartition("_")[2]):
             attrs = [
