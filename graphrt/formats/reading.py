@@ -62,7 +62,7 @@ def as_path(path: PathLike) -> Path:
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[BinaryIO]:
-    """Open a regular file. An OSError inside the block becomes a GraphrtError that names the file."""
+    """Open a regular file. An OSError or MemoryError in the block becomes a GraphrtError that names the file."""
     try:
         mode = as_path(path).stat().st_mode
         if not stat.S_ISREG(mode):  # Reading a pipe or a device may never end.
@@ -72,6 +72,8 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise GraphrtError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except MemoryError as error:
+        raise GraphrtError(f"Cannot read {path}: it needs more memory than this process can get.") from error
 
 
 def read_head(path: PathLike) -> bytes:

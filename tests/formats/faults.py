@@ -1,4 +1,4 @@
-"""Fault injection, and the writers that the fault tests start: python -m tests.formats.faults ACTION PATH N."""
+"""Fault injection, and the processes that the fault tests start: python -m tests.formats.faults ACTION PATH N."""
 
 import io
 import os
@@ -9,6 +9,8 @@ from pathlib import Path
 
 from graphrt.errors import GraphrtError
 from graphrt.formats.bundle import save_model
+from graphrt.formats.checkpoint import read_checkpoint
+from graphrt.formats.program_file import load_program
 from tests.formats.samples import numbered_model
 
 
@@ -62,6 +64,16 @@ def run_out_of_room(path, size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     try:
         save_model(*numbered_model(2), path)
+    except GraphrtError as error:
+        sys.exit(str(error))
+
+
+def read_within(path, megabytes):
+    """With only this much more address space than the process has now."""
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + (megabytes << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (size, size))
+    try:
+        (load_program if path.endswith(".grt") else read_checkpoint)(path)
     except GraphrtError as error:
         sys.exit(str(error))
 

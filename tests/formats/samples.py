@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import xxhash
 
 from graphrt.formats.bundle import load_model
 from graphrt.ir import DTYPES, Builder
@@ -63,6 +64,10 @@ def number_of(path):
     assert program == numbered_model(number)[0]
     assert same(params, numbered_model(number)[1])
     return number
+
+
+def sealed(data):
+    return data[:-16] + xxhash.xxh3_128_digest(data[:-16])
 
 
 def raw_checkpoint(header, data=b""):

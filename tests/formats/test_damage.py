@@ -5,8 +5,9 @@ import os
 import numpy as np
 import pytest
 
+from graphrt.convert.load import read_model
 from graphrt.errors import GraphrtError
-from graphrt.formats.bundle import load_model, save_model
+from graphrt.formats.bundle import save_model
 from graphrt.formats.checkpoint import read_checkpoint, read_header, save_combine
 from graphrt.formats.program_file import load_program, save_program
 from tests.formats.samples import BRANCHING_PARAMS, branching_program, same
@@ -60,7 +61,7 @@ def test_either_file_of_a_model(tmp_path, pattern):
     save_model(program, BRANCHING_PARAMS, tmp_path / "m.grt")
 
     def is_original():
-        loaded, params = load_model(tmp_path / "m.grt")
+        loaded, params = read_model(tmp_path / "m.grt")
         return loaded == program and same(params, BRANCHING_PARAMS)
 
     check(next(tmp_path.glob(pattern)), is_original)

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgpack
 import pytest
 
 from graphrt.errors import GraphrtError
@@ -15,7 +16,7 @@ from graphrt.formats.bundle import save_model
 from graphrt.formats.checkpoint import read_checkpoint, save_combine
 from graphrt.formats.program_file import load_program, save_program
 from tests.formats.faults import before_each_step
-from tests.formats.samples import names_in, number_of, numbered_model
+from tests.formats.samples import names_in, number_of, numbered_model, raw_checkpoint, sealed
 
 # What is saved: how to save the one with a number, how to read the number back, and how many files it takes.
 KINDS = {
@@ -113,6 +114,30 @@ def test_the_operating_system_refuses_a_write_half_way(tmp_path):
     with writer("run_out_of_room", path, 9000) as process:
         assert "m.grt: File too large" in process.communicate()[1]
     assert (number_of(path), len(names_in(tmp_path))) == (1, 2)
+
+
+def many_lists(path):
+    empty_lists = b"\xdd" + (10**6).to_bytes(4) + b"\x90" * 10**6
+    start = msgpack.packb({"format": "graphrt", "version": 1, "program": None, "checksum": None}).split(b"\xc0")
+    path.write_bytes(sealed(start[0] + b"\xdc\0\x1e" + empty_lists * 30 + start[1] + b"\xc4\x10" + bytes(16)))
+
+
+def huge_tensor(path):
+    path.write_bytes(raw_checkpoint({"w": {"dtype": "U8", "shape": [2**32], "data_offsets": [0, 2**32]}}))
+    os.truncate(path, path.stat().st_size + 2**32)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
+@pytest.mark.parametrize(
+    ("write", "name", "message"),
+    [(many_lists, "m.grt", "limit of 20,000,000"), (huge_tensor, "w.safetensors", "needs more memory")],
+)
+def test_too_much_is_refused_under_a_memory_cap(tmp_path, write, name, message):
+    write(tmp_path / name)
+    with writer("read_within", tmp_path / name, 300) as process:
+        (line,) = process.communicate()[1].splitlines()
+    (tmp_path / name).unlink()
+    assert name in line and message in line
 
 
 def test_two_processes_save_while_a_third_reads(tmp_path):

@@ -5,14 +5,13 @@ from typing import Any
 import msgpack
 import numpy as np
 import pytest
-import xxhash
 
 from graphrt.errors import GraphrtError
 from graphrt.formats import program_file
 from graphrt.formats.program_file import load_program, save_program
 from graphrt.ir import Builder
 from graphrt.ir.schema import SIGNATURES, Attribute, Signature
-from tests.formats.samples import branching_program, every_dtype, names_in
+from tests.formats.samples import branching_program, every_dtype, names_in, sealed
 
 
 @pytest.fixture
@@ -31,10 +30,6 @@ def holding(monkeypatch):
         return b.build()
 
     return build
-
-
-def sealed(data):
-    return data[:-16] + xxhash.xxh3_128_digest(data[:-16])
 
 
 def write_edited(path, edit):
