@@ -1,0 +1,74 @@
+"""Each parser, as a function of a file. It must return, or raise a GraphrtError."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from graphrt.convert.onnx import import_onnx
+from graphrt.convert.paddle import read_state_dict
+from graphrt.convert.paddle.importer import read_graph
+from graphrt.convert.paddle.lower import check_supported, lower
+from graphrt.convert.paddle.weights import index_records, read_records
+from graphrt.errors import GraphrtError
+from graphrt.formats.checkpoint import read_checkpoint
+from graphrt.formats.program_file import decode, encode, load_program
+from graphrt.ir import DTYPES, Program, TensorType
+
+MOST_ELEMENTS = 2**24  # Of a Paddle weight. For a larger one, the program would need a weights file of that size.
+
+
+def program(path: Path) -> None:
+    _check(load_program(path))
+
+
+def checkpoint(path: Path) -> None:
+    read, mapped = read_checkpoint(path), read_checkpoint(path, mmap=True)
+    assert [array.tobytes() for array in read.values()] == [array.tobytes() for array in mapped.values()]
+
+
+def onnx(path: Path) -> None:
+    _check(import_onnx(path)[0])
+
+
+def paddle_program(path: Path) -> None:
+    """With the weights that it asks for, so that the lowerings are reached."""
+    graph = read_graph(path)
+    check_supported(graph)
+    weights = {}
+    for name, weight in graph.weights.items():
+        shape = [1 if n is None else n for n in weight.type.shape or ()]
+        if len(shape) > 32 or not all(type(n) is int for n in shape) or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+            return
+        weights[name] = np.broadcast_to(np.ones((), DTYPES[weight.type.dtype or "float32"]), shape)
+    _check(lower(graph, weights))
+
+
+def paddle_parameters(path: Path) -> None:
+    """For a program that takes any two tensors."""
+    read_records(path, index_records(path, {"a": TensorType(), "b": TensorType()}))
+
+
+def _check(found: Program) -> None:
+    """A program that was accepted can be printed, and comes back equal from a file."""
+    str(found)
+    assert decode(encode(found, None, "copy"), "copy")[0] == found
+
+
+PARSERS = {
+    "program": program,
+    "checkpoint": checkpoint,
+    "onnx": onnx,
+    "paddle-legacy": paddle_program,
+    "paddle-pir": paddle_program,
+    "paddle-parameters": paddle_parameters,
+    "state-dict": read_state_dict,
+}
+
+
+def accepts(parser: str, path: Path) -> bool:
+    try:
+        PARSERS[parser](path)
+    except GraphrtError:
+        return False
+    return True
