@@ -11,7 +11,7 @@ import argparse
 import string
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 from text_lines import HEIGHT, as_inputs, decode, printed
 
 import graphrt
@@ -19,17 +19,20 @@ import graphrt
 PRIMER = [string.digits, string.ascii_lowercase, string.ascii_uppercase, "a, b. c: d! e? f-g/h (i) 5% $6 #7 @j+k=m"]
 
 
-def classes_in(model, picture):
-    (probabilities,) = model.run(as_inputs(model, [picture])).values()
-    return [found for _, found in decode(probabilities[0])]
+def classes_in(model, pictures):
+    """The classes in each picture. They go in one batch, since each new input shape is compiled."""
+    size = max(picture.width for picture in pictures), HEIGHT
+    padded = [ImageOps.pad(picture, size, color="white", centering=(0, 0)) for picture in pictures]
+    (probabilities,) = model.run(as_inputs(model, padded)).values()
+    return [[found for _, found in decode(line)] for line in probabilities]
 
 
 def learn_characters(model):
     """The character of each class, from the lines of PRIMER in which the model sees the right number of them."""
     space = model.program.outputs[0].type.shape[-1] - 1
     characters = {space: " "}
-    for line in PRIMER:
-        classes = [found for found in classes_in(model, printed(line)) if found != space]
+    for line, seen in zip(PRIMER, classes_in(model, [printed(line) for line in PRIMER]), strict=True):
+        classes = [found for found in seen if found != space]
         if len(classes) == len(shown := line.replace(" ", "")):
             characters = dict(zip(classes, shown, strict=True)) | characters
     return characters
@@ -50,7 +53,7 @@ def main():
         characters = learn_characters(model)
     picture = Image.open(args.image).convert("RGB") if args.image else printed(args.text)
     picture = picture.resize((max(HEIGHT, round(picture.width * HEIGHT / picture.height)), HEIGHT))
-    print("".join(characters.get(found, "\N{REPLACEMENT CHARACTER}") for found in classes_in(model, picture)))
+    print("".join(characters.get(found, "\N{REPLACEMENT CHARACTER}") for found in classes_in(model, [picture])[0]))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
+from paddle import _C_ops
 
 FORMAT = "pir" if paddle.__version__ >= "3" else "legacy"
 LEGACY = FORMAT == "legacy"
@@ -52,15 +53,16 @@ class Case(NamedTuple):
     function: Callable
     inputs: tuple[Spec, ...]
     is_network: bool
+    gradients: bool
 
 
 CASES: dict[str, Case] = {}
 
 
-def add(name, function, inputs, *, only=None, is_network=False):
+def add(name, function, inputs, *, only=None, is_network=False, gradients=False):
     assert name not in CASES, name
     if only in (None, FORMAT):
-        CASES[name] = Case(function, inputs, is_network)
+        CASES[name] = Case(function, inputs, is_network, gradients)
 
 
 def case(*inputs, only=None):
@@ -68,9 +70,9 @@ def case(*inputs, only=None):
     return lambda function: add(function.__name__, function, inputs, only=only)
 
 
-def network(*inputs, only=None):
+def network(*inputs, only=None, gradients=True):
     """A Layer's class, or a function that returns a Layer. It is exported with paddle.jit.save, as users do."""
-    return lambda function: add(function.__name__, function, inputs, only=only, is_network=True)
+    return lambda function: add(function.__name__, function, inputs, only=only, is_network=True, gradients=gradients)
 
 
 def raw(type_, inputs, outputs="Out", /, **attrs):
@@ -84,3 +86,17 @@ def raw(type_, inputs, outputs="Out", /, **attrs):
 
 def constant(values, dtype="int64"):
     return paddle.assign(np.array(values, dtype))
+
+
+def multiclass_nms(boxes, scores, counts, score_threshold, top, keep, iou, normalized, eta, background):
+    """As PaddleDetection calls it. A legacy program gets every version of the op."""
+    if not LEGACY or paddle.in_dynamic_mode():
+        return [
+            _C_ops.multiclass_nms3(boxes, scores, counts, score_threshold, top, keep, iou, normalized, eta, background)
+        ]
+    inputs = {"BBoxes": boxes, "Scores": scores} | ({} if counts is None else {"RoisNum": counts})
+    attrs = {"score_threshold": score_threshold, "nms_top_k": top, "keep_top_k": keep, "nms_threshold": iou}
+    attrs |= {"normalized": normalized, "nms_eta": eta, "background_label": background}
+    older = [("multiclass_nms", "Out"), ("multiclass_nms2", "Out Index:int32")] if counts is None else []
+    versions = [*older, ("multiclass_nms3", "Out Index:int32 NmsRoisNum:int32")]
+    return [raw(name, inputs, outputs, **attrs) for name, outputs in versions]

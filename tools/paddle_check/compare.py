@@ -14,16 +14,17 @@ from graphrt.convert.paddle.importer import open_source
 from graphrt.convert.paddle.registry import LOWERINGS
 
 TOLERANCE = 1e-4  # Of each element, plus the same share of the largest.
+GRADIENT_FLOOR = 1e-6  # Of the largest gradient of all. One that is zero in theory is rounding noise in practice.
 
 
-def difference(got, want):
+def difference(got, want, floor=1e-12):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"{got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
     if want.dtype.kind in "biu":
         wrong = got != want
     else:
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        wrong = ~np.isclose(got, want, rtol=TOLERANCE, atol=TOLERANCE * scale + 1e-12, equal_nan=True)
+        wrong = ~np.isclose(got, want, rtol=TOLERANCE, atol=TOLERANCE * scale + floor, equal_nan=True)
     return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {want[wrong][:3]}" if wrong.any() else ""
 
 
@@ -38,7 +39,20 @@ def problems(folder):
         found = [(i, difference(got, arrays[f"out.{i}"])) for i, got in enumerate(outputs.values())]
         if any(text for _, text in found):
             return [f"{path.stem} output {i}: {text}" for i, text in found if text]
-    return []
+    return gradient_problems(model, folder, list(outputs)) if (folder / "grad.npz").exists() else []
+
+
+def gradient_problems(model, folder, output_names):
+    def read(file, *kinds):
+        with np.load(folder / file) as arrays:
+            return {key.partition(".")[2]: arrays[key] for key in arrays if key.partition(".")[0] in kinds}
+
+    cotangents = {output_names[int(i or 0)]: value for i, value in read("grad.npz", "cot").items()}
+    got = graphrt.run_program_grad(model.program, read("io_0.npz", "in"), model.params, cotangents)
+    wanted = read("grad.npz", "din", "dparam")
+    floor = GRADIENT_FLOOR * max(np.abs(want).max() for want in wanted.values())
+    found = {name: difference(got[name], want, floor) if name in got else "missing" for name, want in wanted.items()}
+    return [f"gradient of {name}: {text}" for name, text in found.items() if text]
 
 
 def main(root, pattern="."):

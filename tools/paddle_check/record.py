@@ -1,4 +1,4 @@
-"""Export each case with real Paddle, and record what Paddle computes from the exported files.
+"""Export each case with real Paddle, and record what Paddle computes from the exported files, and its gradients.
 
 usage: PADDLE_PYTHON tools/paddle_check/record.py FOLDER [PATTERN]
 """
@@ -46,6 +46,30 @@ def export_network(case, data, prefix):
         for (name, x), spec in zip(data.items(), case.inputs, strict=True)
     ]
     paddle.jit.save(paddle.jit.to_static(layer, input_spec=specs, full_graph=True), prefix)
+    if case.gradients:
+        paddle.jit.enable_to_static(False)
+        try:
+            np.savez(Path(prefix).with_name("grad.npz"), **eager_gradients(layer, data))
+        finally:
+            paddle.jit.enable_to_static(True)
+
+
+def eager_gradients(layer, data):
+    """Random cotangents for the float outputs, and the gradients that the network itself gives for them."""
+    for part in layer.sublayers():
+        if isinstance(part, paddle.nn.layer.rnn.RNNBase):  # Only its training mode keeps what a backward pass needs.
+            part.training, part.dropout = True, 0.0
+    inputs = {name: paddle.to_tensor(x, stop_gradient=x.dtype.kind != "f") for name, x in data.items()}
+    outputs = dict(enumerate(paddle.utils.flatten(layer(*inputs.values()))))
+    outputs = {
+        i: y for i, y in outputs.items() if paddle.is_tensor(y) and y.is_floating_point() and not y.stop_gradient
+    }
+    rng = np.random.default_rng(1)
+    cotangents = {i: rng.standard_normal(y.shape).astype(y.numpy().dtype) for i, y in outputs.items()}
+    sum((y * paddle.to_tensor(cotangents[i])).sum() for i, y in outputs.items()).backward()
+    leaves = {f"din.{name}": x for name, x in inputs.items()} | {f"dparam.{p.name}": p for p in layer.parameters()}
+    gradients = {name: leaf.grad.numpy() for name, leaf in leaves.items() if leaf.grad is not None}
+    return gradients | {f"cot.{i}": cotangent for i, cotangent in cotangents.items()}
 
 
 def drop_call_stacks(path):

@@ -24,6 +24,8 @@ def join_branches(nodes: list[Node]) -> tuple[Node, ...]:
         stop = start
         while stop < len(nodes) and nodes[stop].type in ("cast", "fill_constant", "select_input"):
             stop += 1
+        if joined and _is_only_false_arm(node, joined[-1], nodes[start:stop]):
+            node = replace(node, inputs=positional(joined[-1].operands), blocks=node.blocks[::-1])
         joined += _take_selections(node, nodes[start:stop])
         start = stop
     return tuple(joined)
@@ -35,6 +37,15 @@ def _is_other_arm(first: Node, negation: Node, second: Node) -> bool:
         and negation.operands == first.operands
         and negation.results == second.operands
         and not {*first.operands, *second.operands} & {*first.blocks[0].writes}
+    )
+
+
+def _is_only_false_arm(branch: Node, negation: Node, following: list[Node]) -> bool:
+    """The block for `c` is left out when it is empty."""
+    return (
+        negation.type == "logical_not"
+        and negation.results == branch.operands != negation.operands
+        and any((node.type, node.operands) == ("cast", negation.operands) for node in following)
     )
 
 

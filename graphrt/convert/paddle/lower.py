@@ -11,6 +11,7 @@ from graphrt.convert.paddle.arguments import call, read_all
 from graphrt.convert.paddle.graph import Block, Graph, Node
 from graphrt.convert.paddle.registry import LOWERINGS
 from graphrt.convert.paddle.scope import Binding, Scope, Var
+from graphrt.convert.paddle.trim import trim
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, TensorType, is_inexact
 
@@ -40,7 +41,7 @@ def lower(graph: Graph, weights: Mapping[str, np.ndarray]) -> Program:
         type_ = scope.types.get(value, TensorType())
         scope.output(f"{name}@{seen[name]}" if seen[name] else name, value, type_.shape, type_.dtype)
         seen[name] += 1
-    return scope.build()
+    return trim(scope.build())
 
 
 def check_supported(graph: Graph) -> None:
@@ -98,6 +99,8 @@ class _Lowerer:
             return self._branch(scope, node)
         if node.type == "while":
             return self._loop(scope, node)
+        if node.type == "builtin.split" and not any(self.reads[name] for name in node.results):
+            return {}  # It may unpack what only a backward pass needs, and we do not compute.
         if node.type in self.table:
             return call(scope, node, self.table[node.type])
         return _call_custom(scope, node)
@@ -150,7 +153,10 @@ def _is_array(node: Node, name: str) -> bool:
 def _alias(scope: Scope, value: Var, name: str | None) -> Var:
     if value in scope.constants:
         return scope.constant(scope.constants[value], name=name)
-    return scope.op("identity", value, name=name)
+    alias = scope.op("identity", value, name=name)
+    if value in scope.ranges:
+        scope.ranges[alias] = scope.ranges[value]
+    return alias
 
 
 def _current(scope: Scope, node: Node, name: str) -> Var:
@@ -180,6 +186,8 @@ def _enter(
             return copy
         if value not in captures:
             captures[value] = declare(type_)
+            if value in outer.ranges:
+                inner.ranges[captures[value]] = tuple(map(capture, outer.ranges[value]))
         return captures[value]
 
     for _ in range(2 * is_loop):  # The iteration number and the condition.

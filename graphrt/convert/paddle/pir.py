@@ -116,7 +116,7 @@ class _Reader:
     def _define(self, id_: int, stem: str) -> str:
         if id_ == 0:
             return ""
-        name = f"{stem}_{abs(id_)}"
+        name = f"{stem}_{abs(id_):.0f}"
         while name in self.taken:
             name += f"_{len(self.names) + len(self.taken)}"
         return self._declare(id_, name)

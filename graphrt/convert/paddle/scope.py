@@ -32,6 +32,7 @@ class Scope(Builder):
         self.types: dict[Var, TensorType] = {}
         self.constants: dict[Var, np.ndarray] = {}
         self.pieces: dict[Var, list[Var]] = {}  # What a vector was joined from.
+        self.ranges: dict[Var, tuple[Var, ...]] = {}  # The start, step and length of an integer range, as int64.
         self.statistics: set[Var] = set()  # Values that an op reads as running statistics or quantisation scales.
         self.names: set[str] = set()  # The source's names that values have been given.
 
@@ -61,8 +62,9 @@ class Scope(Builder):
             if not done.keys().isdisjoint(op.outputs + op.inputs):
                 inputs, outputs = (tuple(done.get(name, name) for name in part) for part in (op.inputs, op.outputs))
                 self._ops[index] = replace(op, inputs=inputs, outputs=outputs)
-        self.constants.update({new: self.constants[old] for old, new in done.items() if old in self.constants})
-        self.pieces.update({new: self.pieces[old] for old, new in done.items() if old in self.pieces})
+        facts: tuple[dict[Var, Any], ...] = (self.constants, self.pieces, self.ranges)
+        for known in facts:
+            known.update({new: known[old] for old, new in done.items() if old in known})
         self._taken.update(done.values())
         return done
 
@@ -144,6 +146,8 @@ class Scope(Builder):
 
     def dims(self, x: Var, start: int = 0, end: int | None = None) -> Var:
         """The sizes of a range of axes, as a vector."""
+        if x in self.ranges and (start, end) == (0, None):
+            return self.reshape(self.ranges[x][2], 1)
         return self.op("shape", x, start=start, end=end)
 
     def dim(self, x: Var, axis: int) -> Var:

@@ -19,20 +19,31 @@ def test_the_comparison_notices_a_wrong_value_shape_or_dtype():
     assert all(difference(got, want) for got in (want * 1.001, want[:1], want.astype("float64")))
 
 
-@pytest.mark.parametrize("format_", FORMATS)
-def test_control_flow_differentiates_under_the_callers_jit_after_a_round_trip(format_, tmp_path):
-    case = DATA / f"cond_while_{format_}"
+@pytest.mark.parametrize(
+    "name",
+    ["cond_while_legacy", "cond_while_pir", "EarlyExit_legacy", "NestedControl_legacy", "Decoding_pir", "Ranges_pir"],
+)
+def test_control_flow_differentiates_under_the_callers_jit_after_a_round_trip(name, tmp_path):
+    """The trip counts are traced too."""
+    case = DATA / name
     graphrt.load(case).save(tmp_path / "m.grt")
     model, inputs = graphrt.load(tmp_path / "m.grt"), arrays(case / "io_0.npz", "in")
-    (cotangent,) = arrays(case / "grad.npz", "cot").values()
+    cotangents = arrays(case / "grad.npz", "cot")
 
     def loss(params, inputs):
-        return (next(iter(model.apply(params, inputs).values())) * cotangent).sum()
+        outputs = list(model.apply(params, inputs).values())
+        return sum((outputs[int(i or 0)] * cotangent).sum() for i, cotangent in cotangents.items())
 
-    got, want = jax.jit(jax.grad(loss))(dict(model.params), inputs), arrays(case / "grad.npz", "dparam")
-    assert sorted(want) == sorted(model.trainable)
-    for name in want:
-        np.testing.assert_allclose(got[name], want[name], rtol=1e-4, atol=1e-5)
+    to_params, to_inputs = jax.jit(jax.grad(loss, (0, 1), allow_int=True))(dict(model.params), inputs)
+    wanted = arrays(case / "grad.npz", "dparam") | arrays(case / "grad.npz", "din")
+    assert wanted
+    for key, want in wanted.items():
+        np.testing.assert_allclose((to_params | to_inputs)[key], want, rtol=1e-4, atol=1e-5)
+
+
+def test_an_index_outside_a_range_is_an_error():
+    with pytest.raises(graphrt.GraphrtError, match="out of range"):
+        graphrt.load(DATA / "Ranges_pir").run({"x0": np.ones((1, 4), "float32"), "x1": np.array(2)})
 
 
 @pytest.mark.parametrize("format_", FORMATS)

@@ -34,7 +34,7 @@ def test_convert_makes_a_checkpoint_of_what_paddle_saved(format_, file, prefix, 
     folder = DATA / f"state_dict_{format_}"
     assert main(["convert", str(folder / file), "-o", str(tmp_path / "m.safetensors")]) == 0
     got, expected = graphrt.load_combine(tmp_path / "m.safetensors"), np.load(folder / "expected.npz")
-    assert sorted(got) == sorted(prefix + key for key in expected)
+    assert got.keys() == {prefix + key for key in expected} | ({"extra.0"} if prefix else set())
     for key, want in expected.items():
         array = got[prefix + key]
         assert array.dtype.name == want.dtype.name.replace("uint16", "bfloat16")

@@ -1,7 +1,7 @@
 """Branches, loops and tensor arrays, written in Python and converted by Paddle."""
 
 import paddle
-from case import case, floats, given, ints, network
+from case import LEGACY, case, floats, given, ints, network
 from paddle import nn
 
 
@@ -52,6 +52,17 @@ class EarlyExit(nn.Layer):
             if x.max() > 8:
                 break
         return x
+
+
+@network(floats(-3, 4), ints(high=9, low=5))
+class Ranges(nn.Layer):
+    def forward(self, x, n):
+        for i in range(n, -2, -3):
+            x = x * 0.5 + i
+        for j in range(n, 9 if LEGACY else 3):  # Paddle 2 refuses an empty range.
+            x = x + j
+        odd = paddle.arange(1, n, 2)
+        return x, odd[n % 2 - 2], paddle.shape(odd)
 
 
 @network(floats(-2, -6, 4))
@@ -127,3 +138,13 @@ def switching(x, index):
         paddle.static.nn.switch_case(index, branches, lambda: -x),
         paddle.tensor.array_read(array, (index % 2).astype("int64")),
     ]
+
+
+@network(floats(-3, 4), ints(high=5, low=2))
+class Detached(nn.Layer):
+    """Inside a loop, Paddle keeps ops that nothing reads, such as those for einsum's backward pass."""
+
+    def forward(self, x, n):
+        for _ in range(n):
+            x = paddle.tanh(paddle.einsum("bi,bj->bi", x, x.detach()) + x)
+        return x

@@ -114,6 +114,7 @@ def legacy_elementwise(x, slopes, c, m):
         [raw(f"elementwise_{name}", {"X": x, "Y": y}, axis=1) for name in ("add", "mul", "max") for y in (c, m)],
         [raw("mish", {"X": x}, threshold=1.0), raw("grad_add", {"X": x, "Y": c}), raw("mean", {"X": x})],
         [raw("share_data", {"X": x}), raw("memcpy", {"X": x}, dst_place_type=0), raw("fill_zeros_like", {"X": x})],
+        raw("elementwise_add", {"X": m, "Y": m}, axis=1),
         raw("pow", {"X": x, "FactorTensor": constant([2], "float32")}),
         raw("mul", {"X": x, "Y": paddle.reshape(slopes, [12, 2, 2])}, x_num_col_dims=2),
         raw("matmul", {"X": x, "Y": m}, transpose_X=True, transpose_Y=True, alpha=0.5),
@@ -213,4 +214,19 @@ def quantization(x, scales, scale):
         raw("fake_channel_wise_quantize_dequantize_abs_max", {"X": x}, "Out OutScale", quant_axis=1)[0],
         raw("fake_quantize_dequantize_moving_average_abs_max", average, "Out OutScale", is_test=True)[0],
         raw("moving_average_abs_max_scale", {"X": x}, "Out OutScale", is_test=True)[0],
+    ]
+
+
+@case(floats(3, 4, 5), ints(6, low=-9, high=9), only="pir")
+def pir_statistics(x, n):
+    gaps = paddle.sqrt(x + 1.7)
+    spreads = [([], False, True, 1.0), ([1, -1], True, False, 0.0), ([0], False, True, 2.0)]
+    return [
+        [f(x, *attrs) for f in (_C_ops.var, _C_ops.std) for attrs in spreads],
+        [paddle.median(gaps, 1), paddle.median(gaps, -2, True, "min"), paddle.median(x, keepdim=True)],
+        [_C_ops.nansum(gaps, [1], paddle.float32, True), _C_ops.nansum(gaps, [], paddle.float64, False)],
+        [
+            paddle.divide(x * 5, x[0] + 3, rounding_mode="trunc"),
+            paddle.divide(n, n.abs() % 3 + 2, rounding_mode="trunc"),
+        ],
     ]

@@ -4,7 +4,7 @@ import itertools
 
 import paddle
 import paddle.nn.functional as F
-from case import LEGACY, boxes, case, constant, floats, given, raw
+from case import LEGACY, boxes, case, constant, floats, given, multiclass_nms, raw
 from paddle import _C_ops
 from paddle.vision import ops
 
@@ -113,6 +113,7 @@ def resizing(x, size):
     targets += [{"size": [size[0], 6]}, {"size": [2, 8]}, {"size": [4, 9], "data_format": "NHWC"}]
     return [
         [F.interpolate(x, mode=m, align_corners=c, align_mode=a, **target) for m, c, a in modes for target in targets],
+        [F.interpolate(x, [1, 3], mode=m, align_corners=c, align_mode=a) for m, c, a in modes],
         F.interpolate(x[0], [8], mode="linear", data_format="NCW"),
         [F.interpolate(x.unsqueeze(1), [4, 9, 3], mode=m, data_format="NCDHW") for m in ("trilinear", "nearest")],
         F.interpolate(x, scale_factor=constant([2, 3], "float32"), mode="bilinear"),
@@ -183,19 +184,6 @@ def regions(x, rois, counts):
         ops.roi_pool(x, rois, counts, (2, 3), 0.5),
         [ops.distribute_fpn_proposals(rois * 30, 2, 5, 4, 224, offset, counts) for offset in (False, True)],
     ]
-
-
-def multiclass_nms(boxes, scores, counts, score_threshold, top, keep, iou, normalized, eta, background):
-    if not LEGACY:
-        return _C_ops.multiclass_nms3(
-            boxes, scores, counts, score_threshold, top, keep, iou, normalized, eta, background
-        )
-    inputs = {"BBoxes": boxes, "Scores": scores} | ({} if counts is None else {"RoisNum": counts})
-    attrs = {"score_threshold": score_threshold, "nms_top_k": top, "keep_top_k": keep, "nms_threshold": iou}
-    attrs |= {"normalized": normalized, "nms_eta": eta, "background_label": background}
-    older = [("multiclass_nms", "Out"), ("multiclass_nms2", "Out Index:int32")] if counts is None else []
-    versions = [*older, ("multiclass_nms3", "Out Index:int32 NmsRoisNum:int32")]
-    return [raw(name, inputs, outputs, **attrs) for name, outputs in versions]
 
 
 @case(

@@ -75,3 +75,8 @@ def channels_last():
 @network(floats(-2, 4, 8, 8))
 def older_layers():
     return nn.Sequential(nn.BatchNorm(4, act="relu"), nn.InstanceNorm2D(4), nn.Dropout2D(0.2))
+
+
+@network(floats(4, 3, 2), gradients=False)
+def spectral_norm():
+    return nn.SpectralNorm([4, 3, 2], dim=1, power_iters=2)

@@ -194,7 +194,7 @@ def assigned(x, key, value):
     return y
 
 
-@network(floats(-3, 4))
+@network(floats(-3, 4), gradients=False)
 class InPlace(paddle.nn.Layer):
     def forward(self, x):
         y = x * 2
@@ -242,3 +242,29 @@ def spectra(x):
         [[fft.fft2(z, norm=norm), fft.ifft(z, norm=norm), fft.irfft2(z, norm=norm)] for norm in NORMS],
         [fft.irfft(z, 17), paddle.angle(z), paddle.signal.frame(x, 4, 2), paddle.signal.frame(x[0], 3, 2, 0)],
     ]
+
+
+@case(floats(3, 4, 5), floats(3, 4, 5, low=0.1, high=0.9))
+def composites(x, p):
+    """Functions that Paddle builds from several ops, or from other ops in each version."""
+    heads = x.unsqueeze(2)
+    return [
+        [paddle.median(x, 1), paddle.median(x), paddle.nansum(x, 1), paddle.nanmean(x), paddle.count_nonzero(x > 0)],
+        [paddle.tensordot(x, p, [[1, 2], [1, 2]]), paddle.inner(x[0], p[0]), paddle.cdist(x, p), paddle.diff(x)],
+        [paddle.moveaxis(x, 0, 2), paddle.rot90(x, 1, [1, 2]), x.T, paddle.unflatten(x, 1, [2, 2]), paddle.frac(x)],
+        [paddle.take(x, constant([0, 7])), paddle.index_fill(x, constant([1]), 1, 2.0), paddle.logaddexp(x, p)],
+        [F.pairwise_distance(x[0], p[0]), F.zeropad2d(heads, [1, 0, 0, 2]), paddle.rank(x), paddle.deg2rad(x)],
+        [
+            paddle.logcumsumexp(x, 1),
+            paddle.logcumsumexp(x),
+            paddle.multiplex([x, p], (x[:, :1, 0] > 0).astype("int32")),
+        ],
+        [] if LEGACY else [F.scaled_dot_product_attention(heads, heads, heads, is_causal=True, training=False)],
+        [] if LEGACY else [paddle.isin(x.round(), p.round()), paddle.masked_scatter(x, x > 0, p)],
+    ]
+
+
+@case(floats(-3, 6), floats(-3, 6), only="legacy")
+def partial_rows(x, y):
+    spans = [{"start_index": 1, "length": 2}, {"start_index": 2, "length": -1}]
+    return [raw(name, {"X": [x, y]}, **span) for name in ("partial_concat", "partial_sum") for span in spans]

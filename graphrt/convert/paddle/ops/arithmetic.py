@@ -24,6 +24,8 @@ def promoted(s: Scope, x: Var, y: Var) -> tuple[Var, Var]:
 def _binary(kind: str, pir: str, *legacy: str) -> None:
     @lowers(pir, *legacy)
     def binary(s: Scope, x: Var, y: Var, *, axis: int = -1) -> Var:
+        if axis != -1 and s.shape(x) == s.shape(y):  # Paddle then ignores it.
+            axis = -1
         if kind in ("div", "atan2"):
             return s.op(kind, *(s.as_result(value) for value in promoted(s, x, y)), axis=axis)
         return s.op(kind, *promoted(s, x, y), axis=axis)
@@ -67,6 +69,12 @@ for _name in (
     unary(_name, _name, _name)
 for _name in ("isnan", "isinf", "isfinite"):
     unary(_name, _name, f"{_name}_v2")
+
+
+@lowers("trunc_divide")
+def trunc_divide(s: Scope, x: Var, y: Var) -> Var:
+    quotient = s.op("div", *promoted(s, x, y))
+    return s.op("trunc", quotient) if is_inexact(s.result.dtype or s.dtype(x)) else quotient
 
 
 @lowers("square", "square")

@@ -103,7 +103,15 @@ def assign_value(
 
 @lowers("arange", "range(Start, End, Step)")
 def arange(s: Scope, start: Var, end: Var, step: Var, *, dtype: DType = None) -> Var:
-    return s.cast(s.op("range", start, end, step), dtype)
+    """`for i in range(n)` is exported as a loop over a range. Read by formula, its length decides no shape."""
+    result = s.cast(s.op("range", start, end, step), dtype)
+    is_whole = {s.type(start).dtype, s.type(end).dtype, s.type(step).dtype, s.result.dtype} <= {"int32", "int64"}
+    is_fixed = start in s.constants and end in s.constants
+    if is_whole and not is_fixed and step in s.constants and s.constants[step].all():
+        first, stop, stride = (s.cast(s.reshape(bound), "int64") for bound in (start, end, step))
+        length = s.math("maximum", s.op("neg", s.op("floor_div", s.op("sub", first, stop), stride)), 0)
+        s.ranges[result] = first, stride, length
+    return result
 
 
 @lowers("linspace", "linspace(Start, Stop, Num)")

@@ -96,6 +96,24 @@ def affine_channel(s: Scope, x: Var, scale: Var, bias: Var, *, data_layout: Data
     return s.op("add", s.op("mul", x, scale, axis=axis), bias, axis=axis)
 
 
+@lowers("spectral_norm", "spectral_norm(Weight, U, V)")
+def spectral_norm(
+    s: Scope, weight: Var, u: Var, v: Var, *, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
+) -> Var:
+    """Divide by the largest singular value, as estimated from the stored singular vectors."""
+
+    def unit(vector: Var) -> Var:
+        return s.op("stop_gradient", s.op("div", vector, s.math("add", s.op("reduce_l2", vector), eps)))
+
+    s.statistics.update((u, v))
+    order = [dim, *(axis for axis in range(s.rank(weight)) if axis != dim)]
+    matrix = s.op("as_matrix", s.op("transpose", weight, perm=order), axis=1)
+    for _ in range(power_iters):
+        v = unit(s.op("matmul", u, matrix))
+        u = unit(s.op("matmul", matrix, v))
+    return s.op("div", weight, s.op("matmul", u, s.op("matmul", matrix, v)))
+
+
 @lowers("clip_by_norm", "clip_by_norm")
 def clip_by_norm(s: Scope, x: Var, *, max_norm: float) -> Var:
     return s.op("mul", x, s.math("div", max_norm, s.math("maximum", s.op("reduce_l2", x), max_norm)))

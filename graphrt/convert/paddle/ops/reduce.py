@@ -1,6 +1,7 @@
 """Reductions, running totals and orderings."""
 
 import math
+from typing import Literal
 
 from graphrt.convert.paddle.registry import DType, Ints, lowers
 from graphrt.convert.paddle.scope import Scope, Var
@@ -35,6 +36,55 @@ _reduction("reduce_all", "all", "reduce_all")
 _reduction("reduce_any", "any", "reduce_any")
 _reduction("reduce_logsumexp", "logsumexp", "logsumexp")
 _reduction("reduce_l2", "frobenius_norm", "frobenius_norm")
+
+
+@lowers("nansum")
+def nansum(s: Scope, x: Var, axis: Ints | None = None, *, keepdim: bool = False, dtype: DType = None) -> Var:
+    numbers = s.op("where", s.op("isnan", x), s.like(0, x), x)
+    return s.op("reduce_sum", s.cast(numbers, s.result.dtype), axis, keepdims=keepdim)
+
+
+@lowers("var")
+def var(
+    s: Scope, x: Var, axis: Ints | None = None, *, keepdim: bool = False, unbiased: bool = True, correction: float = 1.0
+) -> Var:
+    """Only Paddle's GPU builds export this op. `correction` already says what `unbiased` does."""
+    centred = s.op("sub", x, s.op("reduce_mean", x, axis, keepdims=True))
+    total = s.op("reduce_sum", s.op("mul", centred, centred), axis, keepdims=keepdim)
+    count = s.cast(s.op("floor_div", s.op("size", x), s.math("maximum", s.op("size", total), 1)), "float32")
+    return s.op("div", total, s.op("cast_like", s.math("maximum", s.math("sub", count, correction), 0), x))
+
+
+@lowers("std")
+def std(
+    s: Scope, x: Var, axis: Ints | None = None, *, keepdim: bool = False, unbiased: bool = True, correction: float = 1.0
+) -> Var:
+    return s.op("sqrt", var(s, x, axis, keepdim=keepdim, correction=correction))
+
+
+@lowers("median")
+def median(
+    s: Scope, x: Var, axis: Ints, *, keepdim: bool = False, mode: Literal["avg", "min"] = "avg"
+) -> tuple[Var, Var | None]:
+    """Without an axis, of all the elements. A NaN among them is the result."""
+    (along,) = s.ints(axis, "axis") or [0]
+    rows = s.reshape(x, -1) if s.is_empty(axis) else x
+    ordered, order = s.ops("sort", rows, axis=along, outputs=2)
+    low, high = (s.math("div", s.math("sub", s.dim(rows, along), n), 2) for n in (1, 0))
+
+    def at(values: Var, index: Var) -> Var:
+        return s.op("gather", values, index, axis=along)
+
+    def shaped(y: Var) -> Var:
+        kept = range(s.rank(x)) if s.is_empty(axis) else [along]
+        return s.op("unsqueeze", y, list(kept)) if keepdim else y
+
+    middle, last = at(ordered, low), at(ordered, s.constant(-1))
+    if mode == "avg":
+        middle = s.math("div", s.op("add", middle, at(ordered, high)), 2)
+    has_nan, first_nan = s.op("isnan", last), s.op("argmax", s.op("isnan", rows), axis=along)
+    place = shaped(s.op("where", has_nan, first_nan, at(order, low))) if mode == "min" else None
+    return shaped(s.op("where", has_nan, last, middle)), place
 
 
 @lowers("p_norm", "p_norm")

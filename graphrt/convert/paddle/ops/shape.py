@@ -27,7 +27,7 @@ def pick(s: Scope, parts: Vars, *, index: int) -> Var:
 
 @lowers("shape", "shape(Input)")
 def shape(s: Scope, x: Var) -> Var:
-    return s.op("shape", x, dtype="int32")
+    return s.cast(s.dims(x), "int32") if x in s.ranges else s.op("shape", x, dtype="int32")
 
 
 @lowers("shape64")

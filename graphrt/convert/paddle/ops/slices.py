@@ -66,9 +66,17 @@ def slice_(
         return s.op("sequence_at", x, s.reshape(starts))
     selection = _select(s, starts, ends, strides, axes, decrease_axis)
     for axis, index in selection.indices.items():
-        x = s.op("gather", x, index, axis=axis)
+        x = _range_item(s, x, index) if x in s.ranges else s.op("gather", x, index, axis=axis)
     x = s.op("slice", x, *selection.bounds)
     return s.scalar_as_declared(s.op("squeeze", x, list(decrease_axis))) if decrease_axis else x
+
+
+def _range_item(s: Scope, x: Var, index: Var) -> Var:
+    first, stride, length = s.ranges[x]
+    inside = s.op("logical_and", s.op("less", index, length), s.op("greater_equal", index, s.op("neg", length)))
+    index = s.op("gather", index, s.cast(s.op("logical_not", inside), "int64"))  # An error unless it is inside.
+    place = s.op("where", s.math("less", index, 0), s.op("add", index, length), index)
+    return s.cast(s.op("add", first, s.op("mul", place, stride)), s.dtype(x))
 
 
 @lowers("crop", "crop_tensor(X, ShapeTensor|Shape|shape, OffsetsTensor|Offsets|offsets)")
