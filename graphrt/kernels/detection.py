@@ -130,9 +130,10 @@ def non_max_suppression(
             f"Expected boxes [batch, n, 4] and scores [batch, classes, n]: {boxes.shape}, {scores.shape}."
         )
     first, second = boxes[..., :2], boxes[..., 2:]
-    if centered:
-        first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
+    if centered:  # A box with a negative size overlaps nothing.
+        low, high = first - second / 2, first + second / 2
+    else:
+        low, high = np.minimum(first, second), np.maximum(first, second)
     most, overlap, floor = _number(limit, 0), _number(iou_threshold, 0), _number(score_threshold, -np.inf)
     rows = []
     for image, label in np.argwhere((scores > floor).any(2)):

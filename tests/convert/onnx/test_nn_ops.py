@@ -170,7 +170,7 @@ CASES = [
     case("RoiAlign", image, regions, np.array([1, 0, 0, 1]), output_height=3, sampling_ratio=2, mode="max", opset=10),
     case("MaxRoiPool", image, np.c_[floats(1, 0, 0, 1), regions], pooled_shape=[3, 2], spatial_scale=0.9, opset=21),
     case("NonMaxSuppression", corners, normal(2, 3, 40), np.array([9]), floats(0.2), floats(-0.5)),
-    case("NonMaxSuppression", corners, normal(2, 1, 40), np.array([2**63 - 1]), floats(0.3), center_point_box=1),
+    case("NonMaxSuppression", corners - 1, normal(2, 1, 40), np.array([2**63 - 1]), floats(0.3), center_point_box=1),
     case("RNN", *cell(1, 2), outputs="y h", hidden_size=3, direction="bidirectional", activations=["Relu", "Tanh"]),
     case("GRU", *cell(3, 2), outputs="y h", hidden_size=3, direction="bidirectional", linear_before_reset=1),
     case("GRU", *cell(3, 1), outputs="- h", hidden_size=3, direction="reverse", clip=0.8),
