@@ -118,6 +118,8 @@ def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
 
 @op(folds=True)
 def tile(x: Array, repeats: Static) -> Array:
+    if repeats.min(initial=0) < 0:
+        raise GraphrtError(f"The repeats {ints(repeats)} cannot be negative.")
     return namespace(x).tile(x, ints(repeats))
 
 

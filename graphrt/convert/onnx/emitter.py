@@ -15,7 +15,7 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Input, Op, Output, Program, Tensor, TensorType
 from graphrt.ir.schema import signature_of
 
-_ELEMENTWISE = frozenset({"add", "sub", "mul", "where"})
+_ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "where"})
 
 
 @dataclass

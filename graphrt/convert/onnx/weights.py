@@ -36,7 +36,6 @@ VIEWS = frozenset(
 """Ops whose result is still their first operand, as far as its purpose goes."""
 _EXPORTERS_NAME = re.compile(r"const|^val_\d|^scalar_tensor|^onnx::|^/|^\d+$", re.IGNORECASE)
 _STATISTIC = re.compile(r"running_(mean|var)|moving_(mean|variance)|inv_freq")
-_TRACED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")  # torch.onnx's name for what was not a parameter.
 
 
 @dataclass(eq=False)
@@ -89,11 +88,20 @@ def is_trainable(tensor: Stored) -> bool:
     """Whether a parameter that has a gradient is a weight."""
     if tensor.untrainable or not tensor.shape or isinstance(tensor.proto, onnx.SparseTensorProto):
         return False
-    if _STATISTIC.search(tensor.name) or (_TRACED_CONSTANT.search(tensor.name) and not tensor.multiplies):
+    if _STATISTIC.search(tensor.name) or _is_made_by_torch(tensor):
         return False
     if tensor.dtype.startswith(("float8", "float4")) or not is_inexact(tensor.dtype):
         return False
     return not (_is_literal(tensor) if tensor.size == 1 else not tensor.multiplies and _is_mask(tensor.array))
+
+
+def _is_made_by_torch(tensor: Stored) -> bool:
+    """Whether torch.onnx added the tensor, such as a grid of anchors, or the unit scale inside a group norm."""
+    if re.search(r"/Constant(_\d+)?_output_0$", tensor.name):  # A frozen module's matrices have such names too.
+        return len(tensor.shape) == 1 or not tensor.multiplies
+    if re.fullmatch(r"val_\d+", tensor.name) and len(tensor.shape) == 1:  # So have weights that it has sliced.
+        return any(np.all(tensor.array == value) for value in (0, 1))
+    return False
 
 
 def _is_literal(tensor: Stored) -> bool:
