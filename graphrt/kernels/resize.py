@@ -121,7 +121,7 @@ def _positions(axis: _Axis, coordinates: Coordinates, span: tuple, by_ratio: boo
         steps = index * (end - start) * (old - 1) / (new - 1) if new > 1 else index + (end - start) * (old - 1) / 2
         return start * (old - 1) + steps
     if new == 1 and coordinates in ("align_corners", "pytorch_half_pixel"):
-        return index
+        return index - 0.5 if by_ratio and coordinates != "align_corners" else index  # Paddle's ratio is then 0.
     if coordinates == "align_corners":
         return index * (real(old - 1) / real(new - 1)) if by_ratio else index * (old - 1) / (new - 1)
     if coordinates != "asymmetric":

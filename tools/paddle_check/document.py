@@ -23,8 +23,8 @@ def _row(module: ModuleType) -> str:
 def page() -> str:
     return (
         f"{PAGE.read_text().partition(HEADING)[0]}{HEADING}\n"
-        f"{len(LOWERINGS['legacy'])} legacy and {len(LOWERINGS['pir'])} PIR op types, besides inputs, outputs, branches "
-        "and loops. A PIR op's in-place form, such as `relu_`,\nis read too. "
+        f"{len(LOWERINGS['legacy'])} legacy and {len(LOWERINGS['pir'])} PIR op types, besides inputs, outputs, "
+        "branches and loops. A PIR op's in-place form, such as `relu_`,\nis read too. "
         "`python -m tools.paddle_check.document` writes this section from the code.\n\n"
         "| family | both formats | legacy name | PIR name |\n| --- | --- | --- | --- |\n"
     ) + "".join(_row(module) for _, module in inspect.getmembers(ops, inspect.ismodule))

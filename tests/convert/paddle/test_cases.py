@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import graphrt
-from tests.convert.paddle.files import DATA, FORMATS, arrays
+from tests.convert.paddle.files import DATA, FORMATS, arrays, pir_op, write_pir
 from tools.paddle_check.compare import difference, problems
 
 
@@ -51,3 +51,14 @@ def test_running_statistics_are_not_trainable(format_, corpus):
     case = corpus / "paddle" / f"resnet_{format_}"
     model = graphrt.load(case)
     assert set(model.trainable) == arrays(case / "grad.npz", "dparam").keys() < model.params.keys()
+
+
+@pytest.mark.parametrize(("method", "want"), [("bicubic", 0.90625), ("bilinear", 1.0), ("nearest", 1.0)])
+def test_resizing_to_one_row_samples_where_paddle_does(method, want, tmp_path):
+    """The values are those of Paddle 2.6.2 and 3.3.1."""
+    attrs = {"interp_method": method, "out_h": 1, "out_w": 1, "align_corners": False, "align_mode": 0}
+    ops = [
+        pir_op("reshape", [1], [2], shape=(1, 1, 2, 1), shape_=[1, 1, 2, 1]),
+        pir_op(f"{method}_interp", [2], [3], **attrs),
+    ]
+    assert graphrt.load(write_pir(tmp_path / "m.json", ops, 3)).run({"x": np.float32([1, 2])})["y"].item() == want
