@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE.npz", help="an array for each input, and one of targets")
     add("-o", "--output", metavar="OUT", help="a .grt, or a copy in the model's format (default: NAME-finetuned.grt)")
     add("--target", metavar="NAME", help="the array of targets (default: the one that is not an input)")
-    add("--fetch", metavar="NAME", help="the output or inner value that the targets are for (default: the only output)")
+    add("--fetch", metavar="NAME", help="the output or inner value that the targets are for, if that is not plain")
     add("--task", choices=("classification", "regression"), help="(default: what the targets and the last op imply)")
     add("--validation", type=_share, default=0.2, metavar="SHARE", help="of the examples, held out (default: 0.2)")
     add("--epochs", type=_count, default=10, metavar="N", help="passes over the examples (default: 10)")
@@ -57,8 +57,9 @@ def _fine_tuned(model: "graphrt.Model", args: Namespace) -> dict[str, Any]:
     from graphrt.training.dataset import batch_size_for, dataset_for
     from graphrt.training.tasks import optimizer_for, output_program, task_for
 
-    needed = output_program(model.program, args.fetch)
-    examples = dataset_for(needed, read_npz(args.data), args.target)
+    arrays = read_npz(args.data)
+    needed = output_program(model.program, args.fetch, arrays if args.target is None else [args.target])
+    examples = dataset_for(needed, arrays, args.target)
     training, held_out = examples.split(args.validation, args.seed)
     size = batch_size_for(needed, args.batch_size, len(training))
     epoch = training.batches_per_epoch(size)
@@ -67,6 +68,8 @@ def _fine_tuned(model: "graphrt.Model", args: Namespace) -> dict[str, Any]:
         task = task_for(model, needed.outputs[0].name, examples, size, args.task)
         before = task.figures(task.model, held_out, size)
     show(f"{task.description}: {counted(len(training), 'example')} to train on, {len(held_out):,} held out.")
+    if args.checkpoint and os.path.lexists(args.checkpoint):
+        tell(f"Resuming from {args.checkpoint}. To start afresh, as for other data, remove it.")
     params = graphrt.train(
         task.model,
         task.loss,

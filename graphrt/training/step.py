@@ -13,7 +13,7 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import Program
 from graphrt.kernels.base import Checks, NeedsValue, collecting, on_device
-from graphrt.runtime.driver import SHAPES_PER_SEGMENT, compiler_options
+from graphrt.runtime.driver import SHAPES_PER_SEGMENT, compile_staged
 from graphrt.runtime.inputs import check_inputs
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Options, Plan, plan_for
@@ -59,7 +59,7 @@ class Step:
         device = self.options.device
         jitted = jax.jit(self._update, static_argnums=2, donate_argnums=0, out_shardings=device.sharding)
         staged = jitted.trace(state, fixed, plan, inputs, targets)
-        return staged.lower().compile(compiler_options(device, staged.jaxpr))
+        return compile_staged(staged, device)
 
     def _placed(self, label: str, value: Any) -> Any:
         place = self.options.device.place_batch

@@ -1,5 +1,6 @@
 """Classification and regression: which of them a model and its targets mean, with the loss and the figures."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -80,8 +81,13 @@ def optimizer_for(peak_rate: float, steps: int) -> Any:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
 
 
-def output_program(program: Program, name: str | None) -> Program:
-    """The part of `program` that computes the value to train on: `name`, or else its only output."""
+def output_program(program: Program, name: str | None, arrays: Collection[str]) -> Program:
+    """The part of `program` that computes `name`; or else its only output, or the one that an array is named after."""
+    named = {output.name for output in program.outputs if output.name in arrays} - {
+        item.name for item in program.inputs
+    }
+    if name is None and len(named) == 1:
+        name = named.pop()
     if name is None and len(program.outputs) != 1:
         names = ", ".join(repr(output.name) for output in program.outputs)
         raise GraphrtError(f"The model's outputs are {names}. Choose the one that the targets are for, with --fetch.")
@@ -148,7 +154,7 @@ def _axis_for_labels(shape: tuple[int, ...], axes: list[int], labels: np.ndarray
     if not fitting:
         raise GraphrtError(f"{shapes} Class numbers must have the output's shape without the axis of the classes.")
     classes = shape[fitting[0]]
-    if (bad := (labels < 0) | (labels >= classes) | (labels != labels.round())).any():
+    if (bad := (labels < 0) | (labels >= classes) | (labels % 1 != 0)).any():
         raise GraphrtError(
             f"Row {np.argwhere(bad)[0][0]} has the label {labels[bad][0]}, but the model's classes are "
             f"0 to {classes - 1}. Renumber the labels, or train a new head with graphrt.train."

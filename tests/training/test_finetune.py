@@ -1,6 +1,8 @@
 """`graphrt finetune`, judged by onnxruntime on examples that graphrt never saw."""
 
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -98,12 +100,56 @@ def test_a_grt_keeps_its_softmax_and_a_checkpoint_resumes():
     np.testing.assert_equal(first.params, again.params)
 
 
+@pytest.fixture
+def paddle_model():
+    """One with two outputs, and data whose targets are named after the first."""
+    shutil.copytree(Path(__file__).parents[1] / "data/paddle/mlp_legacy", "mlp")
+    model = graphrt.load("mlp")
+    (name, type_), output = model.program.inputs[0], model.program.outputs[0].name
+    x = np.random.default_rng(0).normal(size=(40, *type_.shape[1:]))
+    np.savez("train.npz", **{name: x, output: np.zeros(40, "uint8")})
+    return model
+
+
+def test_a_paddle_folder_is_trained_on_the_output_that_the_targets_name(paddle_model, capsys):
+    assert not main(["finetune", "mlp", "--data", "train.npz", "-o", "tuned", "--learning-rate", "0.1"])
+    assert f"Classification on {paddle_model.program.outputs[0].name!r}" in capsys.readouterr().out
+    tuned, (name, type_) = graphrt.load("tuned"), paddle_model.program.inputs[0]
+    inputs = {name: np.random.default_rng(1).normal(size=(50, *type_.shape[1:]))}
+    before, after = (np.mean([*model.run(inputs).values()][0].argmax(1) == 0) for model in (paddle_model, tuned))
+    assert before < 0.6 and after > 0.95
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [("mlp", "is the model itself"), ("t.json", "End the name in .pdmodel or .grt"), ("m.onnx", "keeps the format")],
+)
+def test_a_paddle_models_destination_is_checked_first(paddle_model, output, message, capsys):
+    assert main(["finetune", "mlp", "--data", "absent.npz", "-o", output])
+    assert message in capsys.readouterr().err
+
+
+def test_a_result_that_is_no_better_is_pointed_out(capsys):
+    assert not finetune("--epochs", "1", "--learning-rate", "1000")
+    assert "The held-out loss did not fall" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["--epochs=0", "--validation=20", "--learning-rate=nan", "--batch-size=-1"])
+def test_numbers_out_of_range_are_usage_errors(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        finetune(option)
+    assert f"{option.partition('=')[2]!r} is not a" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["-o", "m.onnx"], "is the model itself"),
         (["-o", "m.pdmodel"], "keeps the format of m.onnx"),
         (["-o", "missing/m.grt"], "missing is not a folder"),
+        (["-o", "m"], "is the model itself"),
+        (["-o", "tuned"], "End the name in .onnx or .grt"),
+        (["-o", "a.grt", "--checkpoint", "./a.grt"], "is the checkpoint too"),
         (["--fetch", "d", "--task", "regression"], "Regression needs equal shapes"),
         (["--validation", "0.999"], "leaves none to train on"),
     ],

@@ -67,6 +67,11 @@ def test_yes_or_no_targets(ops, dtype):
     np.testing.assert_allclose(figures(ops, BITS.astype(dtype)), expected, rtol=1e-5)
 
 
+def test_booleans_are_the_labels_of_two_classes():
+    x, labels = X[:, 0, :2], BITS[:, 0, 0]
+    np.testing.assert_equal(figures([], labels.astype(bool), x=x), figures([], labels, x=x))
+
+
 def test_regression_does_not_broadcast_a_column_against_a_row():
     x, y = X[:, 0, :1], X[:, 1, 0]
     np.testing.assert_allclose(figures([], y, x=x), [np.mean((x[:, 0] - y) ** 2), np.mean(abs(x[:, 0] - y))], rtol=1e-5)
