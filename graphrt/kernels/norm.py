@@ -17,19 +17,19 @@ from graphrt.kernels.window import channel_axis, per_channel
 @op
 def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """exp(x) / sum(exp(x)) along `axis`. With `flatten`, the axes from `axis` on count as one."""
-    return _along(jax.nn.softmax, x, axis, flatten)
+    return along(jax.nn.softmax, x, axis, flatten)
 
 
 @op
 def log_softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """The logarithm of `softmax`, exact both for very negative results and for those next to 0."""
-    return _along(_log_softmax, x, axis, flatten)
+    return along(_log_softmax, x, axis, flatten)
 
 
 @op
 def hardmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """1 at the first maximum along `axis`, and 0 elsewhere."""
-    return _along(lambda y, at: jax.nn.one_hot(y.argmax(at), y.shape[at], dtype=y.dtype, axis=at), x, axis, flatten)
+    return along(lambda y, at: jax.nn.one_hot(y.argmax(at), y.shape[at], dtype=y.dtype, axis=at), x, axis, flatten)
 
 
 @op
@@ -147,7 +147,7 @@ def root(total: Array, p: float) -> Array:
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
 
 
-def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten: bool) -> Array:
+def along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten: bool) -> Array:
     axis = axis_of(axis, max(x.ndim, 1))
     if x.size == 0:
         return x

@@ -7,7 +7,7 @@ from graphrt.passes.kinds import ELEMENTWISE, REDUCTIONS, SPATIAL
 from graphrt.passes.rewrite import Rewrite
 
 _STORING = {"_conv", "_conv_transpose", "_matmul", "_pool", "resize", "concat"}
-_NORMS = {"group_norm", "layer_norm", "rms_norm", "softmax", "log_softmax"}
+_NORMS = {"group_norm", "layer_norm", "rms_norm", "log_softmax"}
 _GREEDY = REDUCTIONS | _NORMS | {"_channels_first", "global_pool", "adaptive_pool"}
 _COMPUTING = ELEMENTWISE | SPATIAL | {"_conv", "_conv_transpose", "_pool", "_matmul"}
 

@@ -5,6 +5,7 @@ through them for training, so gradients keep the source's names and layouts.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.schema import attributes_of
@@ -25,6 +26,8 @@ def lower_products(program: Program, opaque: Collection[str], half: bool, traini
             new.alias[(norm or op).outputs[0]] = _convolution(new, op, norm, half)
         elif op.kind == "matmul":
             new.alias[op.outputs[0]] = _matrix_product(new, op, half, training)
+        elif op.kind == "softmax":
+            new.keep(replace(op, kind="_softmax"))
         elif op.outputs[0] not in absorbed:
             new.keep(op)
     return new.finish()

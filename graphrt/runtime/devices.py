@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from graphrt.errors import GraphrtError
 from graphrt.kernels.table import ANY
@@ -62,7 +62,7 @@ def register_device(name: str, device: Any, *, fallback: str | None = ANY) -> No
     chains |= {other: registered.targets for other, registered in REGISTERED.items()}
     if fallback not in chains:
         raise GraphrtError(f"{fallback!r} cannot be the fallback of {name!r}. Use one of {list(chains)}.")
-    REGISTERED[name] = Device(name, (name, *chains[fallback]), SingleDeviceSharding(device))
+    REGISTERED[name] = Device(name, (name, *chains[fallback]), make_single_device_sharding(device))
 
 
 def resolve(device: DeviceLike) -> Device:
@@ -93,7 +93,7 @@ def _built_in(device: DeviceLike) -> Device:
         local = _local(device.platform)
         index = local.index(device) if device in local else device.id
         name = f"{device.platform}:{index}" if index else device.platform
-        return Device(name, (device.platform, ANY), SingleDeviceSharding(device))
+        return Device(name, (device.platform, ANY), make_single_device_sharding(device))
     match = re.fullmatch(r"(cpu|gpu)(?::(\d+))?", device.lower())
     if match and int(match[2] or 0) < len(_local(match[1])):
         return _built_in(_local(match[1])[int(match[2] or 0)])

@@ -14,7 +14,9 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, Tensor
 from graphrt.ir.schema import is_random
+from graphrt.kernels import cpu
 from graphrt.kernels.base import FOLD_LIMIT, Value, collecting
+from graphrt.kernels.cpu.fence import barriers_kept
 from graphrt.runtime import disk_cache, scratch
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.lru import LRU
@@ -40,9 +42,14 @@ class Compiler:
 
 def compiler_options(device: Device, jaxpr: Any = None) -> dict[str, Any]:
     """XLA's options for all that graphrt compiles. Without the first, XLA skips the rounding of a cast to 16 bits."""
-    from graphrt.kernels import cpu
-
     return {"xla_allow_excess_precision": False} | (cpu.compiler_options(jaxpr) if device.platform == "cpu" else {})
+
+
+def compile_staged(staged: Any, device: Device) -> Any:
+    """The executable for a traced function."""
+    with barriers_kept():
+        lowered = staged.lower()
+    return lowered.compile(compiler_options(device, staged.jaxpr))
 
 
 class Segment(NamedTuple):
@@ -153,7 +160,7 @@ class Driver:
             cut.scratch = sizes
             outer = jax.jit(scratch.taking_buffers(jitted), donate_argnums=0, keep_unused=True, **placement)
             staged = outer.trace([_abstract(np.broadcast_to(np.uint8(0), size), device) for size in sizes], *shapes)
-        executable = staged.lower().compile(compiler_options(device, staged.jaxpr))
+        executable = compile_staged(staged, device)
         if on_compile:
             on_compile(self.program, executable)
         if entry:

@@ -30,7 +30,7 @@ def forget_traces() -> None:
     Nothing bounds that, and a model adds megabytes with each new shape. `jax.clear_caches` would also make the
     application compile its own functions again.
     """
-    jitted = type(jax.jit(_depth))
+    jitted: Any = type(jax.jit(_depth))
     for item in gc.get_objects():
         if type(item) is jitted and str(getattr(item, "__module__", "")).startswith(("jax.", "graphrt.kernels.")):
             item.clear_cache()

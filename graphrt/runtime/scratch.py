@@ -20,7 +20,7 @@ from graphrt.kernels.cpu.xla import is_product, walk
 
 Sizes = tuple[int, ...]
 
-_FENCES = ("optimization_barrier", "graphrt_conv")
+_FENCES = ("graphrt_fence", "graphrt_conv")
 _RECYCLED = 24 << 20  # What may be left to the allocator.
 _LARGEST = 256 << 20
 _LIVE = 3  # About so many of a network's largest intermediates exist at a time.

@@ -127,6 +127,16 @@ def test_per_example_gradients_under_the_callers_transforms():
     assert_same(gradients(True), gradients(False))
 
 
+def test_an_optimised_model_can_be_exported_by_jax():
+    program, inputs, params = network()
+    exported = jax.export.export(jax.jit(graphrt.Model(program, params, "cpu").apply), platforms=["cpu"])(
+        params, inputs
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        found = exported.call(params, inputs)
+    assert_same(found, graphrt.run_program(program, inputs, params, optimize=False))
+
+
 def test_bfloat16_is_close_but_not_the_same_and_has_gradients():
     args, cotangents = network(c=64), {"y": np.ones((2, 64), np.float32)}
     exact, half = (

@@ -5,6 +5,7 @@ Activations are [batch, *space, channels] and weights [*kernel, in / groups, out
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ import numpy as np
 from jax import lax
 
 from graphrt.kernels.base import Array, Ints
-from graphrt.kernels.cpu import winograd
-from graphrt.kernels.cpu.xla import MAX_TERMS, fence, product, total
+from graphrt.kernels.cpu import depthwise, winograd
+from graphrt.kernels.cpu.fence import fence
+from graphrt.kernels.cpu.xla import product, total
 from graphrt.kernels.window import Window, pad_for, place_window, taps
 
 _DIRECT_TERMS = 32  # Up to here an unrolled sum beats a matrix product, which needs its patches copied.
@@ -34,7 +36,7 @@ def general(x: Array, w: Array, window: Window, groups: int) -> Array:
 def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
     area, channels = math.prod(window.kernel), x.shape[-1]
     if groups == channels > 1:
-        return _depthwise(x, w, window)
+        return depthwise.convolve(x, w, window)
     if groups == 1 and area == 1:
         return product("...i,io->...o", next(taps(pad_for(x, window, "nhwc"), window, "nhwc")), w.reshape(channels, -1))
     if groups == 1 and area * channels <= _DIRECT_TERMS:
@@ -89,12 +91,8 @@ def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int) -> 
     """The transpose of `forward` in `w`."""
     area, channels, outputs = math.prod(window.kernel), x.shape[-1], cotangent.shape[-1]
     shape = (*window.kernel, channels // groups, outputs)
-    if groups == channels > 1 and area <= MAX_TERMS:
-        padded, cotangent = _pad_depthwise(x, outputs, window), fence(cotangent)
-        products = tuple(tap * cotangent for tap in taps(padded, window, "nhwc"))
-        # One reduction with many results reads the operands once.
-        sums = lax.reduce(products, (np.float32(0),) * area, lambda a, b: tuple(map(lax.add, a, b)), range(x.ndim - 1))
-        return jnp.stack(sums).reshape(shape)
+    if groups == channels > 1:
+        return depthwise.weight_gradient(x, cotangent, window).reshape(shape)
     if groups == 1 and _suits_winograd(len(x), shape, window):
         padded, tiled = _pad_to_tiles(x, window)
         extra = [(0, whole - size) for whole, size in zip(tiled.output, window.output, strict=True)]
@@ -111,29 +109,6 @@ def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int) -> 
 
     padded, scratch = fence(pad_for(x, window, "nhwc")), area * channels if area > 1 else 0
     return _sum_over_pieces(multiply, padded, fence(cotangent), scratch).reshape(shape)
-
-
-def _depthwise(x: Array, w: Array, window: Window) -> Array:
-    """A sum of shifted slices, each times one weight per channel. XLA's own takes 50 times as long."""
-    padded, weights = _pad_depthwise(x, w.shape[-1], window), w.reshape(-1, w.shape[-1]).astype(x.dtype)
-    if len(weights) <= MAX_TERMS:
-        return total(tap * weights[index] for index, tap in enumerate(taps(padded, window, "nhwc")))
-    # A large kernel goes row by row, or, where it is a single row, tap by tap.
-    row = window._replace(kernel=(1, *window.kernel[1:]))
-    height = (window.output[0] - 1) * window.strides[0] + 1
-
-    def add_row(y: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
-        part = lax.dynamic_slice_in_dim(padded, step[0] * window.dilations[0], height, axis=1)
-        return total([y, *(tap * step[1][index] for index, tap in enumerate(taps(part, row, "nhwc")))]), None
-
-    steps = np.arange(window.kernel[0], dtype=np.int32), weights.reshape(window.kernel[0], -1, w.shape[-1])
-    return lax.scan(add_row, jnp.zeros((len(x), *window.output, w.shape[-1]), x.dtype), steps)[0]
-
-
-def _pad_depthwise(x: Array, outputs: int, window: Window) -> Array:
-    if outputs > x.shape[-1]:
-        x = jnp.repeat(x, outputs // x.shape[-1], axis=-1)
-    return fence(pad_for(x, window, "nhwc"))
 
 
 def _direct(x: Array, w: Array, window: Window) -> Array:
@@ -220,7 +195,7 @@ def _in_pieces(
     starts = [(n, min(row, height - rows)) for n in range(0, batch, images) for row in range(0, height, rows)]
     origin = (np.int32(0),) * (padded.ndim - 2)
 
-    def step(y: Array, start: Array) -> tuple[Array, None]:
+    def step(y: Array, start: Any) -> tuple[Array, None]:
         piece = fence(lax.dynamic_slice(padded, (start[0], start[1] * stride, *origin), shape))
         return lax.dynamic_update_slice(y, function(piece, band), (start[0], start[1], *origin)), None
 
@@ -237,4 +212,4 @@ def _sum_over_pieces(function: Callable[[Array, Array], Array], padded: Array, c
         return function(padded, cotangent)
     pieces = tuple(array.reshape(-1, images, *array.shape[1:]) for array in (padded, cotangent))
     zeros = jnp.zeros_like(result)
-    return lax.scan(lambda gradient, piece: (gradient + function(*fence(piece)), None), zeros, pieces)[0]
+    return lax.scan(lambda gradient, piece: (gradient + function(*map(fence, piece)), None), zeros, pieces)[0]

@@ -15,8 +15,10 @@ from jax import lax
 from graphrt.kernels.base import Array, Ints, Static, namespace, widened
 from graphrt.kernels.conv import conv, conv_transpose, conv_window, transpose_geometry
 from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
-from graphrt.kernels.cpu.xla import MAX_TERMS, fence, product, total
+from graphrt.kernels.cpu.fence import fence, fence_gradient
+from graphrt.kernels.cpu.xla import MAX_TERMS, product, total
 from graphrt.kernels.linalg import matmul
+from graphrt.kernels.norm import along
 from graphrt.kernels.pool import avg_pool, max_pool, window_counts
 from graphrt.kernels.table import op
 from graphrt.kernels.window import Padding, Rounding, Window, pad_for, place_window, taps
@@ -77,10 +79,10 @@ def _conv(
     """`conv` of channels-last `x` with packed weights."""
     window = conv_window(*_as_in_source(x, w), strides, pads, dilations, groups, padding, "nchw")
     if not _has_fast_form(x, w, half):
-        attrs = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
+        attrs: Any = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
         return conv(x, _unpack(w, x, half), bias, layout="nhwc", **attrs)
     y = convolve(widened(x), w if half else widened(w), window, groups)
-    return (y if bias is None else y + bias.ravel()).astype(x.dtype)
+    return fence_gradient(y if bias is None else y + bias.ravel()).astype(x.dtype)
 
 
 @op
@@ -104,7 +106,7 @@ def _conv_transpose(
     reach = np.multiply(np.subtract(w.shape[:-2], 1), dilations)
     sizes = (np.subtract(x.shape[1:-1], 1) * strides + 1 + np.sum(edges, 1) - reach).tolist()
     if not _has_fast_form(x, w, False) or min(sizes) < 1:
-        attrs = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
+        attrs: Any = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
         return conv_transpose(x, _unpack(w, x), bias, size, output_padding=output_padding, layout="nhwc", **attrs)
     crop = tuple(map(tuple, (reach[:, None] - edges).tolist()))
     window = Window(w.shape[:-2], strides, dilations, crop, (0,) * len(sizes), x.shape[1:-1])
@@ -121,12 +123,29 @@ def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool 
         return matmul(a, b.astype(np.float32) if half else b, **attrs)
     a, columns = a.mT if transpose_a else a, "nk" if transpose_b else "kn"
     if b.ndim == 2:
-        return product(f"...k,{columns}->...n", a, b)
+        return product(f"mk,{columns}->mn", a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
     if a.shape[:-2] != b.shape[:-2]:
         return product(f"...mk,...{columns}->...mn", a, b, batched=True)
     # With one batch axis, a transpose before the product is one copy and not two.
     y = product(f"bmk,b{columns}->bmn", a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]), batched=True)
     return y.reshape(*a.shape[:-1], -1)
+
+
+@op
+def _softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
+    """`softmax`, whose gradient needs only its result to be kept."""
+    return along(_stored_softmax, x, axis, flatten)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _stored_softmax(x: Array, axis: int) -> Array:
+    return fence(jax.nn.softmax(fence(x), axis))
+
+
+@_stored_softmax.defjvp
+def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, (tangent,) = _stored_softmax(*primals, axis), tangents
+    return y, fence(y * tangent - y * fence((y * tangent).sum(axis, keepdims=True)))
 
 
 @op

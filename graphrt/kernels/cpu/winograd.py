@@ -4,11 +4,14 @@ Tiles and weights are evaluated as polynomials at six points, multiplied there, 
 error is a few times that of a direct sum. An infinity or NaN in the input reaches every output of its tiles.
 """
 
+from typing import Any
+
 import numpy as np
 from jax import lax
 
 from graphrt.kernels.base import Array
-from graphrt.kernels.cpu.xla import fence, product, total
+from graphrt.kernels.cpu.fence import fence
+from graphrt.kernels.cpu.xla import product, total
 
 TILE = 4
 _SPAN = TILE + 2
@@ -20,8 +23,8 @@ def _evaluation(terms: int) -> np.ndarray:
 
 
 _INPUT = np.linalg.inv(_evaluation(_SPAN)).T.astype(np.float32)
-_WEIGHT = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)
-_OUTPUT = _evaluation(TILE).T.astype(np.float32)
+_WEIGHT: Any = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)
+_OUTPUT: Any = _evaluation(TILE).T.astype(np.float32)
 
 
 def transform_weights(w: Array) -> Array:

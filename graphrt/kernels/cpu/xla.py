@@ -8,17 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from graphrt.kernels.base import Array
+from graphrt.kernels.cpu.fence import fence
 
 MAX_TERMS = 64  # Of an unrolled sum. Longer ones take long to compile.
 
 _NEWEST_CHECKED = (0, 12, 1)  # The options below are known to exist up to this JAX.
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 _LOOSE = {"dot_general", "conv_general_dilated"}  # XLA turns some convolutions into products.
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     # Without this, XLA removes every `fence` just before it fuses.
     "xla_disable_hlo_passes": "cse_barrier_expander",
     # The default order starts every independent branch at once, which takes several times the memory.
@@ -52,16 +52,7 @@ def walk(jaxpr: Any) -> Iterator[Any]:
 
 
 def is_product(eqn: Any) -> bool:
-    return eqn.params.get("name") == _fenced_product.__name__
-
-
-def fence(x: Array) -> Array:
-    """Have `x` stored in memory, in this shape.
-
-    Else XLA computes a cheap value again inside each of its readers, and fuses a reshape into the loop before it,
-    where every index then costs a division.
-    """
-    return lax.optimization_barrier(x)
+    return eqn.params.get("name") == "_fenced_product"
 
 
 def total(terms: Iterable[Array]) -> Array:
