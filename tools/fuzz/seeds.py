@@ -6,6 +6,7 @@ import pickle
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -30,9 +31,11 @@ def seeds(parser: str) -> Iterator[bytes]:
             yield from _files("*.onnx")
             yield from _onnx_cases()
         case "paddle-legacy":
-            yield from map(_without_call_stacks, [*_files("*.pdmodel"), *_files("__model__")])
+            programs = list(map(_without_call_stacks, [*_files("*.pdmodel"), *_files("__model__")]))
+            yield from (*programs, *dict(pair for data in programs for pair in _legacy_ops(data)).values())
         case "paddle-pir":
-            yield from _files("model.json")
+            programs = list(_files("model.json"))
+            yield from (*programs, *dict(pair for data in programs for pair in _pir_ops(data)).values())
         case "paddle-parameters":
             yield from _pairs_of_tensors(Path("tests/data/paddle/all_dtypes_pir"))
         case "state-dict":
@@ -65,6 +68,54 @@ def _without_call_stacks(data: bytes) -> bytes:
         for attr in [attr for attr in op.attrs if attr.name.startswith("op_")]:
             op.attrs.remove(attr)
     return program.SerializeToString()
+
+
+def _legacy_ops(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each op's type, with a program of that op alone. Small files are what makes fuzzing fast."""
+    whole = proto.parse("Program", data).blocks[0]
+    variables, by_type = {var.name: var for var in whole.vars}, {op.type: op for op in whole.ops}
+    for op in by_type.values():
+        reads, writes = ([name for slot in slots for name in slot.variables] for slots in (op.inputs, op.outputs))
+        program = proto.parse("Program", b"")
+        block = program.blocks.add(
+            vars=[variables[name] for name in dict.fromkeys(reads + writes) if name in variables]
+        )
+        for column, name in enumerate(dict.fromkeys(reads)):
+            if name in variables and not variables[name].persistable:
+                slot = {"name": "Out", "variables": [name]}
+                block.ops.add(type="feed", outputs=[slot], attrs=[{"name": "col", "i": column}])
+        block.ops.append(op)
+        main = next((slot.variables for slot in op.outputs if slot.name in ("Out", "Y", "Output")), writes)
+        block.ops.add(type="fetch", inputs=[{"name": "X", "variables": main[:1]}], attrs=[{"name": "col"}])
+        yield op.type, program.SerializeToString()
+
+
+def _pir_ops(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """The same, with the constants and lists that the op reads. Its other operands become inputs."""
+    document = json.loads(data)
+    block = document["program"]["regions"][0]["blocks"][0]
+    ops = [op for op in block["ops"] if op["#"] != "p"]
+    makers = {result["%"]: (op, result) for op in ops for result in op["O"]}
+    makers |= {op["O"]["%"]: (op, op["O"]) for op in block["ops"] if op["#"] == "p"}
+
+    def edge(kind: str, inputs: list[int], result: Any, **attrs: Any) -> Any:
+        listed = [{"N": name, "AT": {"#": "0.a_any", "D": value}} for name, value in attrs.items()]
+        return {"#": kind, "A": listed, "I": [{"%": id_} for id_ in inputs], "O": [result]}
+
+    def with_operands(op: Any) -> Iterator[Any]:
+        for maker, result in (makers[id_] for id_ in {item["%"] for item in op.get("I", ())} if id_ in makers):
+            if maker["#"] in ("p", "1.full", "1.full_int_array", "0.combine"):
+                yield from with_operands(maker)
+            else:
+                yield edge("1.data", [], result, name=f"x{result['%']}")
+        yield {key: value for key, value in op.items() if key != "OA" or op["#"] == "p"}
+
+    for op in {op["#"]: op for op in ops if op["O"]}.values():
+        block["ops"] = [
+            *with_operands(op),
+            edge("1.fetch", [op["O"][0]["%"]], op["O"][0] | {"%": 10**6}, name="y", col=0),
+        ]
+        yield op["#"], json.dumps(document, separators=(",", ":")).encode()
 
 
 def _pairs_of_tensors(case: Path) -> Iterator[bytes]:

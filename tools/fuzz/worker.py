@@ -19,7 +19,7 @@ from tools.fuzz.mutations import MUTATIONS, SEALS
 from tools.fuzz.seeds import seeds
 
 MEMORY_MB = 2048
-MAX_BYTES = 65_536
+MAX_BYTES = 16_384
 SECONDS_FOR_ONE_FILE = 30
 
 parser, folder = sys.argv[1], Path(sys.argv[2])
