@@ -3,7 +3,7 @@
 A tensor of rank 4 is [batch, heads, time, width]. One of rank 3 is [batch, time, heads * width].
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -164,7 +164,7 @@ def linear_attention(
     shape = (*keys.shape[1:], values.shape[3])
     kept = q.dtype if state is None else state.dtype
 
-    def step(memory: Array, row: tuple) -> tuple[Array, tuple[Array, Array | None]]:
+    def step(memory: Array, row: Any) -> tuple[Array, Any]:
         query, key, value, shrink, rate = row
         if shrink is not None:
             memory = memory * jnp.exp(shrink)[..., None]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def roi_align(
     """
     _check_images(x, batch)
     if samples:
-        most = (samples, samples)
+        most: tuple[int, ...] = (samples, samples)
     elif (known := ctx.known(boxes)) is not None:
         extents = np.abs(known[:, 2:] - known[:, :2]).astype(np.float64).max(0, initial=0)[::-1]
         # Rounded up to a power of two, so that few variants are compiled. Each box masks the reads it does not need.
@@ -63,7 +63,7 @@ def _align(
     cells = (extents if aligned else jnp.maximum(extents, 1)) / jnp.array(size, corners.dtype)
     counts = jnp.full_like(cells, samples) if samples else jnp.ceil(cells)
 
-    def neighbours(axis: int, sample: Array) -> list[tuple[Array, Array]]:
+    def neighbours(axis: int, sample: Any) -> list[tuple[Array, Array]]:
         """The two pixels beside this sample of every cell along an axis, with their weights: [boxes, cells]."""
         length, cell, count = pixels.shape[1 + axis], cells[:, axis, None], jnp.maximum(counts[:, axis, None], 1)
         place = starts[:, axis, None] + jnp.arange(size[axis], dtype=cell.dtype) * cell + (sample + 0.5) * cell / count
@@ -72,7 +72,7 @@ def _align(
         index, past = low.astype(jnp.int32), place - low
         return [(index, (1 - past) * inside), (jnp.minimum(index + 1, length - 1), past * inside)]
 
-    def read(total: Array, sample: Array) -> tuple[Array, None]:
+    def read(total: Array, sample: Any) -> tuple[Array, None]:
         terms = jnp.stack(
             [
                 pixels[batch[:, None, None], row[:, :, None], column[:, None]] * (a[:, :, None] * b[:, None])[..., None]

@@ -63,7 +63,9 @@ def resize(
     cropping = coordinates == "tf_crop_and_resize"
     if not cropping and all(plan.old == plan.new for plan in plans):
         return x  # Even for a scale a little over 1, as in onnxruntime, Paddle and PyTorch.
-    spans = roi.astype(real).reshape(2, -1).T if cropping and roi is not None and roi.size else [(0, 1)] * len(chosen)
+    spans: Any = [(0, 1)] * len(chosen)
+    if cropping and roi is not None and roi.size:
+        spans = roi.astype(real).reshape(2, -1).T
     y = x if mode == "nearest" else widened(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
     outside = np.zeros((1,) * x.ndim, bool)
     # The last axis is the dearest to gather along, so it goes first, while an enlarged tensor is still small.

@@ -124,5 +124,5 @@ def _interpolate(image: Array, neighbours: Sequence[_Taps]) -> Array:
     terms = []
     for corner in itertools.product(*neighbours):
         indices, weights = zip(*corner, strict=True)
-        terms.append(pixels.at[indices].get(mode="clip") * math.prod(weights)[:, None])
+        terms.append(pixels.at[indices].get(mode="clip") * jnp.expand_dims(math.prod(weights), 1))
     return sum(terms[1:], terms[0])

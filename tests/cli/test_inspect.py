@@ -112,9 +112,8 @@ def test_names_stay_text_everywhere(cli):
         assert "\n\\u202e" not in "".join(cli(line))  # The fixture checks that all else is printable.
     assert json.loads(cli("inspect m.grt --json").out)["inputs"][0]["name"] == HOSTILE
     picture = ElementTree.parse("m.svg").getroot()
-    assert {item.tag.removeprefix(SVG) for item in picture.iter()} == set(
-        ["svg", "g", "rect", "text", "title", "path", "marker"]
-    )
+    tags = {item.tag.removeprefix(SVG) for item in picture.iter()}
+    assert tags == {"svg", "g", "rect", "text", "title", "path", "marker"}
     assert picture.findtext(f".//{SVG}title").startswith(r'</text><script>alert("é")</script>&\x1b]0;\x07\n')
 
 

@@ -9,7 +9,7 @@ from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.table import KERNELS
 from tests.kernels.gradient_rows import EDGES, NO_GRADIENT, ROWS, TIES, fixed
 
-STEP = 1e-6
+STEP = 1e-7  # Where the second derivative jumps, as in softsign at 0, the difference is off by about this.
 REWRITTEN = {"conv", "conv_transpose", "max_pool", "avg_pool", "batch_norm", "matmul", "resize"}
 
 

@@ -106,15 +106,16 @@ class Emitter(Builder):
 
     def program(self, inputs: Sequence[Input], outputs: Sequence[Output]) -> tuple[Program, dict[str, Stored]]:
         stored, results = self.model.stored, [item.value for item in outputs]
-        fed = [name for name, tensor in stored.items() if tensor.fed is not None]
+        fed = {name: tensor.fed for name, tensor in stored.items() if tensor.fed is not None}
         free = set(self.close([item.name for item in inputs], [*results, *fed]))
         params = {name: tensor for name, tensor in stored.items() if name in free}
         live = weights.differentiated(self._ops, results)
         for name, tensor in params.items():
             self.param(name, tensor.shape, tensor.dtype, trainable=name in live and weights.is_trainable(tensor))
-        for name in fed:
-            declared = input_type(stored[name].fed)
-            self.override(name, stored[name].shape if name in params else declared.shape, stored[name].dtype)
+        for name, declared in fed.items():
+            self.override(
+                name, stored[name].shape if name in params else input_type(declared).shape, stored[name].dtype
+            )
         self._inputs, self._outputs = list(inputs), list(outputs)
         return self.build(), params
 

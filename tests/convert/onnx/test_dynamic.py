@@ -11,7 +11,8 @@ LOOP_OVER_HITS = """
     hits = Greater (x, zero)
     picked = Compress (x, hits)
     count = Size (picked)
-    y, rows = Loop (count, "", zero) <body = body (int64 i, bool go, float total) => (bool more, float next, float row) {
+    y, rows = Loop (count, "", zero) <
+        body = body (int64 i, bool go, float total) => (bool more, float next, float row) {
         more = Identity (go)
         row = Gather (picked, i)
         next = Add (total, row)
@@ -85,7 +86,8 @@ CONTROL = {
         num_scan_inputs = 1, scan_input_directions = [1], scan_output_directions = [1],
         body = body (total, item) => (next, row) { next = Add (total, item)  row = Mul (next, item) }>""",
     "a mapped sequence": """items = SplitToSequence (x)
-        mapped = SequenceMap (items, x) <body = body (float[1] item, float[n] all) => (float[n] t) { t = Mul (item, all) }>
+        mapped = SequenceMap (items, x) <
+            body = body (float[1] item, float[n] all) => (float[n] t) { t = Mul (item, all) }>
         fewer = SequenceErase (mapped)  y = ConcatFromSequence <axis = 0> (fewer)""",
 }
 
@@ -106,7 +108,7 @@ def test_sequences_are_lists_and_an_empty_optional_is_none():
     source = parsed("""g (seq(float[?]) items, optional(float[2]) extra) => (seq(float) y) {
         given = OptionalHasElement (extra)
         y = If (given) <
-            then_branch = a () => (seq(float) t) { item = OptionalGetElement (extra)  t = SequenceInsert (items, item) },
+            then_branch = a () => (seq(float) t) { last = OptionalGetElement (extra) t = SequenceInsert (items, last) },
             else_branch = b () => (seq(float) t) { t = SequenceErase (items) }>
     }""")
     items = [normal(1), normal(3)]

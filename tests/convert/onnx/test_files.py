@@ -103,7 +103,8 @@ def test_large_tensors_go_from_the_file_straight_to_their_arrays(tmp_path):
     source = parsed(
         """g (float[512] x, bool go) => (y) {
             c = Constant <value = float {0}> ()
-            y = If (go) <then_branch = a () => (t) { t = MatMul (x, inner) }, else_branch = b () => (t) { t = Add (c, w) }>
+            y = If (go) <then_branch = a () => (t) { t = MatMul (x, inner) },
+                else_branch = b () => (t) { t = Add (c, w) }>
         }""",
         w=weights["w"],
     )
@@ -156,7 +157,8 @@ def test_local_functions_nest_and_pass_on_attributes_and_omitted_inputs():
 
 def test_nodes_may_be_unsorted_also_for_what_a_subgraph_reads():
     source = parsed("""g (float[n, 3] x, bool go) => (y) {
-        y = If (go) <then_branch = a () => (t) { t = Neg (u)  u = Exp (late) }, else_branch = b () => (t) { t = Abs (x) }>
+        y = If (go) <then_branch = a () => (t) { t = Neg (u)  u = Exp (late) },
+            else_branch = b () => (t) { t = Abs (x) }>
         late = Relu (x)
     }""")
     got = graphrt.load(source).run({**FEED, "go": True})["y"]
@@ -293,7 +295,8 @@ def test_every_truncation_is_refused(tmp_path):
 def test_changed_bytes_give_a_program_or_a_graphrt_error(tmp_path):
     source = parsed("""g (float[n, 3] x, bool go) => (y) <float[3] w = {1, 2, 3}, int64[1] dims = {-1}> {
             a = local.f <alpha = 0.5> (x)  b = Cast <to = 1> (a)  c = Constant <value_ints = [0]> ()  d = Squeeze (b, c)
-            y = If (go) <then_branch = p () => (t) { t = Mul (d, w) }, else_branch = q () => (t) { t = Reshape (x, dims) }>
+            y = If (go) <then_branch = p () => (t) { t = Mul (d, w) },
+                else_branch = q () => (t) { t = Reshape (x, dims) }>
         }
         <domain: "local", opset_import: ["": 21]> f <alpha> (x) => (y) { y = Elu <alpha: float = @alpha> (x) }""")
     data, rng, refused = source.SerializeToString(), random.Random(0), 0

@@ -19,7 +19,8 @@ def test_only_weights_are_trainable():
     source = parsed(
         """g (float[n, 3, 2, 2] x) => (y) {
             a = Sub (x, pixel_mean)  b = Conv (a, kernel)  c = BatchNormalization (b, gamma, beta, mean, variance)
-            d = Resize (c, "", zoom)  n = InstanceNormalization (d, val_7, val_8)  e = PRelu (n, slope)  f = Add (e, eps)  g = Div (f, root)  h = Add (g, mask)
+            d = Resize (c, "", zoom)  n = InstanceNormalization (d, val_7, val_8)  e = PRelu (n, slope)
+            f = Add (e, eps)  g = Div (f, root)  h = Add (g, mask)
             i = Clip (h, low)  j = Mul (i, gain)  k = Sub (j, frozen_running_mean)  l = Reshape (k, dims)
             codes, scale, zero = DynamicQuantizeLinear (l)  sums = MatMulInteger (codes, table, zero)
             floats = Cast <to = 1> (sums)  scales = Mul (scale, table_scale)  m = Mul (floats, scales)

@@ -102,7 +102,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> str:
     node.untrainable(cos, sin)
-    attrs = {"heads": num_heads or None, "size": rotary_embedding_dim or None, "interleaved": bool(interleaved)}
+    attrs: Any = {"heads": num_heads or None, "size": rotary_embedding_dim or None, "interleaved": bool(interleaved)}
     return node.b.op("rotary_embedding", x, cos, sin, positions, **attrs)
 
 

@@ -70,9 +70,9 @@ def projected_attention(
     packed = b.op("matmul", x, weights)
     packed = b.op("add", packed, bias) if bias else packed
     q, k, v = b.ops("split", packed, qkv_hidden_sizes, axis=-1, count=3, outputs=3)
-    pasts = b.ops("unstack", past, outputs=2) if past else (None, None)
+    past_key, past_value = b.ops("unstack", past, outputs=2) if past else (None, None)
     y, k, v = multi_head_attention(
-        *(node, q, k, v, None, key_mask, attention_bias, *pasts),
+        *(node, q, k, v, None, key_mask, attention_bias, past_key, past_value),
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,

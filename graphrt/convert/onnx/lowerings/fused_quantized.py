@@ -1,7 +1,7 @@
 """Layers with quantised weights, as onnxruntime's quantisers write them (com.microsoft)."""
 
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> str:
     node.untrainable(scales)
-    attrs = {"axis": gather_axis, "block_axis": quantize_axis, "block_size": block_size, "bits": bits}
+    attrs: Any = {"axis": gather_axis, "block_axis": quantize_axis, "block_size": block_size, "bits": bits}
     return node.b.op("gather_quantized", codes, indices, scales, zeros, **attrs)
 
 
@@ -63,4 +63,4 @@ def quantized_embed_layer_normalization(
     segment_ids, codes, mask, scales, zeros = inputs[0], inputs[1:6], inputs[6], inputs[7:12], inputs[12:]
     node.untrainable(*scales)
     tables = [triple[0] and node.b.op("dequantize", *triple) for triple in zip(codes, scales, zeros, strict=True)]
-    return embed_layer_normalization(node, ids, segment_ids, *tables, mask, epsilon=epsilon)[:2]  # type: ignore[misc]
+    return embed_layer_normalization(node, ids, segment_ids, *tables, mask=mask, epsilon=epsilon)[:2]  # type: ignore[misc]

@@ -237,7 +237,7 @@ def matmul_n_bits(
     return b.op("add", y, bias) if bias else y
 
 
-def _code(bits: int | None, radix: int | None, group_size: int | None) -> dict[str, int]:
+def _code(bits: int | None, radix: int | None, group_size: int | None) -> dict[str, Any]:
     if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
         return {"radix": 2**bits}
     if bits is None and radix is not None and group_size is not None:
