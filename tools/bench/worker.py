@@ -39,7 +39,7 @@ def main(engine: str, model: str, inputs: str, output: str) -> None:
         print(json.dumps({"seconds": seconds, "calls": calls, **memory}), file=answers)
 
     if module == "jax":
-        importlib.import_module("graphrt")  # Counts as memory, but comes before `load`.
+        importlib.import_module("graphrt.api")  # Counts as memory, but comes before `load`.
     start = time.perf_counter()
     run = load(model)
     result = run(arrays)

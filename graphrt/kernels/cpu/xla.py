@@ -34,12 +34,17 @@ def compiler_options(jaxpr: Any = None) -> dict[str, Any]:
     """The `compiler_options` for a CPU executable. They change its speed, and its results only by rounding.
 
     If every matrix product in `jaxpr` is a `product`, the library may also take a product's neighbours. That is not
-    safe for other products: it is slow, its maximum drops NaN, and its casts round where XLA's truncate.
+    safe for other products: it is slow, its maximum drops NaN, and its casts round where XLA's truncate. It would
+    also take a bfloat16 product's widening, and then multiply in float32.
     """
     options = dict(_accepted_options())
-    if jaxpr is not None and options == _OPTIONS and _LOOSE.isdisjoint(eqn.primitive.name for eqn in walk(jaxpr)):
+    if jaxpr is not None and options == _OPTIONS and not any(map(_must_stay_alone, walk(jaxpr))):
         options[_LIBRARY] = options[_LIBRARY].replace("INDIVIDUAL_", "")
     return options
+
+
+def _must_stay_alone(eqn: Any) -> bool:
+    return eqn.primitive.name in _LOOSE or (is_product(eqn) and eqn.invars[-1].aval.dtype == jnp.bfloat16)
 
 
 def walk(jaxpr: Any) -> Iterator[Any]:
