@@ -10,7 +10,7 @@ from graphrt.ir import Program as Program
 from graphrt.kernels.base import Host as Host
 from graphrt.kernels.base import Static as Static
 from graphrt.kernels.table import kernel as kernel
-from graphrt.kernels.table import op as op
+from graphrt.kernels.table import public_op as op  # noqa: F401
 from graphrt.model import Model as Model
 from graphrt.model import load as load
 from graphrt.runtime.checkpoints import load_combine as load_combine

@@ -1,8 +1,9 @@
 """What users hold: a program, its parameters and a device."""
 
+import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from graphrt.convert.load import read_model
 from graphrt.errors import GraphrtError
@@ -40,7 +41,7 @@ class Model:
         verify(program)
         self._program = program
         self._options = options_for(resolve(device), optimize, precision)
-        self._buckets = Buckets(program, buckets, pad_values or {}) if buckets else None
+        self._buckets = Buckets(program, buckets or {}, pad_values or {}) if buckets or pad_values else None
         self._weights = Weights(program, {} if params is None else params, self._options.device)
         self.params: dict[str, Any] = dict(self._weights.values)
 
@@ -49,8 +50,10 @@ class Model:
         return self._program
 
     @property
-    def device(self) -> str:
-        return self._options.device.name
+    def device(self) -> DeviceLike:
+        """The device's name, or the mesh."""
+        device = self._options.device
+        return getattr(device.sharding, "mesh", device.name)
 
     @property
     def trainable(self) -> list[str]:
@@ -82,17 +85,20 @@ class Model:
         require_mapping(params, "params")
         plan = plan_for(self._program, inputs, fetch, self._options, training=True)
         own = self._current_weights().values
-        if (unknown := params.keys() - own.keys()) and not params.keys() >= set(self.trainable):
-            raise GraphrtError(
-                f"The model has no parameter {min(map(str, unknown))!r}, and `params` lacks some that it has. "
-                "Correct the name, or keep other values, such as a new head's, in a dict of their own."
-            )
+        for name in sorted(map(str, params.keys() - own.keys())):
+            if not params.keys() >= set(self.trainable) or difflib.get_close_matches(
+                name, own.keys() - params, 1, 0.75
+            ):
+                raise GraphrtError(
+                    f"The model has no parameter {name!r}, and `params` lacks some that it has. "
+                    "Correct the name, or keep other values, such as a new head's, in a dict of their own."
+                )
         weights = check_params(plan.source.params, {**own, **params})
         return apply_plan(plan, weights, check_inputs(plan.source.inputs, inputs), seed)
 
     def warm_up(self, shapes: Iterable[Mapping[str, Any]], fetch: Sequence[str] | None = None) -> None:
         """Compile ahead. Each item maps inputs to shapes (or to arrays), or dynamic dims to sizes."""
-        for sizes in [shapes] if isinstance(shapes, Mapping) else shapes:
+        for sizes in shapes if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping) else [shapes]:
             self._run(sample_inputs(self._program, sizes), fetch, 0, None, True, watch=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -102,7 +108,19 @@ class Model:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._program.inputs)
         outputs = ", ".join(output.name for output in self._program.outputs)
-        return f"<Model ({inputs}) -> ({outputs}), {len(self.params)} parameters, on {self.device}>"
+        return f"<Model ({inputs}) -> ({outputs}), {len(self.params)} parameters, on {self._options.device.name}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        """Only the dict of parameters can be changed, so all else is shared."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), params=dict(self._current_weights().values))
+        return other
+
+    def __copy__(self) -> "Model":
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphrtError("A Model holds a device, so it cannot be pickled. Use `model.save` and `graphrt.load`.")
 
     @exact
     def _run(
@@ -110,12 +128,12 @@ class Model:
     ) -> dict[str, Any]:
         plan = plan_for(self._program, inputs, fetch, self._options, training=False)
         values = check_inputs(plan.source.inputs, inputs)
-        padding = self._buckets.pad(values) if self._buckets else None
+        padded, changes = self._buckets.pad(values) if self._buckets else (values, None)
         weights = self._current_weights().for_plan(plan)
-        results = plan.run(plan.drivers[1], values, weights, seed, folder, watch and not self._buckets)
+        results = plan.run(plan.drivers[1], padded, weights, seed, folder, watch and not self._buckets)
         results = delivered(results, self._options.device, keep_on_device)
-        if self._buckets and padding:
-            self._buckets.crop(plan.source, results, padding)
+        if self._buckets and changes:
+            self._buckets.crop(plan, values, results, changes)
         return results
 
     def _current_weights(self) -> Weights:

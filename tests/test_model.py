@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -110,8 +113,8 @@ def test_buckets_pad_inputs_and_crop_outputs(compiles):
 
 
 def test_buckets_on_an_unnamed_dim_with_a_pad_value():
-    model = graphrt.Model(one_op("neg", X)[0], buckets={"in0:1": [8, 4]}, pad_values={"in0": 7})
-    assert_same(model.run({"in0": X})["out0"], -np.pad(X, [(0, 0), (0, 1)], constant_values=7))
+    model = graphrt.Model(one_op("reduce_sum", X, [1])[0], buckets={"in0:1": [8, 4]}, pad_values={"in0": 7})
+    np.testing.assert_allclose(model.run({"in0": X})["out0"], X.sum(1) + 7, atol=1e-5)
     with pytest.raises(GraphrtError, match="no dynamic dim 'width'. It has: 'in0:0', 'in0:1'"):
         graphrt.Model(model.program, buckets={"width": [8]})
 
@@ -119,3 +122,80 @@ def test_buckets_on_an_unnamed_dim_with_a_pad_value():
 def test_options_are_checked():
     with pytest.raises(GraphrtError, match="precision='int8'"):
         graphrt.Model(PROGRAM, PARAMS, precision="int8")
+
+
+@pytest.mark.parametrize("dim", ["batch", "x:0"])
+def test_buckets_crop_values_that_declare_no_shape(dim):
+    model = graphrt.Model(PROGRAM, PARAMS, buckets={dim: [4]})  # 4 is the number of columns too.
+    for rows in (3, 1):
+        got = model.run({"x": X[:rows]}, ["linear", "y"])
+        np.testing.assert_allclose(got["linear"], X[:rows] @ PARAMS["w"] + PARAMS["b"], atol=1e-6)
+        assert got["y"].shape == (rows, 4)
+
+
+def test_buckets_tell_two_dims_apart():
+    model = graphrt.Model(one_op("transpose", X, perm=[1, 0])[0], buckets={"in0:0": [8], "in0:1": [8]})
+    for x in (X[:3], X, X[:2]):
+        assert_same(model.run({"in0": x})["out0"], x.T)
+
+
+def test_buckets_go_by_the_declared_dim_after_a_shape_that_depends_on_data():
+    b = graphrt.Builder()
+    x = b.input("x", ["n"], "float32")
+    found = b.op("cast", b.op("reduce_sum", b.op("nonzero", x)), dtype="float32")
+    b.output("y", b.op("add", x, found), ["n"])
+    assert graphrt.Model(b.build(), buckets={"x:0": [8]}).run({"x": [0, 1, 1]})["y"].tolist() == [3, 4, 4]
+
+
+def test_a_run_under_the_callers_jit_leaves_the_model_usable():
+    model, _ = prepared_model()
+    for x in (np.ones(3, np.float32), np.ones(3, np.int32)):
+        with pytest.raises(GraphrtError, match="use `Model.apply`|must be float32"):
+            jax.jit(model.run)({"x": x})
+    with pytest.raises(GraphrtError, match="use `Model.apply`"):
+        jax.grad(lambda w: graphrt.run_program(model.program, {"x": np.ones(3)}, {"w": w})["y"][0])(model.params["w"])
+    fixed = jax.numpy.ones(3)
+    assert jax.jit(lambda k: k * model.run({"x": fixed})["y"])(2.0).tolist() == [2, 2, 2]
+    assert model.run({"x": np.ones(3)})["y"].tolist() == [1, 1, 1]
+
+
+def test_a_donated_weight_is_named():
+    model, _ = prepared_model()
+    model.params["w"] = jax.numpy.ones(3)
+    model.run({"x": np.ones(3)})
+    updated = jax.jit(lambda w: w - 1, donate_argnums=0)(model.params["w"])
+    with pytest.raises(GraphrtError, match="'w' was deleted"):
+        model.run({"x": np.ones(3)})
+    model.params["w"] = updated
+    assert model.run({"x": np.ones(3)})["y"].tolist() == [1, 1, 1]
+
+
+def test_apply_refuses_a_misspelt_statistic():
+    b = graphrt.Builder()
+    b.output("y", b.op("sub", b.input("x"), b.param("mean", [], "float32", trainable=False)))
+    with pytest.raises(GraphrtError, match="no parameter 'maen'"):
+        graphrt.Model(b.build(), {"mean": 0}).apply({"maen": 1.0}, {"x": X})
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_a_copy_keeps_its_own_weights(copier):
+    model, _ = prepared_model()
+    best = copier(model)
+    model.params["w"] = np.ones(3)
+    assert [item.run({"x": np.ones(3)})["y"][0] for item in (model, best)] == pytest.approx([np.e, 1])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model: model.run({"x": X}, 0), "`fetch` must be a list of names"),
+        (lambda model: model.warm_up(8), "shapes must be a dict"),
+        (pickle.dumps, "cannot be pickled"),
+        (lambda _: graphrt.Model(PROGRAM, PARAMS, pad_values={"x": 1}), "no effect without `buckets`"),
+        (lambda _: graphrt.Model(PROGRAM, PARAMS, buckets={"batch": [4]}, pad_values={"x": "a"}), "'x' is not a reg"),
+        (lambda _: graphrt.Builder().constant(300, "uint8"), "fit its dtype"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(GraphrtError, match=message):
+        mistake(graphrt.Model(PROGRAM, PARAMS))

@@ -28,8 +28,6 @@ def run(args: Namespace) -> None:
 def _weights(path: str) -> dict[str, Any]:
     from graphrt.convert.load import read_model
     from graphrt.formats.reading import kind_at
-    from graphrt.training.state import OWN
+    from graphrt.training.state import model_weights
 
-    if kind_at(path) != "checkpoint":
-        return read_model(path)[1]
-    return {name: array for name, array in graphrt.load_combine(path, mmap=True).items() if not name.startswith(OWN)}
+    return model_weights(path) if kind_at(path) == "checkpoint" else read_model(path)[1]

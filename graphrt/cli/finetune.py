@@ -95,6 +95,7 @@ def _fine_tuned(model: "graphrt.Model", args: Namespace) -> dict[str, Any]:
 def _destination(args: Namespace) -> Path:
     """Where the result goes. A mistake here must show now, and not after hours of training."""
     from graphrt.convert.sniff import find_model
+    from graphrt.formats.durable import refuse_replacing
 
     format_, source = find_model(args.model)
     name = source.parent.resolve().name if os.path.isdir(args.model) or not source.suffix else source.stem
@@ -117,6 +118,8 @@ def _destination(args: Namespace) -> Path:
         raise GraphrtError(f"Cannot write {path}: it is a folder. Choose another name.")
     if format_ == "paddle" and path.is_file() and suffix not in (".grt", *_SUFFIXES) and path.name != source.name:
         raise GraphrtError(f"Cannot write {path}: it is a file, and a Paddle model is several. Choose another name.")
+    if suffix in (".grt", ".onnx"):
+        refuse_replacing(path, suffix)
     folder = path if is_folder else path.parent
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise GraphrtError(f"Cannot write {path}: {folder} is not a folder that can be written to.")

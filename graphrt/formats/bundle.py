@@ -17,7 +17,7 @@ from graphrt.errors import GraphrtError
 from graphrt.formats.buffers import freeze
 from graphrt.formats.checkpoint import read_header, read_tensors, write_tensors
 from graphrt.formats.checkpoint_header import Header, parse_header
-from graphrt.formats.durable import copy_permissions, drafting, folder_lock, sync_folder, target_of
+from graphrt.formats.durable import copy_permissions, drafting, folder_lock, refuse_replacing, sync_folder, target_of
 from graphrt.formats.program_file import Binding, binding_in, encode, read_program_file
 from graphrt.formats.reading import PathLike, as_path, read_head, reading
 from graphrt.ir import Program, verify
@@ -34,6 +34,7 @@ def save_model(program: Program, params: Mapping[str, Any], path: PathLike) -> N
             f"Cannot write {path}: a model is saved in graphrt's own format, so name it {target.stem}.grt. "
             "`export_weights` writes an ONNX or Paddle model, and `save_combine` writes weights alone."
         )
+    refuse_replacing(path, ".grt")
     with drafting(path) as weights, drafting(path) as model:
         if (previous := _binding_of(target)) is not None:
             copy_permissions(target.parent / previous.file, weights)

@@ -20,7 +20,7 @@ from graphrt.formats.checkpoint_header import (
     parse_header,
     room_for,
 )
-from graphrt.formats.durable import writing
+from graphrt.formats.durable import refuse_replacing, writing
 from graphrt.formats.reading import PathLike, damaged, reading
 from graphrt.ir import DTYPES, dtype_name
 from graphrt.ir.verify import MAX_RANK
@@ -33,6 +33,7 @@ _MOST_HELD = 64 * 2**20
 
 def save_combine(params: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write named arrays to one file, atomically and durably. Each is taken from `params` once, in order."""
+    refuse_replacing(path, ".safetensors")
     with writing(path) as file:
         write_tensors(file, params, metadata, path)
 

@@ -13,13 +13,15 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.reading import PathLike, as_path
+from graphrt.formats.reading import PathLike, as_path, kind_at
 
 _ADVICE = {
     errno.ENOENT: " Create its folder first.",
     errno.ENOSPC: " Free some space, or choose another disk.",
     errno.EDQUOT: " Free some space, or choose another disk.",
 }
+_OWN_FORMATS: dict[str | None, str] = {"program": ".grt", "checkpoint": ".safetensors"}
+_OTHER_FORMATS = (".onnx", ".pdmodel", ".pdiparams", ".pdparams")
 
 
 class Draft(NamedTuple):
@@ -50,6 +52,17 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
 def write_bytes(path: PathLike, data: bytes) -> None:
     with writing(path) as file:
         file.write(data)
+
+
+def refuse_replacing(path: PathLike, suffix: str) -> None:
+    """Before a file of the format `suffix` is written: a slip in its name must not cost a model or its weights."""
+    target = as_path(path)
+    kind, named = kind_at(target), target.suffix.lower()
+    found = _OWN_FORMATS.get(kind, named if named in _OTHER_FORMATS and kind != "empty" else suffix)
+    if found != suffix and target.is_file():
+        raise GraphrtError(
+            f"Cannot write a {suffix} file to {path}: that would replace a {found} file. Choose another name."
+        )
 
 
 def target_of(path: PathLike) -> Path:

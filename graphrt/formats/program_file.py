@@ -9,7 +9,7 @@ import msgpack
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import write_bytes
+from graphrt.formats.durable import refuse_replacing, write_bytes
 from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, reading, too_new, wrong_kind
 from graphrt.ir import DTYPES, Input, Op, Output, Param, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.ir.verify import MAX_NESTING, MAX_OPS, MAX_RANK
@@ -32,6 +32,7 @@ class Binding(NamedTuple):
 
 def save_program(program: Program, path: PathLike) -> None:
     """Write `program`, without weights. Equal programs give equal bytes."""
+    refuse_replacing(path, ".grt")
     write_bytes(path, encode(program, None, path))
 
 
@@ -220,6 +221,8 @@ def _type(value: Any) -> TensorType:
 
 def _op(record: tuple[Any, ...], depth: int) -> Op:
     kind, inputs, outputs, attrs, origin = record
+    if kind.startswith("_"):
+        raise GraphrtError(f"It holds the op {kind!r}. Names that start with _ are the optimiser's, and are not saved.")
     for name in (*inputs, *outputs, *attrs):
         _expect(name, str, "a name in an op")
     return Op(kind, inputs, outputs, {name: _value(value, depth, 0) for name, value in attrs.items()}, origin)

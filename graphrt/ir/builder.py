@@ -55,7 +55,10 @@ class Builder:
         """A tensor that belongs to the program. Without `dtype`, Python numbers are int64 or float64."""
         if dtype is None and isinstance(value, list | tuple) and not value:
             dtype = "int64"
-        array = np.asarray(value, None if dtype is None else DTYPES[dtype_name(dtype)])
+        try:
+            array = np.asarray(value, None if dtype is None else DTYPES[dtype_name(dtype)])
+        except (ValueError, TypeError, OverflowError) as error:
+            raise GraphrtError(f"A constant must be a regular array of numbers that fit its dtype: {error}") from error
         return self.op("constant", value=Tensor.of(array), name=name)
 
     def scalar(self, value: complex, like: str) -> str:

@@ -69,7 +69,7 @@ def _changed() -> None:
 def op(function: F, /) -> F: ...
 @overload
 def op(
-    *, name: str | None = None, folds: bool = False, effects: bool = False, random: bool = False, generic: bool = True
+    *, name: str | None = None, folds: bool = False, effects: bool = False, random: bool = False
 ) -> Callable[[F], F]: ...
 def op(
     function: Any = None,
@@ -79,13 +79,8 @@ def op(
     folds: bool = False,
     effects: bool = False,
     random: bool = False,
-    generic: bool = True,
 ) -> Any:
-    """Define a new op. Positional parameters are its operands, keyword-only ones its attributes.
-
-    The function becomes the op's any/any/any kernel, unless `generic` is false. It returns one value, or a tuple of
-    them. The op's name is the function's, without a trailing underscore. See `Signature` for the other flags.
-    """
+    """`public_op`, with the flags of `Signature`, which only built-in ops can use."""
 
     def define(function: F) -> F:
         kind = name or function.__name__.rstrip("_")
@@ -97,9 +92,18 @@ def op(
                 )
             SIGNATURES[kind] = Signature(kind, operands, attributes, context, folds, effects, random)
             KERNELS[kind] = {}
-            return kernel(kind)(function) if generic else function
+            return kernel(kind)(function)
 
     return define if function is None else define(function)
+
+
+def public_op(function: Any = None, /, *, name: str | None = None) -> Any:
+    """Define a new op. Positional parameters are its operands, keyword-only ones its attributes.
+
+    The function becomes the op's any/any/any kernel. It returns one value, or a tuple of them. The op's name is the
+    function's, without a trailing underscore.
+    """
+    return op(name=name) if function is None else op(name=name)(function)
 
 
 def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> Callable[[F], F]:
@@ -112,7 +116,7 @@ def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> C
     signature = signature_of(op)
     if not isinstance(layout, str) or layout.lower() not in (ANY, *get_args(Layout)):
         raise GraphrtError(f"{layout!r} is not a layout. Use 'nchw', 'nhwc' or 'any'.")
-    if not isinstance(target, str) or not target or ":" in target:
+    if not isinstance(target, str) or not target or ":" in target or _is_misspelt(target):
         raise GraphrtError(f"{target!r} is not a target. Use 'cpu', 'gpu', 'any' or the name of a custom device.")
     key = Key(target, ANY if isinstance(dtype, str) and dtype == ANY else dtype_name(dtype), layout.lower())
 
@@ -154,6 +158,11 @@ def transaction() -> Iterator[None]:
             KERNELS.update(before)
             _changed()
             raise
+
+
+def _is_misspelt(target: str) -> bool:
+    """No device can have such a name, so the kernel would never run."""
+    return target not in ("cpu", "gpu", ANY) and target.lower() in ("cpu", "gpu", "cuda", ANY)
 
 
 def _module(function: Callable[..., Any]) -> str:

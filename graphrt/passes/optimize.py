@@ -32,13 +32,22 @@ def optimize(
         keep_channels_last,
         place_fences,
     )
+    stages = {}
     for rewrite in passes:
         program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
+        stages[(rewrite.func if isinstance(rewrite, partial) else rewrite).__name__] = program
+    if _fault(program):  # Verifying takes as long as a pass, so the others are checked only now.
+        name = next(name for name, stage in stages.items() if _fault(stage))
+        raise GraphrtError(f"The pass {name} broke the program, so please report this: {_fault(stages[name])}")
+    return program
+
+
+def _fault(program: Program) -> GraphrtError | None:
     try:
         verify(program)
     except GraphrtError as error:
-        raise GraphrtError(f"The optimiser broke the program, so please report this: {error}") from error
-    return program
+        return error
+    return None
 
 
 def _with_subprograms(op: Op, change: Callable[[Program], Program]) -> Op:

@@ -7,11 +7,17 @@ import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Program
+from graphrt.ir import Input, Program, TensorType
 from graphrt.kernels.base import namespace
-from graphrt.runtime.inputs import refuse_unknown, require_mapping
+from graphrt.runtime.inputs import check_inputs, refuse_unknown, require_mapping
+from graphrt.runtime.introspect import describe
+from graphrt.runtime.lru import LRU
+from graphrt.runtime.plan import Plan
 from graphrt.runtime.recompiles import dim_names
 from graphrt.runtime.trace import Env
+
+Changes = dict[str, tuple[int, int]]
+"""Each dim that was padded, with its size before and after."""
 
 
 def dynamic_dims(program: Program) -> dict[str, list[tuple[str, int]]]:
@@ -30,32 +36,53 @@ class Buckets:
     def __init__(self, program: Program, sizes: Mapping[str, Iterable[int]], fill: Mapping[str, Any]) -> None:
         require_mapping(sizes, "buckets")
         require_mapping(fill, "pad_values")
-        self._places, self._fill = dynamic_dims(program), dict(fill)
+        if not sizes:
+            raise GraphrtError("`pad_values` has no effect without `buckets`. Give both, or neither.")
+        self._places, types = dynamic_dims(program), dict(program.inputs)
         refuse_unknown("dynamic dim", sizes, list(self._places))
-        refuse_unknown("input", fill, [item.name for item in program.inputs])
-        self._sizes = {dim: _checked_sizes(dim, listed) for dim, listed in sizes.items()}
+        refuse_unknown("input", fill, list(types))
+        self._fill = check_inputs([Input(name, TensorType((), types[name].dtype)) for name in fill], fill)
+        declared = {tuple(places): dim for dim, places in reversed(self._places.items())}
+        self._sizes = {declared[tuple(self._places[dim])]: _checked_sizes(dim, item) for dim, item in sizes.items()}
+        self._followers: LRU[dict[tuple[str, int], str]] = LRU(64)
 
-    def pad(self, inputs: Env) -> dict[str, tuple[int, int]]:
-        """Pad checked `inputs` in place, at the end of each dim. Returns dim -> (its size, its padded size)."""
-        changes = {}
+    def pad(self, inputs: Env) -> tuple[Env, Changes]:
+        """Checked `inputs`, padded at the end of each dim."""
+        inputs, changes = dict(inputs), {}
         for dim, sizes in self._sizes.items():
             for name, axis in self._places[dim]:
                 if (array := inputs.get(name)) is not None:
                     size = array.shape[axis]
-                    padded = next((n for n in sizes if n >= size), size)
-                    widths = [(0, padded - size if i == axis else 0) for i in range(array.ndim)]
-                    inputs[name] = namespace(array).pad(array, widths, constant_values=self._fill.get(name, 0))
-                    changes[dim] = size, padded
-        return changes
+                    if (padded := next((n for n in sizes if n >= size), size)) > size:
+                        widths = [(0, padded - size if i == axis else 0) for i in range(array.ndim)]
+                        inputs[name] = namespace(array).pad(array, widths, constant_values=self._fill.get(name, 0))
+                        changes[dim] = size, padded
+        return inputs, changes
 
-    def crop(self, program: Program, results: Env, changes: Mapping[str, tuple[int, int]]) -> None:
-        """Cut the padding off each output that declares a padded dim by name."""
-        for name, _, type_ in program.outputs:
-            array = results[name]
-            if isinstance(array, jax.Array | np.ndarray) and len(type_.shape or ()) == array.ndim:
-                pairs = zip(type_.shape or (), array.shape, strict=True)
-                index = tuple(slice(changes[d][0] if d in changes and changes[d][1] == n else n) for d, n in pairs)  # type: ignore[index]
-                results[name] = array[index]
+    def crop(self, plan: Plan, inputs: Env, results: Env, changes: Changes) -> None:
+        """Cut the padding off each axis of a result that has a padded dim's size. `inputs` are without padding."""
+        alike = {change: dim for dim, change in changes.items()}  # Dims that change alike cannot be told apart.
+        key = plan.source.digest, *((dim, alike[change]) for dim, change in changes.items())
+        followers = self._followers.get(key, _followers, plan, inputs, results, alike)
+        for name, array in results.items():
+            if isinstance(array, jax.Array | np.ndarray):
+                pairs = (changes.get(followers.get((name, axis), ""), (n, n)) for axis, n in enumerate(array.shape))
+                index = [
+                    slice(size if padded == n else n) for (size, padded), n in zip(pairs, array.shape, strict=True)
+                ]
+                results[name] = array[tuple(index) or ...]
+
+
+def _followers(plan: Plan, inputs: Env, results: Env, dims: Mapping[Any, str]) -> dict[tuple[str, int], str]:
+    """(result, axis) -> the dim whose size it has: as found by tracing without padding, or else as declared."""
+    shapes = {name: value.shape for name, value in inputs.items() if hasattr(value, "shape")}
+    traced, followers = describe(plan.source, shapes, plan.options.device).types, {}
+    for name, value, declared in plan.source.outputs:
+        padded = getattr(results[name], "shape", ())
+        plain = traced.get(value, declared).shape or ()
+        for axis, (size, n) in enumerate(zip(plain, padded, strict=True) if len(plain) == len(padded) else ()):
+            followers[name, axis] = size if isinstance(size, str) else dims.get((size, n), "")
+    return followers
 
 
 def _checked_sizes(dim: str, listed: Any) -> list[int]:

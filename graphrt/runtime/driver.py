@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,6 @@ from graphrt.kernels.cpu.fence import barriers_kept
 from graphrt.runtime import disk_cache, scratch
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.lru import LRU
-from graphrt.runtime.recompiles import forget_traces
 from graphrt.runtime.segments import Cut, Given, Stage, segment_function
 from graphrt.runtime.trace import Env, Scope, bind, semantics, step
 
@@ -130,7 +130,7 @@ class Driver:
     def _build(self, key: Any, stage: Stage, args: list[Value], given: Given, traced: bool) -> Segment:
         self.builds += 1
         if self.builds % FORGET_TRACES_EVERY == 0:
-            forget_traces()
+            _forget_traces()
         device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
         options, cut = compiler_options(device), Cut()
         entry = None
@@ -166,6 +166,18 @@ class Driver:
         if entry:
             disk_cache.store(entry, cut, executable)
         return Segment(cut, scratch.supplying_buffers(executable, cut.scratch, device.sharding))
+
+
+def _forget_traces() -> None:
+    """Drop what JAX's own jitted functions, such as `jnp.where`, keep for every shape that they were ever traced at.
+
+    Nothing bounds that, and a model adds megabytes with each new shape. `jax.clear_caches` would also make the
+    application compile its own functions again.
+    """
+    jitted: Any = type(jax.jit(_signature))
+    for item in gc.get_objects():
+        if type(item) is jitted and str(getattr(item, "__module__", "")).startswith(("jax.", "graphrt.kernels.")):
+            item.clear_cache()
 
 
 def _is_sub_byte(leaf: Any) -> bool:

@@ -1,7 +1,7 @@
 """Check what callers pass against what the program declares."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,9 +49,25 @@ def refuse_unknown(what: str, given: Mapping[str, Any], known: Sequence[str]) ->
         raise GraphrtError(f"The program has no {what} {_names(sorted(unknown, key=str))}. It has: {_names(known)}.")
 
 
+def names_in(given: Any, what: str) -> tuple[str, ...]:
+    """One name, or several."""
+    names = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+    if not all(isinstance(name, str) for name in names):
+        raise GraphrtError(f"`{what}` must be a list of names, but is {given!r}.")
+    return names
+
+
+def untraced(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise GraphrtError(f"{name!r} is being traced by JAX. Under jit, grad or vmap, use `Model.apply`.")
+    return value
+
+
 def as_array(label: str, value: Any) -> Any:
     """A JAX array as it is, and anything else as a NumPy array of numbers."""
     if isinstance(value, jax.Array):
+        if not isinstance(value, jax.core.Tracer) and value.is_deleted():
+            raise GraphrtError(f"{label} was deleted, as by donating it to a jitted function. Give a copy of it.")
         return value
     try:
         array = np.asarray(value)

@@ -21,7 +21,7 @@ from graphrt.passes.optimize import optimize
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.driver import Compiler, Driver
-from graphrt.runtime.inputs import refuse_unknown, require_mapping
+from graphrt.runtime.inputs import names_in, refuse_unknown, require_mapping, untraced
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.prepare import prepare_on_host
 from graphrt.runtime.recompiles import RecompileWatch
@@ -45,7 +45,7 @@ class Options:
 
     @functools.cached_property
     def key(self) -> str:
-        return repr((self.device, self.optimize, self.precision))
+        return repr((self.device, self.device.jax_devices, self.optimize, self.precision))
 
 
 class Plan:
@@ -113,7 +113,7 @@ def plan_for(
         require_mapping(inputs, "inputs")
         verify(program)
     fed = frozenset(item.name for item in program.overrides if item.name in inputs) if program.overrides else ()
-    names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
+    names = None if fetch is None else names_in(fetch, "fetch")
     key = program.digest, names, fed, training, options.key
     while not (plan := _plans.get(key, Plan, program, names, fed, training, options)).is_current():
         _plans.drop(key)
@@ -152,9 +152,7 @@ def _host_copy(value: Value) -> Value:
 
 
 def _placed(name: str, device: Device, leaf: Any) -> Any:
-    if isinstance(leaf, jax.core.Tracer):
-        raise GraphrtError(f"{name!r} is being traced by JAX. Under jit, grad or vmap, use `Model.apply`.")
-    return device.place_batch(leaf)
+    return device.place_batch(untraced(name, leaf))
 
 
 def _custom_kernels(device: Device) -> list[Kernel]:

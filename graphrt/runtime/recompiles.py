@@ -1,13 +1,10 @@
-"""When a model keeps compiling: tell the user once, and keep memory from growing."""
+"""Tell the user once when a model keeps compiling."""
 
-import gc
 import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import jax
 
 from graphrt.ir import Input
 
@@ -22,18 +19,6 @@ def dim_names(item: Input, rank: int) -> list[str]:
     """What users call each dim of an input: its own name if it has one, and else "input:axis"."""
     declared = item.type.shape or (None,) * rank
     return [dim if isinstance(dim, str) else f"{item.name}:{axis}" for axis, dim in enumerate(declared)]
-
-
-def forget_traces() -> None:
-    """Drop what JAX's own jitted functions, such as `jnp.where`, keep for every shape that they were ever traced at.
-
-    Nothing bounds that, and a model adds megabytes with each new shape. `jax.clear_caches` would also make the
-    application compile its own functions again.
-    """
-    jitted: Any = type(jax.jit(_depth))
-    for item in gc.get_objects():
-        if type(item) is jitted and str(getattr(item, "__module__", "")).startswith(("jax.", "graphrt.kernels.")):
-            item.clear_cache()
 
 
 def _depth() -> int:

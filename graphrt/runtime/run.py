@@ -15,7 +15,15 @@ from graphrt.kernels.calls import default_wrt, has_gradient
 from graphrt.passes.prune import feeding
 from graphrt.runtime.devices import Device, DeviceLike, resolve
 from graphrt.runtime.driver import Driver
-from graphrt.runtime.inputs import as_array, check_inputs, check_params, refuse_unknown, require_mapping
+from graphrt.runtime.inputs import (
+    as_array,
+    check_inputs,
+    check_params,
+    names_in,
+    refuse_unknown,
+    require_mapping,
+    untraced,
+)
 from graphrt.runtime.plan import Options, Plan, delivered, plan_for, seed_data
 from graphrt.runtime.trace import Env, Scope, semantics, trace
 
@@ -25,13 +33,20 @@ R = TypeVar("R")
 
 
 def exact(function: Callable[P, R]) -> Callable[P, R]:
-    """Call `function` with 64-bit types on, for this thread only, and report XLA's failures as graphrt's."""
+    """Call `function` with 64-bit types on, for this thread only, and report XLA's failures as graphrt's.
+
+    It runs outside any transform of the caller's, whose tracers would else get into caches.
+    """
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.core.eval_context():
                 return function(*args, **kwargs)
+        except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
+            raise GraphrtError(
+                "An argument is being traced by JAX. Under jit, grad or vmap, use `Model.apply`."
+            ) from error
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             raise GraphrtError(f"The program could not be compiled or run with these inputs: {error}") from error
 
@@ -133,13 +148,16 @@ def options_for(device: Device, optimize: bool, precision: str) -> Options:
 def _placed_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:
     require_mapping(params := {} if params is None else params, "params")
     checked = check_params(plan.source.params, params)  # An executable moves a NumPy argument itself, and faster.
-    return {name: v if type(v) is np.ndarray else plan.options.device.place(v) for name, v in checked.items()}
+    return {
+        name: v if type(v) is np.ndarray else plan.options.device.place(untraced(name, v))
+        for name, v in checked.items()
+    }
 
 
 def _chosen(program: Program, values: Env, wrt: Sequence[str] | None) -> tuple[str, ...]:
     if wrt is None:
         return default_wrt(program, values)
-    names = dict.fromkeys([wrt] if isinstance(wrt, str) else wrt)
+    names = dict.fromkeys(names_in(wrt, "wrt"))
     refuse_unknown("input or parameter", names, list(values))
     for name in names:
         if not has_gradient(values[name]):

@@ -10,7 +10,7 @@ import numpy as np
 from graphrt.formats.buffers import frozen_copy, is_frozen
 from graphrt.ir import Program
 from graphrt.runtime.devices import Device
-from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping
+from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping, untraced
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Plan
 from graphrt.runtime.trace import Env
@@ -28,8 +28,9 @@ class Weights:
         refuse_unknown("parameter", params, [param.name for param in program.params])
         with jax.enable_x64(True):
             checked = check_params(program.params, params)
-        self.values = {name: _immutable(checked[name]) for name in params}
+        self.values = {name: _immutable(untraced(name, checked[name])) for name in params}
         self._names, self._arrays = list(self.values), list(self.values.values())
+        self._donatable = [array for array in self._arrays if isinstance(array, jax.Array)]
         self._device = device
         self._placed: Env = {}
         if previous is not None:
@@ -38,8 +39,9 @@ class Weights:
         self._prepared: LRU[Env] = LRU(PREPARED_COPIES)
 
     def holds(self, params: Mapping[str, Any]) -> bool:
-        """Whether `params` is still these very arrays."""
-        return [*params] == self._names and all(map(operator.is_, params.values(), self._arrays))
+        """Whether `params` is still these very arrays, and none has been deleted."""
+        same = [*params] == self._names and all(map(operator.is_, params.values(), self._arrays))
+        return same and not (self._donatable and any(array.is_deleted() for array in self._donatable))
 
     def for_plan(self, plan: Plan) -> Env:
         """The arguments that the plan's main program takes besides its inputs. Call it where x64 is on."""

@@ -16,7 +16,6 @@ from graphrt.formats.reading import PathLike, as_path
 from graphrt.kernels.base import dtype_for
 from graphrt.model import Model
 from graphrt.runtime.devices import to_host
-from graphrt.runtime.inputs import check_params
 from graphrt.runtime.plan import plan_for, seed_data
 from graphrt.training import state as states
 from graphrt.training.batches import Batches, narrowed, numbered
@@ -63,7 +62,7 @@ def train(
     _check_arguments(model, loss, optimizer, steps, checkpoint_every)
     program, options, device = model.program, model._options, model._options.device
     path = None if checkpoint is None else as_path(checkpoint)
-    params, extra = check_params(program.params, model.params), checked_extra(program, {} if extra is None else extra)
+    params, extra = model._current_weights().values, checked_extra(program, {} if extra is None else extra)
     used, frozen = plan_for(program, {}, fetch, options, training=True).source.params, frozen_names(program, freeze)
     initial = {name: params[name] for name, _, trainable in used if trainable and name not in frozen} | extra
     if not initial:
@@ -71,21 +70,22 @@ def train(
     for param in used:
         dtype_for(param.type.dtype)  # Refuses float64 while x64 is off.
     fixed = {name: narrowed(f"Parameter {name!r}", params[name]) for name, _, _ in used if name not in initial}
-    fixed_digest, fixed = states.digest({name: params[name] for name in fixed}), device.place(fixed)
+    origin = states.Origin(states.digest({param.name: params[param.name] for param in used}), sorted(extra))
+    fixed = device.place(fixed)
 
     losses: list[float] = []
     state = states.initial(jax.tree.map(master_copy, initial), optimizer, seed_data(seed), device)
     saved_at = None
     if path and os.path.lexists(path):
-        state, losses = states.restore(state, path, fixed_digest, device)
+        state, losses = states.restore(state, path, origin, device)
         saved_at = len(losses)
         if steps is not None and saved_at > steps:
             raise GraphrtError(f"{path} has done {saved_at} steps, and `steps` is {steps}. Raise it, or start afresh.")
-    states.require_same_everywhere(state, losses, fixed_digest, device)
+    states.require_same_everywhere(state, losses, origin, device)
 
     def save(snapshot: states.Snapshot) -> int:
         in_own_dtypes(snapshot, initial)
-        states.save(snapshot, path or "", fixed_digest, device)
+        states.save(snapshot, path or "", origin, device)
         return int(snapshot[states.STEP])
 
     step = Step(program, options, fetch, loss, optimizer, frozenset(extra), recompute)
@@ -112,7 +112,7 @@ def train(
     if steps is not None and len(losses) < steps:
         warnings.warn(f"The batches ran out after {len(losses)} of {steps} steps.", stacklevel=2)
     return Trained(
-        {name: trained[name] if name in trained else to_host(params[name]) for name in model.params},
+        {name: trained[name] if name in trained else to_host(params[name]) for name in params},
         {name: trained[name] for name in extra},
         losses,
     )

@@ -31,6 +31,13 @@ class State(NamedTuple):
     key: Any  # The data of a random key.
 
 
+class Origin(NamedTuple):
+    """What a run starts from. Its checkpoint holds only the trained weights, so it is of no use with another model."""
+
+    params: str  # The `digest` of the model's parameters that the run reads, before the first step.
+    extra: list[str]  # The names of the weights that are not the model's.
+
+
 def initial(weights: Mapping[str, Any], optimizer: Any, key: np.ndarray, device: Device) -> State:
     """A state in buffers of its own, which may be donated."""
 
@@ -46,14 +53,22 @@ def snapshot(state: State, losses: list[float]) -> Snapshot:
     return tensors | {STEP: np.array(len(losses), np.int64), LOSSES: np.array(losses, np.float64)}
 
 
-def save(tensors: Snapshot, path: PathLike, fixed: str, device: Device) -> None:
-    """`fixed` is the `digest` of the parameters that are not trained, and so not saved."""
+def save(tensors: Snapshot, path: PathLike, origin: Origin, device: Device) -> None:
     with jax.enable_x64(True):
         step = device.place(tensors[STEP])  # One array that spans the processes makes them commit the file together.
-    save_combine(tensors | {STEP: step}, path, metadata={"training_version": VERSION, "fixed_params": fixed})
+    metadata = {"training_version": VERSION, "initial_params": origin.params, "extra_params": "\0".join(origin.extra)}
+    save_combine(tensors | {STEP: step}, path, metadata=metadata)
 
 
-def restore(like: State, path: PathLike, fixed: str, device: Device) -> tuple[State, list[float]]:
+def model_weights(path: PathLike) -> dict[str, Any]:
+    """The tensors of a checkpoint. Of one that `train` wrote, only those that belong to the model."""
+    header = read_header(path)
+    extra = header.metadata.get("extra_params", "").split("\0")
+    names = [name for name in header.tensors if not name.startswith(OWN) and name not in extra]
+    return load_combine(path, names, mmap=True)
+
+
+def restore(like: State, path: PathLike, origin: Origin, device: Device) -> tuple[State, list[float]]:
     """The state in the checkpoint at `path`, and its losses. It must have the names, shapes and dtypes of `like`."""
     header, expected = read_header(path), _named(like)
     version = header.metadata.get("training_version")
@@ -62,9 +77,9 @@ def restore(like: State, path: PathLike, fixed: str, device: Device) -> tuple[St
         raise GraphrtError(f"Cannot resume from {path}: it {found}. It is left as it is. Choose another path.")
     saved = {name: _type(entry) for name, entry in header.tensors.items() if name not in (STEP, LOSSES)}
     difference = _difference(saved, {name: _type(leaf) for name, leaf in expected.items()})
-    if difference or header.metadata.get("fixed_params") != fixed:
+    if difference or header.metadata.get("initial_params") != origin.params:
         raise GraphrtError(
-            f"{path} belongs to another run: {difference or 'the parameters that are not trained have other values'}. "
+            f"{path} belongs to another run: {difference or 'the parameters that it began with had other values'}. "
             "Resume with the same model, `fetch`, `freeze`, `extra` and kind of optimiser, or choose another path."
         )
     tensors = load_combine(path, [*expected, LOSSES])
@@ -87,13 +102,13 @@ def digest(tensors: Mapping[str, Any]) -> str:
     return hasher.hexdigest()
 
 
-def require_same_everywhere(state: State, losses: list[float], fixed: str, device: Device) -> None:
+def require_same_everywhere(state: State, losses: list[float], origin: Origin, device: Device) -> None:
     """XLA takes the copies of a state on a mesh to be equal. If processes start apart, they would stay apart."""
     if device.sharding.is_fully_addressable:
         return
     from jax.experimental.multihost_utils import process_allgather
 
-    mine = np.frombuffer(bytes.fromhex(fixed + digest(snapshot(state, losses))), np.uint8)
+    mine = np.frombuffer(bytes.fromhex(origin.params + digest(snapshot(state, losses))), np.uint8)
     if (process_allgather(mine) != mine).any():
         raise GraphrtError(
             f"The processes start from different states; process {jax.process_index()} is at step {len(losses)}. "

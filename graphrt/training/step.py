@@ -80,9 +80,10 @@ class Step:
 
         with semantics(self.options.precision):
             (loss, code), gradients = jax.value_and_grad(objective, has_aux=True)(state.weights)
-        gradients = jax.tree.map(jnp.conj, gradients)  # For a complex weight, descent is against the conjugate.
-        optimizer = optax.with_extra_args_support(self.optimizer)
-        updates, moments = optimizer.update(gradients, state.optimizer, state.weights, value=loss)
+            gradients = jax.tree.map(jnp.conj, gradients)  # For a complex weight, descent is against the conjugate.
+            for_line_search = {"value": loss, "grad": gradients, "value_fn": lambda weights: objective(weights)[0]}
+            optimizer = optax.with_extra_args_support(self.optimizer)
+            updates, moments = optimizer.update(gradients, state.optimizer, state.weights, **for_line_search)
         return State(optax.apply_updates(state.weights, updates), moments, jax.random.key_data(key)), loss, code
 
     def _forward(self, plan: Plan, weights: Env, others: Env, key: Any) -> tuple[dict[str, Any], Any]:

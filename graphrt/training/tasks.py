@@ -17,16 +17,20 @@ from graphrt.passes.prune import fetching, prune
 from graphrt.training.dataset import Dataset
 
 _ONLY_MOVE_DATA = ("identity", "cast", "reshape", "flatten", "as_matrix", "squeeze", "unsqueeze", "transpose")
+_SQUASHING = ("sigmoid", "hard_sigmoid", "softmax")
+_WEIGHTED = ("matmul", "einsum", "conv", "conv_transpose")
+_LEAST = 1e-7  # The smallest probability that float32 can tell from 0 at both ends.
 
 
 @dataclass(frozen=True)
 class Task:
-    """`model` has the source's parameters, and gives `output` as logits where the task is classification."""
+    """`model` has the source's parameters, and gives `output` as logits where the task is classification, if it can."""
 
     model: Model
     output: str
     kind: Literal["classes", "probabilities", "binary", "regression"]
     axis: int = -1  # That of the classes.
+    squashed: bool = False  # Whether `output` still holds probabilities.
 
     @property
     def description(self) -> str:
@@ -47,6 +51,9 @@ class Task:
     def _paired(self, output: Any, targets: Any) -> tuple[Any, Any]:
         """Both with the classes last."""
         output = widened(output)
+        if self.squashed:
+            inside = output + jax.lax.stop_gradient(jnp.clip(output, _LEAST, 1 - _LEAST) - output)
+            output = jnp.log(inside) - (jnp.log1p(-inside) if self.kind == "binary" else 0)
         if self.kind == "classes":
             output = jnp.moveaxis(output, self.axis, -1)
             return output, targets.reshape(*output.shape[:-1], 1).astype("int32")
@@ -114,8 +121,9 @@ def task_for(model: Model, name: str, data: Dataset, batch_size: int, asked: str
     if last and ending in ("softmax", "sigmoid"):
         model = Model(_giving_logits(model.program, last), model.params, model.device)
     axes = _class_axes(np.exp(sample) if ending == "log_softmax" else sample)
+    squashed = ending not in ("softmax", "sigmoid") and _holds_probabilities(model.program, name, sample, axes)
     if not alike:
-        return Task(model, name, "classes", _axis_for_labels(sample.shape, axes, targets, shapes))
+        return Task(model, name, "classes", _axis_for_labels(sample.shape, axes, targets, shapes), squashed)
     if targets.min() < 0 or targets.max() > 1:
         raise GraphrtError(
             f"{shapes} For classification such targets must lie in 0..1, but they span "
@@ -123,10 +131,24 @@ def task_for(model: Model, name: str, data: Dataset, batch_size: int, asked: str
         )
     targets = targets.reshape(len(targets), *sample.shape[1:])
     if ending != "sigmoid" and axes and _sums_to_one(targets, axes[0]):
-        return Task(model, name, "probabilities", axes[0])
+        return Task(model, name, "probabilities", axes[0], squashed)
     if ending in ("softmax", "log_softmax"):
         raise GraphrtError(f"{name!r} comes from a softmax, so targets of its shape must sum to 1 over the classes.")
-    return Task(model, name, "binary")
+    return Task(model, name, "binary", squashed=squashed)
+
+
+def _holds_probabilities(program: Program, name: str, sample: np.ndarray, axes: list[int]) -> bool:
+    """As after a clipped sigmoid, a slice or a mean of softmaxes, or a softmax that is written out."""
+    if sample.min() < 0 or sample.max() > 1:
+        return False
+    program = fetching(program, [name])
+    reached = {program.outputs[0].value}
+    for op in reversed(program.ops):
+        if not reached.isdisjoint(op.outputs) and op.kind not in (*_WEIGHTED, "shape"):
+            if op.kind in _SQUASHING:
+                return True
+            reached.update(op.inputs)
+    return bool(axes) and _sums_to_one(sample, axes[0])
 
 
 def _last_computing_op(program: Program) -> Op | None:

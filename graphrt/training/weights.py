@@ -10,15 +10,13 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, is_inexact
-from graphrt.runtime.inputs import require_mapping
+from graphrt.runtime.inputs import names_in, require_mapping
 from graphrt.training.batches import narrowed
 
 
-def frozen_names(program: Program, patterns: str | Iterable[str]) -> set[str]:
+def frozen_names(program: Program, patterns: str | Iterable[str] | None) -> set[str]:
     names, frozen = [param.name for param in program.params], set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise GraphrtError(f"`freeze` takes patterns such as 'encoder.*', as strings, but got {pattern!r}.")
+    for pattern in () if patterns is None else names_in(patterns, "freeze"):
         matches = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
         if not matches:
             close = difflib.get_close_matches(pattern, names, n=3, cutoff=0)

@@ -1,10 +1,12 @@
 import errno
 import fcntl
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import graphrt
 from graphrt.errors import GraphrtError
 from graphrt.formats import bundle
 from graphrt.formats.buffers import is_frozen
@@ -156,3 +158,29 @@ def test_weights_that_do_not_fit_are_not_saved(path, change, message):
 def test_a_model_is_not_saved_over_its_source(tmp_path):
     with pytest.raises(GraphrtError, match="name it m.grt"):
         save_model(*numbered_model(1), tmp_path / "m.onnx")
+
+
+def test_no_writer_replaces_a_file_of_another_format(tmp_path):
+    source = Path(__file__).parents[1] / "data/onnx/external_data/model.onnx"
+    model = graphrt.load(source)
+    writers = {
+        "m.grt": model.save,
+        "run.ckpt": lambda path: graphrt.save_combine(model.params, path),
+        "m.onnx": lambda path: graphrt.export_weights({}, source, path),
+    }
+    (tmp_path / "m.pdiparams").write_bytes(bytes(64))
+    for name, write in writers.items():
+        write(tmp_path / name)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for own, write in [*writers.items(), ("m.grt", lambda path: graphrt.save_program(model.program, path))]:
+        for name in {*writers, "m.pdiparams"} - {own}:
+            with pytest.raises(GraphrtError, match=f"Cannot write .*{name}"):
+                write(tmp_path / name)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_the_optimisers_ops_are_not_saved(tmp_path):
+    b = graphrt.Builder()
+    b.output("y", b.op("_fence", b.input("x")))
+    with pytest.raises(GraphrtError, match="holds the op '_fence'"):
+        graphrt.save_program(b.build(), tmp_path / "m.grt")

@@ -7,7 +7,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError
-from graphrt.kernels.table import candidates
+from graphrt.kernels.table import KERNELS, candidates
 from tests.programs import dense, dense_reference, one_op, run_op
 
 pytestmark = pytest.mark.usefixtures("registries")
@@ -15,7 +15,8 @@ X = np.array([-1, 2], np.float32)
 
 
 def test_precedence_is_target_then_dtype_then_layout():
-    graphrt.op(name="probe", generic=False)(lambda x: x)
+    graphrt.op(name="probe")(lambda x: x)
+    KERNELS["probe"].clear()
     keys = list(itertools.product(["npu", "cpu", "any"], ["float32", "any"], ["nhwc", "any"]))
     for key in [*reversed(keys), ("gpu", "any", "any"), ("npu", "int32", "any"), ("npu", "any", "nchw")]:
         graphrt.kernel("probe", *key)(lambda x: x)
@@ -34,10 +35,14 @@ def test_unknown_ops_and_taken_keys_are_refused():
         graphrt.op(name="relu")(lambda x: x)
     with pytest.raises(GraphrtError, match="not a layout"):
         graphrt.kernel("relu", layout="chwn")
+    for target in ("cuda", "CPU", "gpu:1"):
+        with pytest.raises(GraphrtError, match="not a target"):
+            graphrt.kernel("relu", target=target)
 
 
 def test_a_missing_kernel_lists_what_is_registered():
-    graphrt.op(name="probe", generic=False)(lambda x: x)
+    graphrt.op(name="probe")(lambda x: x)
+    KERNELS["probe"].clear()
     graphrt.kernel("probe", dtype="int32")(lambda x: x)
     with pytest.raises(GraphrtError, match=r"no kernel for \wpu/float32/nchw. Registered: any/int32/any"):
         run_op("probe", X)

@@ -151,3 +151,14 @@ def test_bfloat16_is_close_but_not_the_same_and_has_gradients():
 def test_bfloat16_is_refused_where_nothing_would_apply_it():
     with pytest.raises(graphrt.GraphrtError, match="bfloat16.*CPU"):
         optimize(network()[0], target="gpu", precision="bfloat16")
+
+
+def test_a_pass_that_breaks_the_program_is_named(monkeypatch):
+    def forgetful(program, opaque):
+        return replace(program, ops=program.ops[1:])
+
+    monkeypatch.setattr("graphrt.passes.optimize.place_fences", forgetful)
+    b = graphrt.Builder()
+    b.output("y", b.op("neg", b.op("exp", b.input("x"))))
+    with pytest.raises(graphrt.GraphrtError, match="The pass forgetful broke"):
+        optimize(b.build(), target="cpu")

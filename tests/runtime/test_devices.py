@@ -87,3 +87,10 @@ def test_a_checkpoint_goes_from_any_device_to_any_other(tmp_path, registries):
         graphrt.save_combine(got, path)
     with pytest.raises(GraphrtError, match="tensor 'odd' cannot be placed"):
         graphrt.load_combine(path, ["odd"], lambda name, shape: split)
+
+
+def test_meshes_of_one_shape_keep_their_own_devices():
+    for device in CPUS:
+        model = graphrt.Model(PROGRAM, PARAMS, Mesh(np.array([device]), ("data",)))
+        again = graphrt.Model(PROGRAM, PARAMS, model.device)
+        assert again.run({"x": X}, keep_on_device=True)["y"].devices() == {device}

@@ -12,6 +12,8 @@ from onnx import helper, numpy_helper
 
 import graphrt
 from graphrt.cli import main
+from graphrt.training.dataset import dataset_for
+from graphrt.training.tasks import task_for
 
 
 def write_model(path, ending, batch="batch"):
@@ -158,3 +160,21 @@ def test_mistakes_are_refused_before_training(arguments, message, capsys, monkey
     monkeypatch.setattr(graphrt, "train", lambda *_, **__: pytest.fail("Training began."))
     assert finetune(*arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("squash", ["sigmoid", "softmax", "written out"])
+def test_probabilities_are_not_taken_for_logits(squash):
+    b = graphrt.Builder()
+    logits = b.op("mul", b.input("x", ["batch", 2], "float32"), b.param("w", [2], "float32"))
+    if squash == "written out":
+        b.output("p", b.op("div", powers := b.op("exp", logits), b.op("reduce_sum", powers, [1], keepdims=True)))
+    else:
+        b.output("p", b.op("clip", b.op(squash, logits), np.float32(1e-6), np.float32(1 - 1e-6)))
+    model, x = graphrt.Model(b.build(), {"w": np.ones(2)}), np.random.default_rng(0).normal(size=(8, 2))
+    if squash == "sigmoid":
+        targets, expected = x > 0, np.log1p(np.exp(-abs(x))).mean()
+    else:
+        targets, expected = x.argmax(1), np.log1p(np.exp(-abs(x[:, 0] - x[:, 1]))).mean()
+    data = dataset_for(model.program, {"x": x, "y": targets}, None)
+    task = task_for(model, "p", data, 8, None)
+    assert task.figures(task.model, data, 8) == pytest.approx({"loss": expected, "accuracy": 1}, rel=1e-5)

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError
+from graphrt.training.state import model_weights
 from tests.training import killable
 from tests.training.models import line_batch, linear, squared_error
 
@@ -96,7 +98,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for change, message in [
         ({"freeze": ()}, r"'b' is absent there, and float32\[2\] here"),
         ({"optimizer": optax.adam(0.1)}, "'graphrt.train/optimizer/0/count' is absent there"),
-        ({"model": other}, "not trained have other values"),
+        ({"model": other}, "had other values"),
         ({"steps": 1}, "has done 2 steps"),
         ({"steps": 4, "batches": iter([line_batch(0)])}, "pass all the batches again"),
     ]:
@@ -116,3 +118,42 @@ def test_a_file_of_another_kind_is_not_overwritten(tmp_path, metadata, message):
 def test_a_path_that_cannot_be_written_fails_at_the_first_step(tmp_path):
     with pytest.raises(GraphrtError, match=r"step 0: Cannot write .* Create its folder"):
         train(tmp_path / "missing" / "run", steps=1000, checkpoint_every=500)
+
+
+def test_the_checkpoint_of_a_model_with_other_trained_weights_is_refused(tmp_path):
+    train(tmp_path / "run")
+    other = linear()
+    other.params["w"] = np.ones((3, 2))
+    with pytest.raises(GraphrtError, match="had other values"):
+        train(tmp_path / "run", other)
+
+
+def test_only_the_models_own_weights_are_exported(tmp_path):
+    def loss(outputs, targets, extra):
+        return squared_error({"y": outputs["y"] * extra["gain"]}, targets)
+
+    trained = train(tmp_path / "run", loss=loss, extra={"gain": 1.0})
+    np.testing.assert_equal(model_weights(tmp_path / "run"), trained.params)
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    """The file holds two steps of SGD. Never write it again."""
+    path = shutil.copy(Path(__file__).parents[1] / "data/training_version_1.safetensors", tmp_path)
+    w, b = np.zeros((3, 2)), np.zeros(2)
+    for inputs, targets in map(line_batch, range(3)):
+        slope = 2 * (inputs["x"] @ w + b - targets) / targets.size
+        w, b = w - 0.1 * inputs["x"].T @ slope, b - 0.1 * slope.sum(0)
+    resumed = train(path, batches=lambda step: line_batch(2), steps=3).params
+    np.testing.assert_allclose(np.vstack([resumed["w"], resumed["b"]]), np.vstack([w, b]), atol=1e-6)
+
+
+def test_an_optimiser_with_a_line_search():
+    trained = train(None, batches=[line_batch(0)], optimizer=optax.lbfgs(), steps=15, freeze=None)
+    np.testing.assert_allclose(trained.params["w"], [[1, -2], [0.5, 0], [0, 3]], atol=1e-2)
+
+
+def test_an_unknown_parameter_is_refused_before_the_first_step():
+    model = linear()
+    model.params["head"] = np.ones(2)
+    with pytest.raises(GraphrtError, match="no parameter 'head'"):
+        train(None, model, batches=lambda step: pytest.fail("A batch was asked for."))

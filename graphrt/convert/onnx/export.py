@@ -1,6 +1,5 @@
 """Write weights back into a copy of an ONNX model."""
 
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -8,15 +7,15 @@ import numpy as np
 import onnx
 from google.protobuf.message import Message
 
+from graphrt.convert.fitting import fitted
 from graphrt.convert.onnx.graph import lower_model
 from graphrt.convert.onnx.source import MAX_FILE_BYTES, Source, opened
 from graphrt.convert.onnx.tensors import Extent, extent_of, is_external, raw_bytes, read_extent
 from graphrt.convert.onnx.weights import Stored
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import write_bytes, writing
+from graphrt.formats.durable import refuse_replacing, write_bytes, writing
 from graphrt.formats.reading import PathLike, as_path
-from graphrt.ir import DTYPES, is_float
-from graphrt.runtime.inputs import as_array
+from graphrt.ir import DTYPES
 
 _PAGE = 4096  # Runtimes can map external data that starts on a page.
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -30,7 +29,8 @@ def export_weights(params: Mapping[str, Any], source: Source, destination: PathL
             model = onnx.ModelProto()
             model.CopyFrom(source)
         stored = lower_model(model, source_file)[1]
-        arrays = {name: _fitted(name, value, stored) for name, value in params.items()}
+        slots = {name: (tensor.shape, DTYPES[tensor.dtype]) for name, tensor in stored.items()}
+        arrays = {name: fitted(name, value, slots) for name, value in params.items()}
         external = [(tensor, extent_of(tensor, source_file)) for tensor in _tensors(model) if is_external(tensor)]
         for name, array in arrays.items():
             _put(stored[name], array)
@@ -39,31 +39,13 @@ def export_weights(params: Mapping[str, Any], source: Source, destination: PathL
     for path in (target, data) if external else (target,):
         if path.exists() and any(map(path.samefile, sources)):
             raise GraphrtError(f"{path} is part of the source model, which is never changed. Choose another name.")
+    refuse_replacing(target, ".onnx")
     if not external:
         return write_bytes(target, _serialised(model))
     with writing(target) as model_file, writing(data) as data_file:  # Neither is published until both are written.
         _write_external(external, {id(stored[name].proto): x for name, x in arrays.items()}, data_file, data.name)
         model_file.write(_serialised(model))
         model_file.flush()
-
-
-def _fitted(name: str, value: Any, stored: Mapping[str, Stored]) -> np.ndarray:
-    """`value` in the dtype that the file has for it. Floats may be rounded; nothing else may change."""
-    if name not in stored:
-        close = difflib.get_close_matches(str(name), stored, n=1)
-        advice = f"Did you mean {close[0]!r}?" if close else "Use the names in `model.params`."
-        raise GraphrtError(f"It has no parameter named {name!r}. {advice}")
-    tensor, array = stored[name], np.asarray(as_array(f"Parameter {name!r}", value))
-    if array.shape != tensor.shape:
-        raise GraphrtError(f"Parameter {name!r} has shape {tensor.shape}, but the new value has shape {array.shape}.")
-    if array.dtype == (dtype := DTYPES[tensor.dtype]):
-        return array
-    if array.dtype.kind != "c":
-        with np.errstate(all="ignore"):
-            cast = array.astype(dtype)
-        if np.array_equal(np.isfinite(cast), np.isfinite(array)) if is_float(dtype) else np.array_equal(cast, array):
-            return cast
-    raise GraphrtError(f"Parameter {name!r} is {dtype}, which cannot hold the new value's {array.dtype} numbers.")
 
 
 def _put(tensor: Stored, array: np.ndarray) -> None:

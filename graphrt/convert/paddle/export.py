@@ -1,6 +1,5 @@
 """Write a copy of a Paddle model that holds other weights. Only the tensors' data changes, so all else stays exact."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from graphrt.convert.fitting import fitted
 from graphrt.convert.paddle.importer import Source, open_source
 from graphrt.convert.paddle.locate import combined_weights
 from graphrt.convert.paddle.weights import Record
 from graphrt.errors import GraphrtError
 from graphrt.formats.durable import drafting, target_of
 from graphrt.formats.reading import PathLike, as_path, reading
-from graphrt.ir import is_float
 
 _CHUNK = 1 << 24
 
@@ -25,7 +24,8 @@ def export_weights(params: Mapping[str, Any], source: PathLike, destination: Pat
     Tensors that `params` leaves out keep their values. Nothing is replaced until every file has been written.
     """
     model = open_source(source)
-    _check(params, model)
+    slots = {record.name: (record.shape, record.dtype) for listed in model.records.values() for record in listed}
+    arrays = {name: fitted(name, value, slots) for name, value in params.items()}
     copies = _destinations(model, as_path(source), as_path(destination))
     for old, new in copies.items():
         if new.exists() and any(new.samefile(file) for file in (model.path, *model.records)):
@@ -42,31 +42,11 @@ def export_weights(params: Mapping[str, Any], source: PathLike, destination: Pat
         drafts = {}
         for old, new in copies.items():
             drafts[new] = stack.enter_context(drafting(new))
-            drafts[new].file.writelines(_pieces(old, model.records.get(old, []), params))
+            drafts[new].file.writelines(_pieces(old, model.records.get(old, []), arrays))
             drafts[new].sync()
             drafts[new].file.close()  # A model may have more files than a process can hold open.
         for new, draft in drafts.items():
             draft.publish(target_of(new))
-
-
-def _check(params: Mapping[str, Any], model: Source) -> None:
-    records = {record.name: record for listed in model.records.values() for record in listed}
-    for name, value in params.items():
-        if name not in records:
-            close = difflib.get_close_matches(str(name), records, n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else "Give the model that these weights came from."
-            raise GraphrtError(f"{model.path} has no weight named {name!r}. {advice}")
-        record, shape = records[name], np.shape(value)
-        dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-        if shape != record.shape or not (dtype == record.dtype or (is_float(dtype) and is_float(record.dtype))):
-            raise GraphrtError(
-                f"The weight {name!r} is {record.dtype}{list(record.shape)} in {model.path}, "
-                f"but the new one is {dtype}{list(shape)}."
-            )
-        if dtype != record.dtype:
-            with np.errstate(over="ignore"):
-                if (np.isfinite(np.asarray(value)) > np.isfinite(np.asarray(value, record.dtype))).any():
-                    raise GraphrtError(f"The new weight {name!r} has values that are too large for {record.dtype}.")
 
 
 def _destinations(model: Source, given: Path, destination: Path) -> dict[Path, Path]:
@@ -96,14 +76,14 @@ def _destinations(model: Source, given: Path, destination: Path) -> dict[Path, P
     return copies | {program: target}
 
 
-def _pieces(path: Path, records: list[Record], params: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
+def _pieces(path: Path, records: list[Record], arrays: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
     """The file's content, with the new data in place of the old."""
     with reading(path) as file:
         for record in records:
-            if record.name in params:
+            if record.name in arrays:
                 while chunk := file.read(min(record.offset - file.tell(), _CHUNK)):
                     yield chunk
-                yield np.ascontiguousarray(params[record.name], record.dtype).reshape(-1).view(np.uint8).data
+                yield np.ascontiguousarray(arrays[record.name]).reshape(-1).view(np.uint8).data
                 file.seek(record.offset + record.size)
         while chunk := file.read(_CHUNK):
             yield chunk

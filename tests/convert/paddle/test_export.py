@@ -64,10 +64,11 @@ def test_a_file_or_a_prefix_names_the_copy_and_its_companions(format_, tmp_path)
 def test_a_wrong_weight_is_refused_before_anything_is_written(source, tmp_path):
     name, value = next(iter(graphrt.load(source).params.items()))
     for params, message in [
-        ({name + "x": value}, f"no weight named '{name}x'. Did you mean '{name}'"),
-        ({name: value[None]}, f"'{name}' is float32.*new one is float32\\[1, "),
-        ({name: value.astype("int32")}, "new one is int32"),
-        ({name: np.full(value.shape, 1e300)}, f"'{name}' has values that are too large for float32"),
+        ({name + "x": value}, f"no parameter named '{name}x'. Did you mean '{name}'"),
+        ({name: value[None]}, f"'{name}' has shape .* new value has shape \\(1, "),
+        ({name: value * 1j}, "cannot hold the new value's complex64"),
+        ({name: [[1], [2, 3]]}, "not a regular array"),
+        ({name: np.full(value.shape, 1e300)}, f"'{name}' is float32, which cannot hold"),
     ]:
         with pytest.raises(GraphrtError, match=message):
             graphrt.export_weights(params, source, tmp_path / "copy")
