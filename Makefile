@@ -42,6 +42,10 @@ bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle3/bin/python)
 	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m tools.bench $(BENCH)
 
+.PHONY: overhead
+overhead: $(VENV)/.dev
+	$(BIN)/python tools/overhead.py
+
 # Real Paddle gets a Python of its own for each version. CASES is a regular expression.
 CASES ?= .
 .PHONY: paddle-check

@@ -1,4 +1,4 @@
-"""The runtime's own costs: a warm call of a one-op program, and memory as new shapes keep coming."""
+"""The runtime's own costs: a warm call of a one-op program, and memory over new shapes: `make overhead`."""
 
 import os
 import statistics
@@ -31,7 +31,7 @@ def warm_call() -> None:
         print(f"{name:>14}: {statistics.median(times[name] for times in rounds) * 1e6:5.1f} us, {ratio:.2f}x")
 
 
-def new_shapes(count: int = 1500) -> None:
+def new_shapes(count: int = 500) -> None:
     model = graphrt.load(Path(__file__).parents[1] / "programs" / "digits.grt", "cpu")
     warnings.simplefilter("ignore", graphrt.RecompileWarning)
     for shapes, batch in enumerate(np.random.default_rng(0).permutation(count) + 1, 1):

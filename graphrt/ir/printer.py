@@ -1,5 +1,6 @@
 """Programs as text, one line per op."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,7 +48,7 @@ def _op_line(op: Op, types: Mapping[str, object]) -> str:
 
 def _attribute(value: Any) -> str:
     if isinstance(value, Tensor):
-        small = value.array.size <= 8
+        small = math.prod(max(n, 1) for n in value.shape) <= 8  # An empty tensor can still be many empty lists.
         return f"{value.dtype}({value.array.tolist()})" if small else str(TensorType(value.shape, value.dtype))
     if isinstance(value, tuple):
         return f"[{', '.join(map(_attribute, value))}]"

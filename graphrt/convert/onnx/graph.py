@@ -60,6 +60,8 @@ class SourceNode:
     def subprograms(self, *graphs: onnx.GraphProto) -> tuple[list[Program], list[str]]:
         parts = []
         for graph in graphs:
+            if not isinstance(graph, onnx.GraphProto):
+                raise GraphrtError(f"An attribute that must be a graph is {graph!r:.100}.")
             b, scope = (
                 Emitter(self.b.model, nested=True),
                 replace(self.scope, values=self.scope.values.new_child(), names=None),
@@ -147,7 +149,7 @@ def _lower_nodes(b: Emitter, nodes: Sequence[onnx.NodeProto], scope: Scope) -> N
     for node in survey.in_order(nodes):
         try:
             _lower_node(b, node, scope)
-        except (GraphrtError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+        except (GraphrtError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise GraphrtError(f"{survey.op_type_of(node)} node {survey.label_of(node)!r}: {error}") from error
 
 

@@ -63,7 +63,9 @@ def tensor_type(desc: Any, *, sequence: bool = False) -> TensorType:
 @functools.cache
 def _classes() -> dict[str, type]:
     descriptors = require("google.protobuf.descriptor_pb2", extra="convert")
-    file = descriptors.FileDescriptorProto(name="paddle.proto", package="paddle", syntax="proto2")
+    file = descriptors.FileDescriptorProto(name="paddle.proto", package="paddle", syntax="editions")
+    file.edition = descriptors.EDITION_2023  # As proto2, but a name that is not UTF-8 is refused, not read as bytes.
+    file.options.features.repeated_field_encoding = descriptors.FeatureSet.EXPANDED
     for message, fields in _MESSAGES.items():
         described = file.message_type.add(name=message)
         for number, type_, name in map(str.split, fields.split(",")):
