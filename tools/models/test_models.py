@@ -107,14 +107,18 @@ def test_trainable_is_the_weights(case):
 
 
 def slope_error(loss, params, gradients):
-    """How far a central difference along the gradient is from the gradient's length, at the best of a few steps."""
+    """How far a central difference along the gradient is from the gradient's length, at the best of a few steps.
+
+    Curvature spoils a long step and rounding a short one. For a text detector, less than a decade lies between.
+    """
     length = math.sqrt(sum(np.square(gradient, dtype=float).sum() for gradient in gradients.values()))
     assert 0 < length < math.inf
 
     def moved(step):
         return float(loss({name: params[name] + np.asarray(g) * (step / length) for name, g in gradients.items()}))
 
-    return min(abs((moved(step) - moved(-step)) / (2 * step * length) - 1) for step in (1e-2, 1e-3, 1e-4))
+    steps = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
+    return np.nanmin([abs((moved(step) - moved(-step)) / (2 * step * length) - 1) for step in steps])
 
 
 @each(PLAIN)
@@ -146,9 +150,9 @@ def test_piper_has_gradients_but_cannot_be_traced():
     gradients = graphrt.run_program_grad(model.program, feeds, model.params, {"output": cotangent}, model.trainable)
 
     def loss(moved):
-        return np.vdot(
-            graphrt.run_program(model.program, feeds, model.params | moved)["output"], cotangent.astype(float)
-        )
+        """NaN where the step changes a phoneme's rounded duration, and so crosses a jump."""
+        audio = graphrt.run_program(model.program, feeds, model.params | moved)["output"]
+        return np.vdot(audio, cotangent.astype(float)) if audio.shape == cotangent.shape else math.nan
 
     error = slope_error(loss, model.params, gradients)
     print(f"\npiper: the slope is off by {error:.1e}")
