@@ -1,5 +1,6 @@
 """A bounded cache that several threads can share."""
 
+import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -13,14 +14,20 @@ class LRU(Generic[T]):
         self._size = size
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._building = threading.RLock()
+        self._latest: tuple[Hashable, T] | None = None  # Comparing one key is faster than hashing it.
 
     def get(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
         """The item under `key`, or `build(*args)`. It is built once however many threads ask. Hits take no lock."""
-        try:
+        if (latest := self._latest) and latest[0] == key:
+            return latest[1]
+        if (item := self._items.get(key)) is None:
+            item = self._built(key, build, args)
+        with contextlib.suppress(KeyError):  # Another thread may have evicted it.
             self._items.move_to_end(key)
-            return self._items[key]
-        except KeyError:
-            pass
+        self._latest = key, item
+        return item
+
+    def _built(self, key: Hashable, build: Callable[..., T], args: tuple[Any, ...]) -> T:
         with self._building:
             if (item := self._items.get(key)) is None:
                 item = self._items[key] = build(*args)
@@ -31,6 +38,7 @@ class LRU(Generic[T]):
     def drop(self, key: Hashable) -> None:
         with self._building:
             self._items.pop(key, None)
+            self._latest = None
 
     def __len__(self) -> int:
         return len(self._items)

@@ -137,7 +137,8 @@ def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, A
         kept = {name: jax.tree.map(functools.partial(_kept, device), value) for name, value in results.items()}
         return jax.block_until_ready(kept) if device.platform == "cpu" else kept  # A CPU reads the inputs in place.
     for name, value in results.items():
-        results[name] = _host_copy(value)
+        whole = device.batch_sharding is None and value is not None and type(value) is not list
+        results[name] = np.asarray(value).copy() if whole else _host_copy(value)
     return results
 
 

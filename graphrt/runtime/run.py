@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import find_top_trace, set_current_trace
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Program
@@ -31,6 +32,9 @@ Folder = str | os.PathLike[str] | None
 P = ParamSpec("P")
 R = TypeVar("R")
 
+with jax.core.eval_context():  # Entering this on every call would take a fifth of a small program's time.
+    _EVALUATING = find_top_trace(())
+
 
 def exact(function: Callable[P, R]) -> Callable[P, R]:
     """Call `function` with 64-bit types on, for this thread only, and report XLA's failures as graphrt's.
@@ -41,7 +45,7 @@ def exact(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            with jax.enable_x64(True), jax.core.eval_context():
+            with jax.enable_x64(True), set_current_trace(_EVALUATING):
                 return function(*args, **kwargs)
         except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
             raise GraphrtError(
