@@ -2,7 +2,9 @@
 
 import difflib
 import mmap as mmap_module
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -28,7 +30,8 @@ from graphrt.ir.verify import MAX_RANK
 Place = Callable[[str, np.ndarray], Any]
 
 _CHUNK = 512 * 1024  # Small enough to be hashed while it is still in the CPU's cache.
-_MOST_HELD = 64 * 2**20
+_MOST_HELD = 64 * 2**20  # Bytes of tensors that wait to be written or placed.
+_READERS = 4
 
 
 def save_combine(params: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
@@ -99,24 +102,44 @@ def read_tensors(
     wanted = _selected(header, names, path)
     mapping = mmap_module.mmap(file.fileno(), 0, access=mmap_module.ACCESS_READ) if mmap else None
 
-    def load(name: str) -> Any:
+    def load(name: str) -> np.ndarray:
         entry = header.tensors[name]
         start = header.size + entry.offset
         array, checksum = _read(file, start, entry, path) if mapping is None else _view(mapping, start, entry)
         if entry.checksum not in (None, checksum):
             raise damaged(path, f"the data of tensor {name!r} does not match its checksum")
-        return array if place is None else place(name, array)
+        return array
 
-    return {name: load(name) for name in wanted}
+    tensors = {}
+    with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:  # New memory's page faults take most time.
+        for batch in _batches(header, wanted):
+            started = {name: pool.submit(load, name) for name in batch if header.tensors[name].nbytes >= _CHUNK}
+            for name in batch:
+                array = started.pop(name).result() if name in started else load(name)
+                tensors[name] = array if place is None else place(name, array)
+                del array
+    return tensors
+
+
+def _batches(header: Header, names: list[str]) -> Iterator[list[str]]:
+    """Runs of names that may be in memory together. A larger tensor is a run of its own."""
+    batch: list[str] = []
+    size = 0
+    for name in names:
+        size += (nbytes := header.tensors[name].nbytes)
+        if size > _MOST_HELD:
+            yield batch
+            batch, size = [], nbytes
+        batch.append(name)
+    yield batch
 
 
 def _read(file: BinaryIO, start: int, entry: Entry, path: PathLike) -> tuple[np.ndarray, str]:
     array = aligned_empty(entry.shape, DTYPES[entry.dtype])
     data, hasher = _bytes_of(array), xxhash.xxh3_64()
-    file.seek(start)
     for offset in range(0, len(data), _CHUNK):
         chunk = data[offset : offset + _CHUNK]
-        if file.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
+        if os.preadv(file.fileno(), [chunk], start + offset) != len(chunk):
             raise damaged(path, "it was truncated while it was being read")
         hasher.update(chunk)
     return array, hasher.hexdigest()

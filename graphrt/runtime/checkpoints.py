@@ -18,8 +18,8 @@ def load_combine(
 ) -> dict[str, Any]:
     """The tensors of a checkpoint, or those in `names`, verified. They are NumPy arrays unless `device` is given.
 
-    `device` may also be a `jax.sharding.Sharding`, or a function from (name, shape) to one. Tensors are placed one at
-    a time, so the host never holds the whole set. With `mmap`, the file is mapped read-only instead of copied.
+    `device` may also be a `jax.sharding.Sharding`, or a function from (name, shape) to one. Tensors are placed as they
+    are read, so the host never holds the whole set. With `mmap`, the file is mapped read-only instead of copied.
     """
     if device is None:
         return checkpoint.read_checkpoint(path, names, mmap=mmap)

@@ -118,6 +118,24 @@ def test_one_tensor_is_in_memory_at_a_time(path):
     assert len(made) == 6
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_tensors_read_by_threads_keep_their_order_and_are_verified(path, monkeypatch, mmap):
+    monkeypatch.setattr(checkpoint, "_MOST_HELD", 2 * 2**20)
+    rng = np.random.default_rng(0)
+    sizes = [3 * 2**20, 64, 2**20, 2**19, 64, 2**20, 2**20 + 64]
+    params = {f"w{n}": rng.integers(0, 256, size, np.uint8) for n, size in enumerate(sizes)}
+    save_combine(params, path)
+    loaded = read_checkpoint(path, reversed(params), mmap=mmap)
+    assert list(loaded) == list(reversed(params))
+    assert all(np.array_equal(loaded[name], params[name]) for name in params)
+
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(GraphrtError, match="tensor 'w6' does not match"):
+        read_checkpoint(path, mmap=mmap)
+
+
 def test_the_header_alone_gives_types_and_metadata(path):
     save_combine({"z": np.zeros(2, np.complex128), "a": GRID}, path, metadata={"step": "7", "note": "é"})
     header = read_header(path)
