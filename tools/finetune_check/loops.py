@@ -38,7 +38,7 @@ def assert_close(label, got, want, tolerance):
 
 
 def descend(model, inputs, cotangents, fetch=None):
-    """Lower the sum of values times `cotangents`. Gives the first step's values and gradients."""
+    """Lower the sum of finite values times `cotangents`. Gives the first step's values and gradients."""
     variables = {name: model.params[name] for name in model.trainable}
     variables = variables or {name: value for name, value in inputs.items() if value.dtype.kind == "f"}
     optimizer = optax.chain(optax.clip_by_global_norm(1e-3), optax.sgd(1.0))
@@ -46,7 +46,8 @@ def descend(model, inputs, cotangents, fetch=None):
     def loss(variables, inputs):
         params = {name: variables[name] for name in model.trainable}
         values = model.apply(params, {name: variables.get(name, value) for name, value in inputs.items()}, fetch)
-        return sum((jnp.sum(values[name] * cotangent) for name, cotangent in cotangents.items()), 0.0), values
+        finite = {name: jnp.where(jnp.isinf(values[name]), 0, values[name]) for name in cotangents}  # As in a mask.
+        return sum((jnp.sum(finite[name] * cotangent) for name, cotangent in cotangents.items()), 0.0), values
 
     @jax.jit
     def update(variables, state, inputs):

@@ -84,6 +84,7 @@ def is_constant(tensor: Stored) -> bool:
     return anonymous and (not tensor.shape or _is_literal(tensor))
 
 
+@np.errstate(invalid="ignore")  # Looking at a signalling NaN warns.
 def is_trainable(tensor: Stored) -> bool:
     """Whether a parameter that has a gradient is a weight."""
     if tensor.untrainable or not tensor.shape or isinstance(tensor.proto, onnx.SparseTensorProto):

@@ -8,7 +8,7 @@ from paddle import nn
 from paddle.vision import models
 
 VISION = {
-    "alexnet": 96,
+    "alexnet": 224,
     "densenet121": 64,
     "googlenet": 224,
     "inception_v3": 96,
