@@ -107,18 +107,20 @@ def test_trainable_is_the_weights(case):
 
 
 def slope_error(loss, params, gradients):
-    """How far a central difference along the gradient is from the gradient's length, at the best of a few steps.
+    """How far a central difference along the gradient is from what that predicts, at the best of a few steps.
 
     Curvature spoils a long step and rounding a short one. For a text detector, less than a decade lies between.
     """
     length = math.sqrt(sum(np.square(gradient, dtype=float).sum() for gradient in gradients.values()))
     assert 0 < length < math.inf
 
-    def moved(step):
-        return float(loss({name: params[name] + np.asarray(g) * (step / length) for name, g in gradients.items()}))
+    def error(step):
+        """A weight rounds its share of a short step, so the prediction is for the move that was really made."""
+        up, down = ({n: params[n] + np.asarray(g) * (s / length) for n, g in gradients.items()} for s in (step, -step))
+        predicted = sum(np.vdot(np.asarray(g, float), up[n] - down[n]) for n, g in gradients.items())
+        return abs((float(loss(up)) - float(loss(down))) / predicted - 1)
 
-    steps = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
-    return np.nanmin([abs((moved(step) - moved(-step)) / (2 * step * length) - 1) for step in steps])
+    return np.nanmin([error(step) for step in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)])
 
 
 @each(PLAIN)

@@ -1,5 +1,8 @@
 """Read the protobuf program of Paddle 1.x and 2.x: `.pdmodel` or `__model__`."""
 
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from graphrt.convert.paddle import proto
@@ -41,7 +44,35 @@ def read_legacy(data: bytes) -> Graph:
         if var.persistable and var.type.kind == _DENSE
     }
     body = tuple(node for node in nodes if node.type not in ("feed", "fetch"))
-    return Graph("legacy", Block(body, outputs, {name: types[name] for name in inputs}), outputs, weights)
+    block = Block(body, outputs, {name: types[name] for name in inputs})
+    views = _changing_views(block, weights)
+    return Graph("legacy", _refreshed(block, views) if views else block, outputs, weights)
+
+
+def _changing_views(block: Block, weights: Iterable[str]) -> dict[str, Node]:
+    """Each result of `share_data` whose source is assigned again, and the op that takes it from that source.
+
+    The result is a view, which shows the source's new value. Paddle relies on that: it puts a loop body's `detach`
+    before the loop.
+    """
+    writes = Counter([*block.args, *weights, *(name for node in block.walk() for name in node.results)])
+    views: dict[str, Node] = {}
+    for node in block.walk():
+        if node.type == "share_data":
+            (source,), (view,) = node.operands, node.results
+            if writes[view] == 1 and (writes[source] > 1 or source in views):
+                views[view] = replace(node, inputs=views.get(source, node).inputs)
+    return views
+
+
+def _refreshed(block: Block, views: dict[str, Node]) -> Block:
+    """`block` with each view taken anew wherever it is read."""
+    nodes: list[Node] = []
+    for node in block.nodes:
+        nodes += [views[name] for name in node.operands if name in views]
+        nodes.append(replace(node, blocks=tuple(_refreshed(inner, views) for inner in node.blocks)))
+    nodes += [views[name] for name in block.results if name in views]
+    return replace(block, nodes=tuple(nodes))
 
 
 def _type(var_type: Any) -> TensorType:

@@ -148,3 +148,14 @@ class Detached(nn.Layer):
         for _ in range(n):
             x = paddle.tanh(paddle.einsum("bi,bj->bi", x, x.detach()) + x)
         return x
+
+
+@network(floats(-3, 4), ints(high=5, low=2))
+class DetachedInBranches(nn.Layer):
+    def forward(self, x, n):
+        for i in range(n):
+            x = paddle.sin(x + 1)
+            if i > 0:
+                x = x * x.detach().detach()
+            x = x + paddle.cos(x).detach()
+        return x
