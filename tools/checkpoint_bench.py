@@ -74,7 +74,7 @@ def round_trip(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="loads per side (default: 5)")
+    parser.add_argument("--rounds", type=int, default=15, help="loads per side (default: 15)")
     parser.add_argument("--large", action="store_true", help="needs 4.3 GB of disk, and as much memory")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
