@@ -29,7 +29,7 @@ print(f"converted, ran and differentiated on Python {sys.version.split()[0]} wit
 PYTHON
 }
 
-pip install --quiet "graphrt[convert] @ git+file://$checkout"
+pip install --quiet "graphrt[convert] @ git+file://localhost$checkout"  # An older pip needs the host.
 use
 pip uninstall --quiet --yes graphrt
 pip wheel --quiet --no-deps --wheel-dir wheels ./source
