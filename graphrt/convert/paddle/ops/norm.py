@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from graphrt.convert.paddle.ops.layouts import DataFormat, layout_of
 from graphrt.convert.paddle.registry import lowers
 from graphrt.convert.paddle.scope import Scope, Var
+from graphrt.errors import GraphrtError
 
+_MAX_POWER_ITERS = 1000  # Each is written out as ops. Real models use one or two.
 _BATCH_NORM = "(X, Mean, Variance, Scale, Bias, data_format=data_layout) -> Y"
 
 
@@ -105,6 +107,8 @@ def spectral_norm(
     def unit(vector: Var) -> Var:
         return s.op("stop_gradient", s.op("div", vector, s.math("add", s.op("reduce_l2", vector), eps)))
 
+    if power_iters > _MAX_POWER_ITERS:
+        raise GraphrtError(f"power_iters={power_iters} is not supported. The limit is {_MAX_POWER_ITERS:,}.")
     s.statistics.update((u, v))
     order = [dim, *(axis for axis in range(s.rank(weight)) if axis != dim)]
     matrix = s.op("as_matrix", s.op("transpose", weight, perm=order), axis=1)
