@@ -132,10 +132,9 @@ class Driver:
         if self.builds % FORGET_TRACES_EVERY == 0:
             _forget_traces()
         device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
-        options, cut = compiler_options(device), Cut()
-        entry = None
+        cut, entry = Cut(), None
         if self.compiler.persistent and not traced and device.sharding.is_fully_addressable:
-            entry = disk_cache.entry(device, repr((key, precision, sorted(options.items()))))
+            entry = disk_cache.entry(device, repr((key, precision)))  # XLA's options follow from the software's versions.
             if entry and (stored := disk_cache.load(entry, device)):
                 return Segment(stored[0], scratch.supplying_buffers(stored[1], stored[0].scratch, device.sharding))
         function = segment_function(self.program, stage, given, device.targets, cut, on_compile is not None)

@@ -15,7 +15,7 @@ from graphrt.kernels.cpu.fence import fence
 
 MAX_TERMS = 64  # Of an unrolled sum. Longer ones take long to compile.
 
-_NEWEST_CHECKED = (0, 12, 1)  # The options below are known to exist up to this JAX.
+_NEWEST_CHECKED = (0, 12, 2)  # The options below are known to exist up to this JAX.
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 _LOOSE = {"dot_general", "conv_general_dilated"}  # XLA turns some convolutions into products.
 _OPTIONS: dict[str, Any] = {
