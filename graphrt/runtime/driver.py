@@ -134,7 +134,7 @@ class Driver:
         device, precision, on_compile = self.compiler.device, self.compiler.precision, self.compiler.on_compile
         cut, entry = Cut(), None
         if self.compiler.persistent and not traced and device.sharding.is_fully_addressable:
-            entry = disk_cache.entry(device, repr((key, precision)))  # XLA's options follow from the software's versions.
+            entry = disk_cache.entry(device, repr((key, precision)))  # XLA's options follow from the versions.
             if entry and (stored := disk_cache.load(entry, device)):
                 return Segment(stored[0], scratch.supplying_buffers(stored[1], stored[0].scratch, device.sharding))
         function = segment_function(self.program, stage, given, device.targets, cut, on_compile is not None)
