@@ -23,6 +23,8 @@ class Model:
     `params` is a plain dict of read-only arrays, in the source's names, shapes and layouts. To change a weight, put
     another array in its place; the next run notices.
 
+    `metadata` is a dict of strings, such as a model's labels. It starts as the source's, and `save` keeps it.
+
     `optimize=False` runs the program op for op. `precision` is "float32", "tf32" (on a GPU) or "bfloat16". `buckets`
     maps a dynamic dim to the sizes that `run` pads it to, with zeros or with each input's entry in `pad_values`.
     """
@@ -44,10 +46,11 @@ class Model:
         self._buckets = Buckets(program, buckets or {}, pad_values or {}) if buckets or pad_values else None
         self._weights = Weights(program, {} if params is None else params, self._options.device)
         self.params: dict[str, Any] = dict(self._weights.values)
+        self.metadata: dict[str, str] = dict(program.metadata)
 
     @property
     def program(self) -> Program:
-        return self._program
+        return self._program.with_metadata(self.metadata)
 
     @property
     def device(self) -> DeviceLike:
@@ -103,7 +106,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to `path`, and its checkpoint beside it."""
-        save_model(self._program, self._current_weights().values, path)
+        save_model(self.program, self._current_weights().values, path)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._program.inputs)
@@ -111,9 +114,9 @@ class Model:
         return f"<Model ({inputs}) -> ({outputs}), {len(self.params)} parameters, on {self._options.device.name}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        """Only the dict of parameters can be changed, so all else is shared."""
+        """Only the dicts of parameters and metadata can be changed, so all else is shared."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), params=dict(self._current_weights().values))
+        vars(other).update(vars(self), params=dict(self._current_weights().values), metadata=dict(self.metadata))
         return other
 
     def __copy__(self) -> "Model":
@@ -155,7 +158,7 @@ def load(
     buckets: Mapping[str, Iterable[int]] | None = None,
     pad_values: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Open a .grt, an ONNX file or ModelProto, or a Paddle model's file, folder or prefix. See `Model` for the rest."""
+    """Open a .grt, an ONNX file (or its bytes or ModelProto), or a Paddle file, folder or prefix. See `Model`."""
     options = options_for(resolve(device), optimize, precision)  # Refuse a wrong device before a long import.
     program, params = read_model(path)
     return Model(

@@ -14,7 +14,7 @@ from graphrt.ir import Program
 
 
 def read_model(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
-    """The program and read-only weights of a model file, a model folder, a Paddle prefix or an ONNX ModelProto."""
+    """The program and read-only weights of a model file or folder, a Paddle prefix, or ONNX bytes or a ModelProto."""
     format_, source = _identify(source)
     if format_ == "graphrt":
         return load_model(source)
@@ -50,6 +50,8 @@ def export_weights(params: Mapping[str, Any], source: Any, destination: PathLike
 def _identify(source: Any) -> tuple[str, Any]:
     if type(source).__name__ == "ModelProto":
         return "onnx", source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return "onnx", bytes(source)
     found = find_model(source)
     if found.format == "onnx":
         require("onnx", extra="convert")

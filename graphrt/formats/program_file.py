@@ -31,7 +31,7 @@ class Binding(NamedTuple):
 
 
 def save_program(program: Program, path: PathLike) -> None:
-    """Write `program`, without weights. Equal programs give equal bytes."""
+    """Write `program`, without weights. Equal programs with equal metadata give equal bytes."""
     refuse_replacing(path, ".grt")
     write_bytes(path, encode(program, None, path))
 
@@ -152,6 +152,7 @@ def _pack_program(program: Program) -> dict[str, Any]:
         ],
         "outputs": [(name, value, _pack_type(type_)) for name, value, type_ in program.outputs],
         "overrides": [(name, _pack_type(type_)) for name, type_ in program.overrides],
+        **{key: pairs for key, pairs in (("metadata", program.metadata), ("about", program.about)) if pairs},
     }
 
 
@@ -197,7 +198,7 @@ def _binding(value: Any) -> Binding | None:
 def _program(value: Any, depth: int) -> Program:
     if depth > MAX_NESTING:
         raise GraphrtError(f"Its sub-programs are nested deeper than the limit of {MAX_NESTING}.")
-    fields = _expect(value, dict, "a program")
+    fields = {"metadata": (), "about": (), **_expect(value, dict, "a program")}
 
     def records(key: str, *kinds: type) -> list[tuple[Any, ...]]:
         what = f"an entry of {key!r}"
@@ -209,6 +210,8 @@ def _program(value: Any, depth: int) -> Program:
         tuple(_op(record, depth) for record in records("ops", str, tuple, tuple, dict, str)),
         tuple(Output(name, source, _type(type_)) for name, source, type_ in records("outputs", str, str, tuple)),
         tuple(Input(name, _type(type_)) for name, type_ in records("overrides", str, tuple)),
+        tuple(records("metadata", str, str)),
+        tuple(records("about", str, str)),
     )
 
 

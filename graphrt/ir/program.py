@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -134,6 +134,9 @@ class Program:
 
     A sub-program sits in an attribute of an op. It is closed: it gets all that it reads through its inputs and then
     its parameters, by position. `overrides` lists parameters and constants that a caller may feed like inputs.
+
+    `metadata` holds the model's own strings, such as its labels, and `about` says where it came from. Both are saved
+    with the program. They do not change what it computes, so comparisons leave them out.
     """
 
     inputs: tuple[Input, ...] = ()
@@ -141,10 +144,12 @@ class Program:
     ops: tuple[Op, ...] = ()
     outputs: tuple[Output, ...] = ()
     overrides: tuple[Input, ...] = ()
+    metadata: tuple[tuple[str, str], ...] = ()
+    about: tuple[tuple[str, str], ...] = ()
 
     @cached_property
     def digest(self) -> str:
-        """A hash of everything in the program."""
+        """A hash of everything in the program but its metadata."""
         text = repr((self.inputs, self.params, self.outputs, self.overrides))
         hasher = hashlib.blake2b(text.encode(), digest_size=20)
         for op in self.ops:
@@ -155,6 +160,18 @@ class Program:
     def arguments(self) -> tuple[str, ...]:
         """The names of the inputs, then those of the parameters."""
         return tuple(item.name for item in self.inputs) + tuple(item.name for item in self.params)
+
+    def with_metadata(self, metadata: Mapping[str, str]) -> Program:
+        """This program with `metadata` in place of its own."""
+        if not isinstance(metadata, Mapping):
+            raise GraphrtError(f"Metadata is a dict of strings, but got a {type(metadata).__name__}.")
+        for key, value in metadata.items():
+            if not isinstance(key, str) or not isinstance(value, str):
+                raise GraphrtError(
+                    f"Metadata is a dict of strings, but the entry {key!r} is {value!r:.60}. Use `json.dumps` on it."
+                )
+        pairs = tuple((str(key), str(value)) for key, value in metadata.items())
+        return self if pairs == self.metadata else replace(self, metadata=pairs)
 
     def walk(self) -> Iterator[Op]:
         """Every op, those of sub-programs included."""

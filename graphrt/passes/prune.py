@@ -22,6 +22,8 @@ def prune(program: Program) -> Program:
         tuple(reversed(kept)),
         program.outputs,
         tuple(item for item in program.overrides if item.name in live),
+        program.metadata,
+        program.about,
     )
 
 

@@ -143,7 +143,7 @@ def test_what_is_no_model_at_all(tmp_path):
     for name, message in messages.items():
         with pytest.raises(GraphrtError, match=message):
             graphrt.load(tmp_path / name)
-    for value in (None, 3, b"\x08\x08", ""):
+    for value in (None, 3, ""):
         with pytest.raises(GraphrtError, match="a path"):
             graphrt.load(value)
 

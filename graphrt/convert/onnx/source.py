@@ -13,15 +13,15 @@ from graphrt.errors import GraphrtError
 
 MAX_FILE_BYTES = 2**31  # Protobuf's own limit. Larger models keep their weights in external data.
 
-Source = str | os.PathLike[str] | onnx.ModelProto
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
 @contextmanager
 def opened(source: Source, *, whole: bool = False) -> Iterator[tuple[onnx.ModelProto, Path | None]]:
     """The model and its file. Large tensors stay on disk unless `whole`. Errors raised inside come to name the file."""
-    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
     try:
-        model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source), whole)
+        model = source if isinstance(source, onnx.ModelProto) else _parse(source, whole)
         if not model.graph.output:
             raise GraphrtError("It has no graph with outputs. The file is incomplete, or is not an ONNX model.")
         yield model, path
@@ -29,8 +29,11 @@ def opened(source: Source, *, whole: bool = False) -> Iterator[tuple[onnx.ModelP
         raise GraphrtError(f"{'The ONNX model' if path is None else path}: {error}") from error
 
 
-def _parse(path: Path, whole: bool) -> onnx.ModelProto:
+def _parse(source: str | os.PathLike[str] | bytes, whole: bool) -> onnx.ModelProto:
     try:
+        if isinstance(source, bytes):
+            return onnx.ModelProto.FromString(source)
+        path = Path(source)
         if (size := path.stat().st_size) >= MAX_FILE_BYTES:
             raise GraphrtError(f"It has {size:,} bytes, and an ONNX file has under 2 GiB. Is this the weights file?")
         with path.open("rb") as file:

@@ -92,7 +92,7 @@ def extent_of(tensor: onnx.TensorProto, source_file: Path | None) -> Extent:
         )
     if source_file is None:
         raise GraphrtError(
-            f"Its data is in {location!r}, and a ModelProto does not say which folder that is in. "
+            f"Its data is in {location!r}, and a model in memory does not say which folder that is in. "
             "Pass the model's path, or use `onnx.load(path)`, which reads the external data."
         )
     path, size = source_file.parent.joinpath(*written.parts), stored_size(tensor)
