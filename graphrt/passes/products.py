@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.schema import attributes_of
+from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
 
 
@@ -17,13 +18,14 @@ def lower_products(program: Program, opaque: Collection[str], half: bool, traini
     new = Rewrite(program, opaque)
     norms = {conv.outputs[0]: op for op in program.ops if (conv := _conv_before(new, op))}
     absorbed = {norm.outputs[0] for norm in norms.values()}
+    inner = inner_convolutions(program, opaque)
     for op in program.ops:
         new.origin = op.origin
         if op.kind in opaque or len(op.outputs) != 1 or not op.outputs[0]:
             new.keep(op)
         elif op.kind in ("conv", "conv_transpose") and attributes_of(op)["layout"] == "nchw":
             norm = norms.get(op.outputs[0])
-            new.alias[(norm or op).outputs[0]] = _convolution(new, op, norm, half)
+            new.alias[(norm or op).outputs[0]] = _convolution(new, op, norm, half, op.outputs[0] in inner)
         elif op.kind == "matmul":
             new.alias[op.outputs[0]] = _matrix_product(new, op, half, training)
         elif op.kind == "softmax":
@@ -51,7 +53,7 @@ def _conv_before(new: Rewrite, norm: Op) -> Op | None:
     return conv if all((item.shape, item.dtype) == (weights.shape[:1], "float32") for item in vectors) else None
 
 
-def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool) -> str:
+def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool, inner: bool) -> str:
     x, w, bias, *size = (*op.inputs, "")[: max(3, len(op.inputs))]
     attrs = {name: value for name, value in op.attrs.items() if name != "layout"}
     weights, factor = new.type(w), ""
@@ -63,6 +65,8 @@ def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool) -> str:
     packed = new.add("_pack", w, factor)
     if half:
         packed, attrs["half"] = new.add("_round", packed), True
+    if inner:
+        attrs["inner"] = True
     rank = len(weights.shape) if weights.shape else None
     y = new.add(f"_{op.kind}", new.add("_channels_last", x), packed, bias, *size, **attrs)
     return new.add("_channels_first", y, rank=rank)

@@ -1,6 +1,7 @@
 """Convolution and its two gradients, each in the form that XLA's CPU back end runs fastest for the shape.
 
-Activations are [batch, *space, channels] and weights [*kernel, in / groups, out].
+Activations are [batch, *space, channels] and weights [*kernel, in / groups, out]. Winograd's form is used only
+in an `inner` layer: see `passes/exposure.py`.
 """
 
 import math
@@ -33,7 +34,7 @@ def general(x: Array, w: Array, window: Window, groups: int) -> Array:
     )
 
 
-def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
+def forward(x: Array, w: Array, window: Window, groups: int, inner: bool = False) -> Array:
     area, channels = math.prod(window.kernel), x.shape[-1]
     if groups == channels > 1:
         return depthwise.convolve(x, w, window)
@@ -41,7 +42,7 @@ def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
         return product("...i,io->...o", next(taps(pad_for(x, window, "nhwc"), window, "nhwc")), w.reshape(channels, -1))
     if groups == 1 and area * channels <= _DIRECT_TERMS:
         return _direct(x, w, window)
-    if groups == 1 and _suits_winograd(len(x), w.shape, window) and w.dtype == x.dtype:
+    if inner and groups == 1 and _suits_winograd(len(x), w.shape, window) and w.dtype == x.dtype:
         padded, tiled = _pad_to_tiles(x, window)
         weights = winograd.transform_weights(w)
         scratch = 4 * max(w.shape[-2:])
@@ -65,13 +66,13 @@ def forward(x: Array, w: Array, window: Window, groups: int) -> Array:
     return _in_pieces(multiply, fence(pad_for(x.astype(w.dtype), window, "nhwc")), window, w, area * channels)
 
 
-def input_gradient(cotangent: Array, w: Array, window: Window, groups: int, sizes: Ints) -> Array:
+def input_gradient(cotangent: Array, w: Array, window: Window, groups: int, sizes: Ints, inner: bool = False) -> Array:
     """The transpose of `forward` in `x`, whose spatial shape is `sizes`. It is a convolution of stride 1."""
     rank = len(sizes)
     swapped = jnp.moveaxis(w.reshape(*w.shape[:-1], groups, -1), -1, -3).swapaxes(-1, -2)
     swapped = swapped.reshape(*window.kernel, w.shape[-1] // groups, -1)
     if groups == 1 and max(window.strides) > 1 and max(window.dilations) == 1 and max(window.kernel) > 1:
-        return _by_phases(cotangent, swapped, window, sizes)
+        return _by_phases(cotangent, swapped, window, sizes, inner)
     spread, edges = [], []
     for size, kernel, stride, dilation, (before, _), _, count in zip(sizes, *window, strict=True):
         spread.append((0, 0, stride - 1))
@@ -84,16 +85,16 @@ def input_gradient(cotangent: Array, w: Array, window: Window, groups: int, size
     if max(window.strides) > 1:
         cotangent, edges = lax.pad(cotangent, np.float32(0), config), [(0, 0)] * rank
     plain = Window(window.kernel, (1,) * rank, window.dilations, tuple(edges), (0,) * rank, sizes)
-    return forward(cotangent, fence(jnp.flip(swapped, range(rank))), plain, groups)
+    return forward(cotangent, fence(jnp.flip(swapped, range(rank))), plain, groups, inner)
 
 
-def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int) -> Array:
+def weight_gradient(x: Array, cotangent: Array, window: Window, groups: int, inner: bool = False) -> Array:
     """The transpose of `forward` in `w`."""
     area, channels, outputs = math.prod(window.kernel), x.shape[-1], cotangent.shape[-1]
     shape = (*window.kernel, channels // groups, outputs)
     if groups == channels > 1:
         return depthwise.weight_gradient(x, cotangent, window).reshape(shape)
-    if groups == 1 and _suits_winograd(len(x), shape, window):
+    if inner and groups == 1 and _suits_winograd(len(x), shape, window):
         padded, tiled = _pad_to_tiles(x, window)
         extra = [(0, whole - size) for whole, size in zip(tiled.output, window.output, strict=True)]
         cotangent = fence(jnp.pad(cotangent, [(0, 0), *extra, (0, 0)]))
@@ -137,7 +138,7 @@ def _patches(padded: Array, window: Window) -> Array:
     return fence(runs).reshape(len(padded), *window.output, -1)
 
 
-def _by_phases(cotangent: Array, w: Array, window: Window, sizes: Ints) -> Array:
+def _by_phases(cotangent: Array, w: Array, window: Window, sizes: Ints, inner: bool) -> Array:
     """A strided transpose without zeros in between: each position modulo the stride is a set of output channels."""
     rank, strides, channels = len(sizes), window.strides, w.shape[-1]
     kernel = tuple(-(-k // s) for k, s in zip(window.kernel, strides, strict=True))
@@ -145,7 +146,7 @@ def _by_phases(cotangent: Array, w: Array, window: Window, sizes: Ints) -> Array
     w = w.reshape(*np.stack([kernel, strides], 1).ravel(), *w.shape[-2:])
     w = w.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2))
     w = fence(jnp.flip(w, range(rank))).reshape(*kernel, -1, math.prod(strides) * channels)
-    y = forward(cotangent, w, place_window(window.output, kernel, pads=tuple(n - 1 for n in kernel) * 2), 1)
+    y = forward(cotangent, w, place_window(window.output, kernel, pads=tuple(n - 1 for n in kernel) * 2), 1, inner)
     # The last axis's phases lie next to the channels already.
     y = fence(y).reshape(*y.shape[:-2], y.shape[-2], *strides[:-1], strides[-1] * channels)
     order = [axis for pair in zip(range(1, rank + 1), range(rank + 1, 2 * rank + 1), strict=True) for axis in pair]

@@ -22,10 +22,11 @@ class Geometry(NamedTuple):
     groups: int
     sizes: Ints  # The spatial shape of x.
     weight_dtype: np.dtype
+    inner: bool = False  # Winograd's form is allowed.
 
 
-def convolve(x: Array, w: Array, window: Window, groups: int) -> Array:
-    return _solve_p.bind(x, w, unknown="y", geometry=Geometry(window, groups, x.shape[1:-1], w.dtype))
+def convolve(x: Array, w: Array, window: Window, groups: int, inner: bool = False) -> Array:
+    return _solve_p.bind(x, w, unknown="y", geometry=Geometry(window, groups, x.shape[1:-1], w.dtype, inner))
 
 
 def convolve_transposed(y: Array, w: Array, window: Window, groups: int, sizes: Ints) -> Array:
@@ -34,16 +35,16 @@ def convolve_transposed(y: Array, w: Array, window: Window, groups: int, sizes: 
 
 def _solve(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
     """One of x, w and y from the other two, given in that order."""
-    window, groups, sizes, weight_dtype = geometry
+    window, groups, sizes, weight_dtype, inner = geometry
     if unknown == "y":
-        return conv.forward(a, b, window, groups)
+        return conv.forward(a, b, window, groups, inner)
     if unknown == "x":
-        return conv.input_gradient(b, a, window, groups, sizes)
-    return conv.weight_gradient(a, b, window, groups).astype(weight_dtype)
+        return conv.input_gradient(b, a, window, groups, sizes, inner)
+    return conv.weight_gradient(a, b, window, groups, inner).astype(weight_dtype)
 
 
 def _result_type(a: Any, b: Any, *, unknown: str, geometry: Geometry) -> Any:
-    window, groups, sizes, weight_dtype = geometry
+    window, groups, sizes, weight_dtype, _ = geometry
     if unknown == "y":
         return jax.core.ShapedArray((a.shape[0], *window.output, b.shape[-1]), a.dtype)
     if unknown == "x":

@@ -75,13 +75,14 @@ def _conv(
     groups: int = 1,
     padding: Padding = "explicit",
     half: bool = False,
+    inner: bool = False,
 ) -> Array:
-    """`conv` of channels-last `x` with packed weights."""
+    """`conv` of channels-last `x` with packed weights. Only an `inner` layer may use Winograd's form."""
     window = conv_window(*_as_in_source(x, w), strides, pads, dilations, groups, padding, "nchw")
     if not _has_fast_form(x, w, half):
         attrs: Any = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
         return conv(x, _unpack(w, x, half), bias, layout="nhwc", **attrs)
-    y = convolve(widened(x), w if half else widened(w), window, groups)
+    y = convolve(widened(x), w if half else widened(w), window, groups, inner)
     return fence_gradient(y if bias is None else y + bias.ravel()).astype(x.dtype)
 
 
