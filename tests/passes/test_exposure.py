@@ -10,7 +10,9 @@ TAILS = {
     "a product": (True, lambda b, c: b.op("conv", c, "w")),
     "a hard-swish and a pool": (
         True,
-        lambda b, c: b.op("matmul", b.op("global_pool", b.op("div", b.op("mul", c, b.op("relu", c)), 6.0)), "w"),
+        lambda b, c: b.op(
+            "matmul", b.op("global_pool", b.op("div", b.op("mul", c, b.op("relu", c)), 6.0), mode="avg"), "w"
+        ),
     ),
     "its shape and a product": (True, lambda b, c: b.op("reshape", b.op("conv", c, "w"), b.op("shape", c))),
     "an output": (False, lambda b, c: b.op("relu", c)),

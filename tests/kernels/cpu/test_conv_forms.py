@@ -1,5 +1,7 @@
 """Every fast form of convolution, and each of its derivatives, against XLA's own convolution."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,7 +46,9 @@ def check(name, derive):
 
         return jax.tree.leaves(jax.jit(derived, compiler_options=options)(*arrays))
 
-    for found, expected in zip(run(convolve, compiler_options()), run(conv.general, {}), strict=True):
+    for found, expected in zip(
+        run(partial(convolve, inner=True), compiler_options()), run(conv.general, {}), strict=True
+    ):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
