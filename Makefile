@@ -38,7 +38,7 @@ install-check:
 # OpenVINO comes without its dependencies, which leaves out its telemetry.
 BENCH ?= --write
 .PHONY: bench
-bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle3/bin/python)
+bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle2/bin/python .venv-paddle3/bin/python)
 	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m tools.bench $(BENCH)
 

@@ -57,6 +57,16 @@ def corpus(name: str) -> Path | None:
     return Path(folder, "paddle", name, "inference.pdmodel") if folder else None
 
 
+def picodet() -> Path | None:
+    """Only Paddle 2 writes the legacy format, which OpenVINO reads."""
+    folder, python = MODELS / "picodet", Path(".venv-paddle2/bin/python")
+    if not folder.exists() and python.exists():
+        draft = folder.with_suffix(".part")
+        subprocess.run([python, Path(__file__).with_name("picodet.py"), draft / "inference"], check=True)
+        draft.rename(folder)
+    return folder / "inference.pdmodel" if folder.exists() else None
+
+
 def torch_network(name: str) -> Any:
     """A PyTorch module in inference mode. ResNet-18 and MobileNetV2 have seeded random weights."""
     import torch
@@ -117,6 +127,7 @@ INFERENCE = (
     Workload("PP-OCRv2 cls", partial(rapidocr, "ch_ppocr_mobile_v2.0_cls_mobile.onnx"), (1, 3, 48, 192)),
     Workload("PP-OCRv4 rec (Paddle)", partial(corpus, "ppocr_v4_rec_legacy"), (1, 3, 48, 320)),
     Workload("PP-OCRv3 det (Paddle)", partial(corpus, "ppocr_v3_det_legacy"), (1, 3, 640, 640)),
+    Workload("PicoDet-like (Paddle)", picodet, (1, 3, 320, 320)),
 )
 TRAINING = (
     Workload("MiniLM", minilm, (8, 128), "minilm"),
