@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import writing
+from graphrt.formats.durable import refuse_replacing, writing
 from graphrt.formats.reading import HEAD, PathLike, kind_of, reading, wrong_kind
 from graphrt.ir import dtype_name, is_float
 
@@ -25,6 +25,7 @@ def read_npy(path: PathLike) -> np.ndarray:
 
 def write_npz(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
     """An array of a dtype that NumPy lacks is widened, which changes no value."""
+    refuse_replacing(path, ".npz")
     with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             if "\0" in name or len(name.encode()) > 65_000:

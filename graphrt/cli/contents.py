@@ -15,7 +15,7 @@ from graphrt.convert.load import read_model
 from graphrt.convert.sniff import find_model
 from graphrt.errors import GraphrtError
 from graphrt.formats.checkpoint import read_checkpoint, read_header
-from graphrt.formats.durable import write_bytes
+from graphrt.formats.durable import refuse_replacing, write_bytes
 from graphrt.formats.program_file import read_program_file
 from graphrt.formats.reading import kind_at
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name
@@ -58,6 +58,7 @@ def show_model(args: Namespace) -> None:
         with progress("Working out shapes"):
             found = describe(program := replace(program, inputs=inputs), device=args.device)
     if args.svg:
+        refuse_replacing(args.svg, ".svg")
         write_bytes(args.svg, draw(program, found.types).encode())
     outputs = {name: found.types.get(value, type_) for name, value, type_ in program.outputs}
     counts = Counter(op.kind for op in program.walk())

@@ -1,20 +1,29 @@
 """Read a model of any format, and write weights back. Each importer is imported when it is first needed."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from graphrt.convert.sniff import find_model
+from graphrt.convert.sniff import find_model, find_program_file
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.formats.bundle import load_model
 from graphrt.formats.reading import PathLike
+from graphrt.formats.together import read_whole
 from graphrt.ir import Program
 
 
 def read_model(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
     """The program and read-only weights of a model file or folder, a Paddle prefix, or ONNX bytes or a ModelProto."""
+    if not isinstance(source, str | os.PathLike):
+        return _read(source)
+    file = find_program_file(source)
+    return read_whole(file, lambda: _read(file))
+
+
+def _read(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
     format_, source = _identify(source)
     if format_ == "graphrt":
         return load_model(source)

@@ -2,11 +2,13 @@
 
 import difflib
 import os
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from graphrt.errors import GraphrtError
+from graphrt.formats.neighbours import LEGACY, ONNX, PIR, foreign_format
 from graphrt.formats.reading import PathLike, as_path, kind_of, read_head, wrong_kind
 
 Format = Literal["graphrt", "onnx", "paddle"]
@@ -23,46 +25,43 @@ class Source(NamedTuple):
 
 def find_model(path: PathLike) -> Source:
     """The model that a file, a folder, or a file's name without its extension stands for."""
-    given = as_path(path)
-    try:
-        file = _only_model_in(given) if given.is_dir() else given if os.path.lexists(given) else _completed(given)
+    file = find_program_file(path)
+    with _naming(path):
         return Source(_format_of(file), file)
+
+
+def find_program_file(path: PathLike) -> Path:
+    given = as_path(path)
+    with _naming(path):
+        return _only_model_in(given) if given.is_dir() else given if os.path.lexists(given) else _completed(given)
+
+
+@contextmanager
+def _naming(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise GraphrtError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
 def _format_of(file: Path) -> Format:
     head = read_head(file)
-    kind = kind_of(head)
+    kind, foreign = kind_of(head), foreign_format(head)
     if kind == "program":
         return "graphrt"
     if kind is not None:
         raise GraphrtError(f"{wrong_kind(file, head, _WANTED)}{_suggestion(file) if kind == 'checkpoint' else ''}")
-    if file.name.lower().endswith(_WEIGHTS) and not _is_legacy_paddle(head) and not _is_onnx(head):
+    if file.name.lower().endswith(_WEIGHTS) and foreign not in (LEGACY, ONNX):
         raise GraphrtError(
             f"{file} looks like a model's weights file. Give the file of its program.{_suggestion(file)}"
         )
-    if _is_legacy_paddle(head) or _is_pir(head) or file.name == "__model__":
+    if foreign in (LEGACY, PIR) or file.name == "__model__":
         return "paddle"
-    if _is_onnx(head):
+    if foreign == ONNX:
         return "onnx"
     if file.suffix.lower() in _SUFFIXES:
         return _SUFFIXES[file.suffix.lower()]
     raise GraphrtError(f"{wrong_kind(file, head, _WANTED)}{_suggestion(file)}")
-
-
-def _is_onnx(head: bytes) -> bool:
-    """The IR version, then the producer's name, another small field or the graph."""
-    return re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]", head) is not None
-
-
-def _is_legacy_paddle(head: bytes) -> bool:
-    """A block of any length, whose index is 0 and whose parent is -1."""
-    return re.match(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10\xff", head) is not None
-
-
-def _is_pir(head: bytes) -> bool:
-    return re.search(rb'\{\s*"(base_code|regions)"', head[:256]) is not None
 
 
 def _is_model(file: Path) -> bool:
@@ -70,7 +69,7 @@ def _is_model(file: Path) -> bool:
     if file.name.startswith(".") or file.is_dir():
         return False
     if file.suffix.lower() == ".json":
-        return file.with_suffix(".pdiparams").exists() or (file.is_file() and _is_pir(read_head(file)))
+        return file.with_suffix(".pdiparams").exists() or (file.is_file() and foreign_format(read_head(file)) == PIR)
     return file.suffix.lower() in _SUFFIXES or file.name in ("__model__", "model")
 
 

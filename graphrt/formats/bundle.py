@@ -19,7 +19,7 @@ from graphrt.formats.checkpoint import read_header, read_tensors, write_tensors
 from graphrt.formats.checkpoint_header import Header, parse_header
 from graphrt.formats.durable import copy_permissions, drafting, folder_lock, refuse_replacing, sync_folder, target_of
 from graphrt.formats.program_file import Binding, binding_in, encode, read_program_file
-from graphrt.formats.reading import PathLike, as_path, read_head, reading
+from graphrt.formats.reading import PathLike, as_path, identity, read_head, reading
 from graphrt.ir import Program, verify
 
 _CHECKPOINT_NAME = re.compile(r"(.*)\.([0-9a-f]{16})\.safetensors", re.DOTALL)
@@ -63,12 +63,12 @@ def save_model(program: Program, params: Mapping[str, Any], path: PathLike) -> N
 def load_model(path: PathLike) -> tuple[Program, dict[str, np.ndarray]]:
     """The program and its verified weights, as read-only arrays."""
     while True:
-        before = _identity(path)
+        before = identity(path)
         program, binding = read_program_file(path)
         try:
             return program, _load_weights(program, binding, path)
         except GraphrtError:
-            if _identity(path) == before:  # Otherwise a save replaced the model, and removed its checkpoint.
+            if identity(path) == before:  # Otherwise a save replaced the model, and removed its checkpoint.
                 raise
 
 
@@ -167,11 +167,3 @@ def _checksum_of(file: Path) -> str | None:
         return read_header(file).checksum
     except GraphrtError:
         return None
-
-
-def _identity(path: PathLike) -> tuple[int, int] | None:
-    try:
-        status = as_path(path).stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns

@@ -22,8 +22,9 @@ from graphrt.formats.checkpoint_header import (
     parse_header,
     room_for,
 )
-from graphrt.formats.durable import refuse_replacing, writing
-from graphrt.formats.reading import PathLike, damaged, reading
+from graphrt.formats.durable import refuse_replacing, target_of, writing
+from graphrt.formats.program_file import binding_in
+from graphrt.formats.reading import PathLike, damaged, read_head, reading
 from graphrt.ir import DTYPES, dtype_name
 from graphrt.ir.verify import MAX_RANK
 
@@ -38,7 +39,20 @@ def save_combine(params: Mapping[str, Any], path: PathLike, *, metadata: Mapping
     """Write named arrays to one file, atomically and durably. Each is taken from `params` once, in order."""
     refuse_replacing(path, ".safetensors")
     with writing(path) as file:
+        _refuse_replacing_a_models_weights(path)
         write_tensors(file, params, metadata, path)
+
+
+def _refuse_replacing_a_models_weights(path: PathLike) -> None:
+    """A saved model accepts no other weights than its own, so it would be lost with them."""
+    target = target_of(path)
+    for model in target.parent.glob("*.[gG][rR][tT]") if target.exists() else ():
+        binding = binding_in(read_head(model)) if model.is_file() and os.access(model, os.R_OK) else None
+        if binding is not None and binding.file == target.name:
+            raise GraphrtError(
+                f"Cannot write {path}: it holds the weights of {model}. Choose another name, or replace both with "
+                "graphrt.Model(program, params).save(model)."
+            )
 
 
 def read_checkpoint(

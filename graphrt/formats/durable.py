@@ -13,15 +13,14 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.reading import PathLike, as_path, kind_at
+from graphrt.formats.neighbours import format_at, users_of
+from graphrt.formats.reading import PathLike, as_path
 
 _ADVICE = {
     errno.ENOENT: " Create its folder first.",
     errno.ENOSPC: " Free some space, or choose another disk.",
     errno.EDQUOT: " Free some space, or choose another disk.",
 }
-_OWN_FORMATS: dict[str | None, str] = {"program": ".grt", "checkpoint": ".safetensors"}
-_OTHER_FORMATS = (".onnx", ".pdmodel", ".pdiparams", ".pdparams")
 
 
 class Draft(NamedTuple):
@@ -56,13 +55,18 @@ def write_bytes(path: PathLike, data: bytes) -> None:
 
 def refuse_replacing(path: PathLike, suffix: str) -> None:
     """Before a file of the format `suffix` is written: a slip in its name must not cost a model or its weights."""
-    target = as_path(path)
-    kind, named = kind_at(target), target.suffix.lower()
-    found = _OWN_FORMATS.get(kind, named if named in _OTHER_FORMATS and kind != "empty" else suffix)
-    if found != suffix and target.is_file():
+    target = target_of(path)
+    if not os.path.isfile(target):
+        return
+    found = format_at(as_path(path))
+    if found not in (None, suffix):
         raise GraphrtError(
             f"Cannot write a {suffix} file to {path}: that would replace a {found} file. Choose another name."
         )
+    names = {target, target_of(as_path(path).parent) / as_path(path).name} if found is None else ()
+    for name in names:
+        for _, model in users_of([name]):
+            raise GraphrtError(f"Cannot write a {suffix} file to {path}: it belongs to {model}. Choose another name.")
 
 
 def target_of(path: PathLike) -> Path:
@@ -75,7 +79,7 @@ def drafting(path: PathLike) -> Iterator[Draft]:
     """A draft beside `path`, with its permissions. It is removed unless published. OSError becomes GraphrtError."""
     target = target_of(path)
     try:
-        _check_replaceable(path, target)
+        check_replaceable(path, target)
         prefix = f".graphrt-{xxhash.xxh32_hexdigest(os.fsencode(target.name))}-"
         _remove_abandoned(target.parent, prefix)
         draft = _create(target.parent, prefix)
@@ -122,7 +126,7 @@ def folder_lock(folder: Path) -> Iterator[bool]:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough once a child has been forked.
 
 
-def _check_replaceable(path: PathLike, target: Path) -> None:
+def check_replaceable(path: PathLike, target: Path) -> None:
     if target.is_dir():
         raise GraphrtError(f"Cannot write {path}: it is a folder. Give the name of a file.")
     if target.exists() and not target.is_file():

@@ -9,8 +9,8 @@ import msgpack
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import refuse_replacing, write_bytes
-from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, reading, too_new, wrong_kind
+from graphrt.formats.durable import drafting, folder_lock, refuse_replacing, target_of
+from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, read_head, reading, too_new, wrong_kind
 from graphrt.ir import DTYPES, Input, Op, Output, Param, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.ir.verify import MAX_NESTING, MAX_OPS, MAX_RANK
 
@@ -31,9 +31,29 @@ class Binding(NamedTuple):
 
 
 def save_program(program: Program, path: PathLike) -> None:
-    """Write `program`, without weights. Equal programs with equal metadata give equal bytes."""
+    """Write `program`, without weights. Over a saved model, it takes the old program's place and keeps its weights."""
     refuse_replacing(path, ".grt")
-    write_bytes(path, encode(program, None, path))
+    target = target_of(path)
+    verify(program)
+    with drafting(path) as draft, folder_lock(target.parent):
+        draft.file.write(encode(program, _kept_binding(program, path) if target.exists() else None, path))
+        draft.sync()
+        draft.publish(target)
+
+
+def _kept_binding(program: Program, path: PathLike) -> Binding | None:
+    if (binding := binding_in(read_head(path))) is None:
+        return None
+    try:
+        saved = load_program(path)
+    except GraphrtError:  # Saving again is how a damaged program is mended. Loading checks that the weights fit.
+        return binding if program.params else None
+    if {name: type_ for name, type_, _ in saved.params} != {name: type_ for name, type_, _ in program.params}:
+        raise GraphrtError(
+            f"Cannot write {path}: it is a saved model, and its weights, {binding.file}, do not fit this program. "
+            "Choose another name, or replace both with graphrt.Model(program, params).save(path)."
+        )
+    return binding
 
 
 def load_program(path: PathLike) -> Program:

@@ -15,9 +15,13 @@ PathLike: TypeAlias = str | os.PathLike[str]
 HEAD = 1024
 """How many of a file's first bytes tell its kind."""
 
+INTERRUPTED = b"graphrt: this model was being replaced, and that did not finish."
+"""How the notice starts that stands for a model while its files change. Neither protobuf nor JSON can start so."""
+
 # A kind of file: the pattern that its first bytes match, and what to tell someone who gave it by mistake.
 _KINDS = {
     "empty": (rb"\Z", "an empty file. Copy or download it again"),
+    "interrupted": (re.escape(INTERRUPTED), "the notice of an export that was interrupted. Export the model again"),
     "program": (rb".\xa6format\xa7graphrt\xa7version", "a graphrt program. Open it with graphrt.load"),
     "checkpoint": (
         rb'....\0\0\0\0\{\s*["}]',
@@ -91,10 +95,26 @@ def kind_at(path: PathLike) -> str | None:
     return kind_of(read_head(path)) if os.path.isfile(path) else None
 
 
+def identity(path: PathLike) -> tuple[int, int] | None:
+    """What changes when the file is replaced."""
+    try:
+        status = as_path(path).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
+def old_model_folder(program: Path) -> Path:
+    """Where a model of several files is kept while it is replaced."""
+    return program.with_name(os.fsdecode(os.fsencode(program.name)[-240:]) + ".graphrt-old")
+
+
 def wrong_kind(path: PathLike, head: bytes, wanted: str) -> GraphrtError:
     """The error for a file that is not `wanted`, such as "a checkpoint"."""
     if kind := kind_of(head):
-        return GraphrtError(f"{path} is {_KINDS[kind][1]}.")
+        old = old_model_folder(real := Path(os.path.realpath(path))) / real.name
+        more = f" The model from before is whole at {old}." if kind == "interrupted" and old.exists() else ""
+        return GraphrtError(f"{path} is {_KINDS[kind][1]}.{more}")
     return GraphrtError(f"{path} is not {wanted}, or its start is damaged: it begins with {head[:16]!r}.")
 
 

@@ -24,7 +24,7 @@ def before_each_step(hook, patch=setattr):
 
     def watch(name):
         real = getattr(os, name)
-        patch(os, name, lambda *args: (hook(name), real(*args))[1])
+        patch(os, name, lambda *args, **more: (hook(name), real(*args, **more))[1])
 
     real_open = Path.open
     patch(

@@ -129,12 +129,29 @@ def test_missing_weights_are_named(path):
 
 
 def test_another_models_weights_are_refused(path):
-    save_combine(numbered_model(2)[1], checkpoint_in(path.parent))
+    save_combine(numbered_model(2)[1], other := path.with_name("other"))
+    other.replace(checkpoint_in(path.parent))
     with pytest.raises(GraphrtError, match="holds other weights"):
         load_model(path)
 
 
+def test_a_models_checkpoint_is_not_saved_over(path):
+    with pytest.raises(GraphrtError, match="holds the weights of .*m.grt"):
+        save_combine(numbered_model(2)[1], checkpoint_in(path.parent))
+    assert number_of(path) == 1
+
+
+def test_a_program_saved_over_a_model_keeps_its_weights_or_is_refused(path):
+    save_program(numbered_model(2)[0], path)
+    program, params = load_model(path)
+    assert program == numbered_model(2)[0] and same(params, numbered_model(1)[1])
+    with pytest.raises(GraphrtError, match="it is a saved model, and its weights.* do not fit"):
+        save_program(branching_program(), path)
+    assert load_model(path)[0] == program
+
+
 def test_a_program_saved_alone_says_so(path):
+    path = path.with_name("alone.grt")
     save_program(numbered_model(1)[0], path)
     with pytest.raises(GraphrtError, match="saved without its weights"):
         load_model(path)

@@ -1,5 +1,6 @@
 """Write weights back into a copy of an ONNX model."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -13,8 +14,10 @@ from graphrt.convert.onnx.source import MAX_FILE_BYTES, Source, opened
 from graphrt.convert.onnx.tensors import Extent, extent_of, is_external, raw_bytes, read_extent
 from graphrt.convert.onnx.weights import Stored
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import refuse_replacing, write_bytes, writing
-from graphrt.formats.reading import PathLike, as_path
+from graphrt.formats.durable import target_of
+from graphrt.formats.neighbours import ONNX
+from graphrt.formats.reading import PathLike, identity
+from graphrt.formats.together import is_same_file, refuse_changed, replacing_model
 from graphrt.ir import DTYPES
 
 _PAGE = 4096  # Runtimes can map external data that starts on a page.
@@ -23,7 +26,8 @@ _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint6
 
 def export_weights(params: Mapping[str, Any], source: Source, destination: PathLike) -> None:
     """Write a copy of `source` that holds `params`, which may be a subset. External data goes to DESTINATION.data."""
-    target = as_path(destination)
+    target = target_of(destination)
+    before = identity(source) if isinstance(source, str | os.PathLike) else None
     with opened(source, whole=True) as (model, source_file):
         if model is source:
             model = onnx.ModelProto()
@@ -37,15 +41,15 @@ def export_weights(params: Mapping[str, Any], source: Source, destination: PathL
     data = target.with_name(f"{target.name}.data")
     sources = {extent.path for _, extent in external} | (set() if source_file is None else {source_file})
     for path in (target, data) if external else (target,):
-        if path.exists() and any(map(path.samefile, sources)):
+        if any(is_same_file(path, file) for file in sources):
             raise GraphrtError(f"{path} is part of the source model, which is never changed. Choose another name.")
-    refuse_replacing(target, ".onnx")
-    if not external:
-        return write_bytes(target, _serialised(model))
-    with writing(target) as model_file, writing(data) as data_file:  # Neither is published until both are written.
-        _write_external(external, {id(stored[name].proto): x for name, x in arrays.items()}, data_file, data.name)
-        model_file.write(_serialised(model))
-        model_file.flush()
+    with replacing_model(destination, ONNX) as draft:
+        if external:
+            with draft.beside(data.name) as file:
+                _write_external(external, {id(stored[name].proto): x for name, x in arrays.items()}, file, data.name)
+        draft.file.write(_serialised(model))
+        if source_file is not None:
+            refuse_changed(source_file, before)
 
 
 def _put(tensor: Stored, array: np.ndarray) -> None:

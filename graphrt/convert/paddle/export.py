@@ -1,7 +1,6 @@
 """Write a copy of a Paddle model that holds other weights. Only the tensors' data changes, so all else stays exact."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,12 @@ from graphrt.convert.fitting import fitted
 from graphrt.convert.paddle.importer import Source, open_source
 from graphrt.convert.paddle.locate import combined_weights
 from graphrt.convert.paddle.weights import Record
+from graphrt.convert.sniff import find_program_file
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import drafting, target_of
-from graphrt.formats.reading import PathLike, as_path, reading
+from graphrt.formats.durable import target_of
+from graphrt.formats.neighbours import LEGACY, PADDLE_SETTINGS, format_at
+from graphrt.formats.reading import PathLike, as_path, identity, reading
+from graphrt.formats.together import is_same_file, refuse_changed, replacing_model
 
 _CHUNK = 1 << 24
 
@@ -21,37 +23,42 @@ _CHUNK = 1 << 24
 def export_weights(params: Mapping[str, Any], source: PathLike, destination: PathLike) -> None:
     """`destination` is the program's new file, or else what `source` is: a folder or a prefix.
 
-    Tensors that `params` leaves out keep their values. Nothing is replaced until every file has been written.
+    Tensors that `params` leaves out keep their values. A model at `destination` is replaced as one.
     """
+    before = identity(find_program_file(source))
     model = open_source(source)
     slots = {record.name: (record.shape, record.dtype) for listed in model.records.values() for record in listed}
     arrays = {name: fitted(name, value, slots) for name, value in params.items()}
-    copies = _destinations(model, as_path(source), as_path(destination))
-    for old, new in copies.items():
-        if new.exists() and any(new.samefile(file) for file in (model.path, *model.records)):
+    target = _destination(model.path, as_path(source), as_path(destination))
+    seen, copies = _copies(model, target), _copies(model, target_of(target))  # They differ where `target` is a link.
+    for old, new in (*seen.items(), *copies.items()):
+        if any(is_same_file(new, file) for file in (model.path, *model.records)):
             raise GraphrtError(f"Writing {new} would overwrite the source, {old}. Choose another destination.")
-    folder = copies[model.path].parent
-    other = combined_weights(copies[model.path]) if model.records and folder.is_dir() else None
-    if other and other not in copies.values():
-        raise GraphrtError(f"{other} would be read instead of the new weights. Remove it, or choose another folder.")
+    folder = target.parent
+    for files in (seen, copies):
+        _refuse_other_weights(model, files)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise GraphrtError(f"Cannot create the folder {folder}: {error.strerror}.") from error
-    with ExitStack() as stack:
-        drafts = {}
+    with replacing_model(target, format_at(model.path) or LEGACY) as draft:
         for old, new in copies.items():
-            drafts[new] = stack.enter_context(drafting(new))
-            drafts[new].file.writelines(_pieces(old, model.records.get(old, []), arrays))
-            drafts[new].sync()
-            drafts[new].file.close()  # A model may have more files than a process can hold open.
-        for new, draft in drafts.items():
-            draft.publish(target_of(new))
+            if old != model.path:
+                with draft.beside(new.name, seen[old].name) as file:
+                    file.writelines(_pieces(old, model.records.get(old, []), arrays))
+        draft.file.writelines(_pieces(model.path, [], arrays))
+        refuse_changed(model.path, before)
 
 
-def _destinations(model: Source, given: Path, destination: Path) -> dict[Path, Path]:
-    """Where each file goes. The program comes last, so that a model appears only once it is whole."""
-    program = model.path
+def _refuse_other_weights(model: Source, copies: Mapping[Path, Path]) -> None:
+    program = copies[model.path]
+    other = combined_weights(program) if model.records and program.parent.is_dir() else None
+    if other and other not in copies.values():
+        raise GraphrtError(f"{other} would be read instead of the new weights. Remove it, or choose another folder.")
+
+
+def _destination(program: Path, given: Path, destination: Path) -> Path:
+    """The new file of the program."""
     suffix = destination.suffix.lower()
     if destination.is_dir() or given.is_dir() or not program.suffix:
         is_file = destination.name == program.name or (suffix and suffix == program.suffix.lower())
@@ -67,8 +74,14 @@ def _destinations(model: Source, given: Path, destination: Path) -> dict[Path, P
             f"Cannot write {destination}: the copy keeps the format of {program}. "
             f"Name it like {destination.with_name(program.name)}, or give a folder."
         )
+    return target
+
+
+def _copies(model: Source, target: Path) -> dict[Path, Path]:
+    """Where each file goes, if the program goes to `target`."""
+    program = model.path
     notes = [Path(f"{file}.info") for file in model.records if file.suffix.lower() == ".pdiparams"]
-    notes += [program.with_suffix(".yml"), program.with_name("infer_cfg.yml"), program.with_name("deploy.yaml")]
+    notes += [program.with_suffix(".yml"), *map(program.with_name, PADDLE_SETTINGS)]
     copies = {}
     for file in (*model.records, *filter(Path.is_file, notes), program):
         shares_stem = program.suffix and file.name.startswith(f"{program.stem}.")

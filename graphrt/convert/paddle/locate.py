@@ -4,8 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from graphrt.errors import GraphrtError
-
-_FLUID_WEIGHTS = ("__params__", "params")  # What Paddle 1.x folders call their combined weights.
+from graphrt.formats.neighbours import paddle_weights_names
 
 
 def find_weights(program: Path, names: Collection[str]) -> dict[Path, list[str]]:
@@ -19,7 +18,7 @@ def find_weights(program: Path, names: Collection[str]) -> dict[Path, list[str]]
     missing = sorted(name for name in names if name not in files or not files[name].is_file())
     if len(missing) == len(names):
         raise GraphrtError(
-            f"The weights of {program} are missing: there is no {_usual_names(program)[0]} beside it, "
+            f"The weights of {program} are missing: there is no {paddle_weights_names(program)[0]} beside it, "
             f"and no file for its first tensor, {missing[0]!r}. Copy the weights into {program.parent}."
         )
     if missing:
@@ -31,11 +30,7 @@ def find_weights(program: Path, names: Collection[str]) -> dict[Path, list[str]]
 
 
 def combined_weights(program: Path) -> Path | None:
-    return next((file for name in _usual_names(program) if (file := _sibling(program, name))), None)
-
-
-def _usual_names(program: Path) -> list[str]:
-    return [f"{program.stem}.pdiparams"] if program.suffix else [*_FLUID_WEIGHTS, f"{program.name}.pdiparams"]
+    return next((file for name in paddle_weights_names(program) if (file := _sibling(program, name))), None)
 
 
 def _sibling(path: Path, name: str) -> Path | None:
