@@ -10,6 +10,11 @@ os.environ.setdefault("GRAPHRT_CACHE", "off")
 import graphrt.kernels  # noqa: F401  Registers the ops.
 
 
+def pytest_itemcollected(item):
+    if "corpus" in item.fixturenames:
+        item.add_marker("corpus")
+
+
 @pytest.fixture(scope="session")
 def corpus():
     """The folder of reference models."""

@@ -14,10 +14,16 @@ from graphrt.runtime.devices import available
 from tests.programs import assert_same, dense, dense_reference, one_op
 
 needs_gpu = pytest.mark.skipif(available()[0].platform != "gpu", reason="there is no GPU")
-FOLDER = Path(os.environ.get("GRAPHRT_CORPUS") or Path(__file__).parent / "data")
-CASES = sorted(io.parent for io in FOLDER.rglob("io_0.npz"))
 # Their shapes depend on data, so they are several executables, and no one function.
-SEGMENTED = ("nms_", "nonzero_then_gather", "if_branch_shapes")
+SEGMENTED = ("nms_", "nonzero_then_gather", "if_branch_shapes", "UnequalBranches")
+
+
+def cases(folder, marks=()):
+    found = sorted(io.parent for io in Path(folder).rglob("io_0.npz")) if folder else []
+    return [pytest.param(case, id=case.name, marks=marks) for case in found if not case.name.startswith(SEGMENTED)]
+
+
+CASES = cases(Path(__file__).parent / "data") + cases(os.environ.get("GRAPHRT_CORPUS"), pytest.mark.corpus)
 
 
 def read(case, prefix):
@@ -38,7 +44,7 @@ def as_gpu(registries):
     return "as-gpu"
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if not c.name.startswith(SEGMENTED)], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES)
 def test_the_corpus_lowers_for_cuda(case, as_gpu):
     model = graphrt.load(case, as_gpu)
     inputs = read(case, "in.")
