@@ -23,8 +23,6 @@ _OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cse_barrier_expander",
     # The default order starts every independent branch at once, which takes several times the memory.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    # Use AVX-512 where there is one: exp and erf get a third faster.
-    "xla_cpu_prefer_vector_width": 512,
     # What the YNNPACK library gets: the default, less convolutions, which it often runs on one core.
     _LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
