@@ -36,9 +36,10 @@ class Signature:
     operands: tuple[Operand, ...]
     attributes: Mapping[str, Attribute]
     context: bool = False  # The kernel's first argument is a Context.
-    folds: bool = False  # The built-in kernel also works on NumPy arrays.
+    folds: bool = False  # Small constant operands are worked on at once, with NumPy, rather than compiled.
     effects: bool = False  # The op touches files: it is never dropped or reordered with another such op.
     random: bool = False  # The result depends on the seed of the run.
+    jax_only: bool = False  # The built-in kernel does not work on NumPy arrays.
 
     def roles(self, count: int) -> tuple[Role, ...]:
         """The role of each of `count` operands."""

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
-from graphrt.kernels.base import Array, namespace, require
+from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
+from graphrt.kernels.base import Array, require
 from graphrt.kernels.table import op
 
 
@@ -28,24 +25,26 @@ def aligned(x: Array, y: Array, axis: int) -> tuple[Array, Array]:
 
 
 def same_dtype(*values: Array) -> None:
-    if any(value.dtype != values[0].dtype for value in values):
-        found = " and ".join(str(value.dtype) for value in values)
-        raise GraphrtError(f"The operands are {found}, but must have one dtype. Add a cast.")
+    for value in values:
+        if value.dtype != values[0].dtype:
+            found = " and ".join(str(value.dtype) for value in values)
+            raise GraphrtError(f"The operands are {found}, but must have one dtype. Add a cast.")
 
 
-def binary(function: Callable[[Any, Any, Any], Any], name: str = "") -> Callable[..., Array]:
-    """Define an op from `function(xp, x, y)`, where `xp` is NumPy while folding and jax.numpy otherwise."""
+def binary(function: Callable[[Array, Array], Array], name: str = "") -> Callable[..., Array]:
+    """Define an op from `function(x, y)`, which gets operands of one dtype that broadcast as in NumPy."""
 
     def body(x: Array, y: Array, *, axis: int = -1) -> Array:
-        same_dtype(x, y)
-        return function(namespace(x, y), *aligned(x, y, axis))
+        if x.dtype != y.dtype:
+            same_dtype(x, y)
+        return function(x, y) if axis == -1 else function(*aligned(x, y, axis))
 
     body.__name__, body.__doc__ = name or function.__name__, function.__doc__
     return op(folds=True)(body)
 
 
 def _as_numpy_has_it(name: str, numpy_name: str = "") -> Callable[..., Array]:
-    return binary(lambda xp, x, y: getattr(xp, numpy_name or name)(x, y), name)
+    return binary(lambda x, y: getattr(xp, numpy_name or name)(x, y), name)
 
 
 add = _as_numpy_has_it("add")
@@ -66,19 +65,21 @@ def grad_add(x: Array, y: Array) -> Array:
     return add(x, y)
 
 
-def _keeping_nan(xp: Any, x: Array, y: Array, chosen: Array) -> Array:
+def _keeping_nan(x: Array, y: Array, chosen: Array) -> Array:
     """Next to a large reduction, XLA's CPU back end hands a maximum to a library that drops NaN."""
-    return xp.where(xp.isnan(x), x, xp.where(xp.isnan(y), y, chosen)) if is_float(x.dtype) else chosen
+    if ON_NUMPY.get() or not is_float(x.dtype):
+        return chosen
+    return xp.where(xp.isnan(x), x, xp.where(xp.isnan(y), y, chosen))
 
 
 @binary
-def maximum(xp: Any, x: Array, y: Array) -> Array:
-    return _keeping_nan(xp, x, y, xp.maximum(x, y))
+def maximum(x: Array, y: Array) -> Array:
+    return _keeping_nan(x, y, xp.maximum(x, y))
 
 
 @binary
-def minimum(xp: Any, x: Array, y: Array) -> Array:
-    return _keeping_nan(xp, x, y, xp.minimum(x, y))
+def minimum(x: Array, y: Array) -> Array:
+    return _keeping_nan(x, y, xp.minimum(x, y))
 
 
 def _divisor(y: Array) -> Array:
@@ -88,40 +89,41 @@ def _divisor(y: Array) -> Array:
 
 
 # JAX's own slopes square an operand first, which overflows or vanishes in float32 while the true slope is finite.
-_quotient, _angle = jax.custom_jvp(lambda x, y: x / y), jax.custom_jvp(lambda x, y: jnp.arctan2(x, y))
-_quotient.defjvps(lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
-_angle.defjvps(
-    lambda dx, angle, x, y: dx * (jnp.cos(angle) / jnp.hypot(x, y)),
-    lambda dy, angle, x, y: -dy * (jnp.sin(angle) / jnp.hypot(x, y)),
+@with_slopes(lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
+def _quotient(x: Array, y: Array) -> Array:
+    return x / y
+
+
+@binary
+@with_slopes(
+    lambda dx, angle, x, y: dx * (xp.cos(angle) / xp.hypot(x, y)),
+    lambda dy, angle, x, y: -dy * (xp.sin(angle) / xp.hypot(x, y)),
 )
+def atan2(x: Array, y: Array) -> Array:
+    return xp.arctan2(x, y)
 
 
 @binary
-def atan2(xp: Any, x: Array, y: Array) -> Array:
-    return _angle(x, y) if xp is jnp else xp.arctan2(x, y)
-
-
-@binary
-def div(xp: Any, x: Array, y: Array) -> Array:
+def div(x: Array, y: Array) -> Array:
     """Integers round toward zero."""
     if not is_integer(x.dtype):
-        return _quotient(x, y) if xp is jnp else x / y
+        return _quotient(x, y)
     return (x - xp.fmod(x, _divisor(y))) // y
 
 
 @binary
-def floor_div(xp: Any, x: Array, y: Array) -> Array:
+def floor_div(x: Array, y: Array) -> Array:
     return xp.floor_divide(x, _divisor(y))
 
 
 @binary
-def mod(xp: Any, x: Array, y: Array) -> Array:
+def mod(x: Array, y: Array) -> Array:
     """The result has the sign of `y`, as in Python."""
     return xp.mod(x, _divisor(y))
 
 
 @binary
-def fmod(xp: Any, x: Array, y: Array) -> Array:
+def fmod(x: Array, y: Array) -> Array:
     """The result has the sign of `x`, as in C."""
     return xp.fmod(x, _divisor(y))
 
@@ -131,32 +133,45 @@ def pow_(x: Array, y: Array, *, axis: int = -1) -> Array:
     """The result has the dtype of `x`. The exponent may have any other."""
     x, y = aligned(x, y, axis)
     if not is_integer(x.dtype):
-        return jnp.power(jnp.where((x == 0) & (y == 0), 1, x), y.astype(x.dtype))  # Else 0 ** 0 has a NaN slope.
+        base = x if ON_NUMPY.get() else xp.where((x == 0) & (y == 0), 1, x)  # Else 0 ** 0 has a NaN slope.
+        return xp.power(base, y.astype(x.dtype))
     if not is_integer(y.dtype):
-        return jnp.power(x.astype(float), y.astype(float)).astype(x.dtype)
+        return xp.astype(xp.power(x.astype(float), y.astype(float)), x.dtype)
 
     def square(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         result, base, exponent = state
-        return jnp.where(exponent & 1, result * base, result), base * base, exponent >> 1
+        return xp.where(exponent & 1, result * base, result), base * base, exponent >> 1
 
-    x, y = jnp.broadcast_arrays(x, y)  # jnp.power reads only the low six bits of an integer exponent.
-    result = lax.fori_loop(0, 8 * y.dtype.itemsize, square, (jnp.ones_like(x), x, y))[0]
-    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
+    x, y = xp.broadcast_arrays(x, y)  # JAX's power reads only the low six bits of an integer exponent.
+    result = lax.fori_loop(0, 8 * y.dtype.itemsize, square, (xp.ones_like(x), x, y))[0]
+    return xp.where((y < 0) & (xp.abs(x) != 1), 0, result)
 
 
 @op(folds=True)
 def where(condition: Array, x: Array, y: Array) -> Array:
     same_dtype(x, y)
-    return namespace(condition, x, y).where(condition, x, y)
+    return xp.where(condition, x, y)
 
 
 @op(folds=True)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     """`high` wins where the bounds cross. NaN stays NaN. At a bound, the gradient goes to the bound."""
-    xp = namespace(x, low, high)
     low, high = (bound.reshape(()) if bound is not None and bound.size == 1 else bound for bound in (low, high))
     if low is not None:
-        x = xp.where(x <= low.astype(x.dtype), low.astype(x.dtype), x)
+        x = at_least(x, xp.astype(low, x.dtype))
     if high is not None:
-        x = xp.where(x >= high.astype(x.dtype), high.astype(x.dtype), x)
+        x = at_most(x, xp.astype(high, x.dtype))
     return x
+
+
+def at_least(x: Array, low: Any) -> Array:
+    """NaN in `x` stays, and a NaN bound is none. XLA's maximum may drop NaN, but NumPy's is far faster than `where`."""
+    return xp.maximum(x, low) if _is_plain_bound(low) else xp.where(x <= low, low, x)
+
+
+def at_most(x: Array, high: Any) -> Array:
+    return xp.minimum(x, high) if _is_plain_bound(high) else xp.where(x >= high, high, x)
+
+
+def _is_plain_bound(bound: Any) -> bool:
+    return ON_NUMPY.get() and not bound.ndim and bound == bound

@@ -5,11 +5,10 @@ A tensor of rank 4 is [batch, heads, time, width]. One of rank 3 is [batch, time
 
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, vmap, xp
 from graphrt.kernels.base import Array, Shaped, Static, require, widened
 from graphrt.kernels.table import op
 
@@ -60,17 +59,17 @@ def attention(
     grouped = (batch, groups, heads // groups * time)
     queries = queries.reshape(*grouped, width) * (width**-0.5 if scale is None else scale)
     product = (queries @ widened(k).swapaxes(2, 3)).reshape(batch, heads, time, keys)
-    capped = softcap * jnp.tanh(product / softcap) if softcap > 0 else product
+    capped = softcap * xp.tanh(product / softcap) if softcap > 0 else product
     masked, seen = capped, _visible(time, keys, offset, lengths, before, after)
     if mask is not None:
         mask = mask[..., :keys]
         missing = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
         if mask.dtype == bool:
-            seen.append(jnp.pad(mask, missing))
+            seen.append(xp.pad(mask, missing))
         else:
-            masked = masked + jnp.pad(mask.astype(masked.dtype), missing, constant_values=-jnp.inf)
+            masked = masked + xp.pad(mask.astype(masked.dtype), missing, constant_values=-np.inf)
     for allowed in seen:
-        masked = jnp.where(allowed, masked, -jnp.inf)
+        masked = xp.where(allowed, masked, -np.inf)
     weights = _softmax(masked, sink)
     y = (weights.reshape(*grouped, keys) @ v.astype(weights.dtype)).reshape(batch, heads, time, v.shape[3])
     stages = {"product": product, "capped": capped, "masked": masked, "softmax": weights}
@@ -87,12 +86,12 @@ def key_bias(mask: Array, keys: Shaped, *, fill: float) -> Array:
     if mask.ndim == 1:
         if len(mask) not in (batch, 2 * batch):
             raise GraphrtError(f"A mask index for {batch} samples has {batch} or {2 * batch} items, not {len(mask)}.")
-        place = jnp.arange(count)
+        place = xp.arange(count)
         mask = (place < mask[:batch, None]) & (place >= (mask[batch:, None] if len(mask) > batch else 0))
     if mask.ndim > 3:
         raise GraphrtError(f"A key mask of shape {mask.shape} is not supported. It has rank 1, 2 or 3.")
     real = (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
-    return jnp.where(jnp.broadcast_to(real, (*real.shape[:3], count)), 0, fill).astype(keys.dtype)
+    return xp.where(xp.broadcast_to(real, (*real.shape[:3], count)), 0, fill).astype(keys.dtype)
 
 
 @op
@@ -101,9 +100,9 @@ def extend_cache(past: Array | None, new: Array, starts: Array, length: Static) 
     past = new[:, :, :0] if past is None else past
     size = max(past.shape[2], int(length.item()))
     require((starts >= 0) & (starts + new.shape[2] <= size), f"The new keys do not fit a cache of length {size}.")
-    kept = jnp.where((jnp.arange(past.shape[2]) < starts[:, None])[:, None, :, None], past, 0)
-    grown = jnp.pad(kept, ((0, 0), (0, 0), (0, size - past.shape[2]), (0, 0)))
-    return jax.vmap(lambda cache, rows, at: lax.dynamic_update_slice_in_dim(cache, rows, at, 1))(grown, new, starts)
+    kept = xp.where((xp.arange(past.shape[2]) < starts[:, None])[:, None, :, None], past, 0)
+    grown = xp.pad(kept, ((0, 0), (0, 0), (0, size - past.shape[2]), (0, 0)))
+    return vmap(lambda cache, rows, at: lax.dynamic_update_slice_in_dim(cache, rows, at, 1))(grown, new, starts)
 
 
 @op
@@ -126,14 +125,14 @@ def rotary_embedding(
     split = widened(split_heads(x, heads=heads or x.shape[-1] // (2 * half)))
     if positions is not None:
         if positions.ndim < 2:
-            positions = positions.reshape(-1, 1) + jnp.arange(split.shape[2], dtype=positions.dtype)
+            positions = positions.reshape(-1, 1) + xp.arange(split.shape[2], dtype=positions.dtype)
         require((positions >= 0) & (positions < len(cos)), f"A position is outside the table's {len(cos)} rows.")
         cos, sin = cos[positions], sin[positions]
     cos, sin = (table[:, None, :, :half].astype(split.dtype) for table in (cos, sin))
     turning, rest = split[..., : 2 * half], split[..., 2 * half :]
     a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else (turning[..., :half], turning[..., half:])
-    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(turning.shape)
-    return _in_form_of(jnp.concatenate([turned, rest], axis=-1), x)
+    turned = xp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(turning.shape)
+    return _in_form_of(xp.concatenate([turned, rest], axis=-1), x)
 
 
 @op
@@ -158,7 +157,7 @@ def linear_attention(
 
     def steps(x: Array, count: int, wanted: int = 0) -> Array:
         """[time, batch, heads, width], with each head repeated until there are `wanted`."""
-        return jnp.repeat(jnp.moveaxis(split_heads(widened(x), heads=count), 2, 0), max(1, wanted // count), axis=2)
+        return xp.repeat(xp.moveaxis(split_heads(widened(x), heads=count), 2, 0), max(1, wanted // count), axis=2)
 
     queries, keys, values = steps(q, heads[0], heads[2]), steps(k, heads[1], heads[2]), steps(v, heads[2])
     shape = (*keys.shape[1:], values.shape[3])
@@ -167,16 +166,16 @@ def linear_attention(
     def step(memory: Array, row: Any) -> tuple[Array, Any]:
         query, key, value, shrink, rate = row
         if shrink is not None:
-            memory = memory * jnp.exp(shrink)[..., None]
+            memory = memory * xp.exp(shrink)[..., None]
         if rate is not None:
-            value = rate * (value - jnp.einsum("bhk,bhkv->bhv", key, memory))
+            value = rate * (value - xp.einsum("bhk,bhkv->bhv", key, memory))
         memory = memory + key[..., None] * value[..., None, :]
         read = query.reshape(*shape[:2], -1, shape[2]) @ memory
         return memory, (read.reshape(shape[0], -1), memory.astype(kept) if keep_states else None)
 
     shrinks = None if decay is None else steps(decay, heads[2])
     rates = None if beta is None else steps(beta, beta.shape[2])
-    start = jnp.zeros(shape, queries.dtype) if state is None else state.astype(queries.dtype)
+    start = xp.zeros(shape, queries.dtype) if state is None else state.astype(queries.dtype)
     last, (reads, states) = lax.scan(step, start, (queries, keys, values, shrinks, rates))
     y = reads.swapaxes(0, 1) * (shape[2] ** -0.5 if scale is None else scale)
     return y.astype(q.dtype), last.astype(kept), *([] if states is None else [states.swapaxes(0, 1)])
@@ -186,8 +185,8 @@ def _visible(
     time: int, keys: int, offset: Array | None, lengths: Array | None, before: int | None, after: int | None
 ) -> list[Array]:
     """The conditions for a query to see a key, each of which broadcasts to [batch, heads, time, keys]."""
-    key = jnp.arange(keys)
-    ahead = key - jnp.arange(time)[:, None] - (0 if offset is None else offset.reshape(-1, 1, 1, 1))
+    key = xp.arange(keys)
+    ahead = key - xp.arange(time)[:, None] - (0 if offset is None else offset.reshape(-1, 1, 1, 1))
     conditions = [] if lengths is None else [key < lengths.reshape(-1, 1, 1, 1)]
     if before is not None:
         conditions.append(ahead >= -before)
@@ -197,12 +196,12 @@ def _visible(
 
 
 def _softmax(logits: Array, sink: Array | None) -> Array:
-    extra = -jnp.inf if sink is None else sink.astype(logits.dtype).reshape(-1, 1, 1)
-    top = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True, initial=-jnp.inf), extra))
-    top = jnp.where(top == -jnp.inf, 0, top)
-    powers = jnp.exp(logits - top)
-    total = powers.sum(-1, keepdims=True) + (0 if sink is None else jnp.exp(extra - top))
-    return powers / jnp.where(total == 0, 1, total)
+    extra = -np.inf if sink is None else sink.astype(logits.dtype).reshape(-1, 1, 1)
+    top = lax.stop_gradient(xp.maximum(logits.max(-1, keepdims=True, initial=-np.inf), extra))
+    top = xp.where(top == -np.inf, 0, top)
+    powers = xp.exp(logits - top)
+    total = powers.sum(-1, keepdims=True) + (0 if sink is None else xp.exp(extra - top))
+    return powers / xp.where(total == 0, 1, total)
 
 
 def _in_form_of(y: Array, like: Array) -> Array:

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import DTYPES, Program, dtype_name
+from graphrt.ir import DTYPES, Program, dtype_name, is_float
+from graphrt.kernels.arrays import ON_NUMPY
 
 Array: TypeAlias = jax.Array
-"""An ordinary operand."""
+"""An ordinary operand. It is a NumPy array while `ON_NUMPY` is set."""
 Value: TypeAlias = Any
 """An operand that may also be a sequence (a list of arrays) or an empty optional (None)."""
 Static: TypeAlias = Annotated[np.ndarray, "static"]
@@ -64,15 +65,10 @@ class Context(Protocol):
         """A random key for this op, in this run."""
 
 
-def namespace(*values: Any) -> Any:
-    """NumPy when an op is being folded on the host, else jax.numpy."""
-    return jnp if any(isinstance(value, jax.Array) for value in values) else np
-
-
-def dtype_for(name: Any, xp: Any = jnp) -> np.dtype:
-    """The dtype to compute `name` in. With the caller's x64 flag off, integers narrow and floats are refused."""
+def dtype_for(name: Any) -> np.dtype:
+    """The dtype to compute `name` in. With the caller's x64 flag off, JAX narrows integers, and floats are refused."""
     dtype = DTYPES[dtype_name(name)]
-    if xp is np or dtype.itemsize < 8 or jax.enable_x64.value:
+    if dtype.itemsize < 8 or ON_NUMPY.get() or jax.enable_x64.value:
         return dtype
     if dtype in (np.float64, np.complex128):
         raise GraphrtError(
@@ -84,6 +80,8 @@ def dtype_for(name: Any, xp: Any = jnp) -> np.dtype:
 
 def on_device(value: Value) -> Value:
     """`value` with each NumPy array in it as a JAX array. Where x64 is off, integers are narrowed only if they fit."""
+    if ON_NUMPY.get():
+        return value
     if isinstance(value, list | tuple):
         return type(value)(on_device(item) for item in value)
     if not isinstance(value, np.ndarray | np.generic):
@@ -100,7 +98,8 @@ def on_device(value: Value) -> Value:
 
 def ints(value: np.ndarray) -> list[int]:
     """A Static operand as a flat list of Python integers."""
-    return [int(n) for n in value.reshape(-1)]
+    listed = value.tolist() if value.ndim == 1 else value.ravel().tolist()
+    return listed if value.dtype.kind == "i" else [int(n) for n in listed]
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -111,7 +110,7 @@ def axis_of(axis: int, rank: int) -> int:
 
 def widened(x: Array) -> Array:
     """`x` as float32 if it is a narrower float. Sums and exponentials overflow or lose too much in 16 bits."""
-    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 else x
+    return x.astype(np.float32) if x.dtype.itemsize < 4 and is_float(x.dtype) else x
 
 
 class Checks:
@@ -143,7 +142,7 @@ def collecting(checks: Checks | None) -> Iterator[None]:
 def require(ok: Any, message: str) -> None:
     """Fail the run unless all of `ok` is true. Under the caller's transforms nothing can be raised, so nothing is."""
     if not isinstance(ok, jax.core.Tracer):
-        if not np.all(ok):
+        if not np.asarray(ok).all():
             raise GraphrtError(message)
     elif (checks := CHECKS.get()) is not None:
         checks.messages.append(f"{checks.where}: {message}")

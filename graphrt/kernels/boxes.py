@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from graphrt.kernels.base import Array, Ints, Shaped, namespace
+from graphrt.kernels.arrays import nn, xp
+from graphrt.kernels.base import Array, Ints, Shaped
 from graphrt.kernels.table import op
 
 
@@ -30,22 +29,22 @@ def yolo_boxes(
     """
     (batch, _, height, width), count = x.shape, len(anchors) // 2
     cells = x if iou_weight is None else x[:, count:]
-    cells = jnp.moveaxis(cells.reshape(batch, count, 5 + classes, height, width), 2, -1)
-    confidence = jax.nn.sigmoid(cells[..., 4:5])
+    cells = xp.moveaxis(cells.reshape(batch, count, 5 + classes, height, width), 2, -1)
+    confidence = nn.sigmoid(cells[..., 4:5])
     if iou_weight is not None:
-        confidence = confidence ** (1 - iou_weight) * jax.nn.sigmoid(x[:, :count, :, :, None]) ** iou_weight
+        confidence = confidence ** (1 - iou_weight) * nn.sigmoid(x[:, :count, :, :, None]) ** iou_weight
     grid, corners = np.array([width, height], x.dtype), np.indices((width, height)).T.astype(x.dtype)
     image = image_sizes[:, None, None, None, ::-1].astype(x.dtype)
-    centre = (corners + jax.nn.sigmoid(cells[..., :2]) * spread - 0.5 * (spread - 1)) * image / grid
-    half = jnp.exp(cells[..., 2:4]) * np.array(anchors, x.dtype).reshape(count, 1, 1, 2) * image / (2 * stride * grid)
+    centre = (corners + nn.sigmoid(cells[..., :2]) * spread - 0.5 * (spread - 1)) * image / grid
+    half = xp.exp(cells[..., 2:4]) * np.array(anchors, x.dtype).reshape(count, 1, 1, 2) * image / (2 * stride * grid)
     low, high = centre - half, centre + half
     if clip:
-        low, high = jnp.maximum(low, 0), jnp.minimum(high, image - 1)
-    boxes, scores = jnp.concatenate([low, high], -1), confidence * jax.nn.sigmoid(cells[..., 5:])
+        low, high = xp.maximum(low, 0), xp.minimum(high, image - 1)
+    boxes, scores = xp.concatenate([low, high], -1), confidence * nn.sigmoid(cells[..., 5:])
     total = count * height * width
     return (
-        jnp.where(confidence < threshold, 0, boxes).reshape(batch, total, 4),
-        jnp.where(confidence < threshold, 0, scores).reshape(batch, total, classes),
+        xp.where(confidence < threshold, 0, boxes).reshape(batch, total, 4),
+        xp.where(confidence < threshold, 0, scores).reshape(batch, total, classes),
     )
 
 
@@ -71,7 +70,7 @@ def encode_boxes(boxes: Array, priors: Array, variances: Array, *, inclusive: bo
     """The move of the centre and the log of the growth that turn `priors` into `boxes`, divided by `variances`."""
     (centre, size), target_size = _centre_and_size(priors, inclusive), _centre_and_size(boxes, inclusive)[1]
     move = ((boxes[..., :2] + boxes[..., 2:]) / 2 - centre) / size
-    return jnp.concatenate([move, jnp.log(jnp.abs(target_size / size))], -1) / variances
+    return xp.concatenate([move, xp.log(xp.abs(target_size / size))], -1) / variances
 
 
 @op
@@ -81,7 +80,6 @@ def decode_boxes(deltas: Array, priors: Array, variances: Array, *, inclusive: b
 
 
 def apply_deltas(deltas: Any, priors: Any, inclusive: bool) -> Any:
-    xp = namespace(deltas, priors)
     centre, size = _centre_and_size(priors, inclusive)
     centre, half = centre + deltas[..., :2] * size, xp.exp(deltas[..., 2:]) * size / 2
     return xp.concatenate([centre - half, centre + half - int(inclusive)], -1)

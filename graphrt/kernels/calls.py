@@ -20,7 +20,7 @@ def run_program(ctx: Context, *args: Value, program: Program) -> tuple[Value, ..
     return tuple(ctx.call(program, args))
 
 
-@op
+@op(jax_only=True)
 def run_program_grad(
     ctx: Context, *args: Value, program: Program, wrt: tuple[str, ...] | None = None
 ) -> tuple[Value, ...]:

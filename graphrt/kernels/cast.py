@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
-from jax import lax
 
-from graphrt.ir import is_float
-from graphrt.kernels.base import Array, DType, Shaped, dtype_for, namespace, widened
+from graphrt.ir import dtype_name, is_float, is_integer
+from graphrt.kernels.arrays import ON_NUMPY, lax, xp
+from graphrt.kernels.base import Array, DType, Shaped, dtype_for, widened
 from graphrt.kernels.table import op
 
 _STEP = 2.0**-149  # A subnormal float32 is this times the integer in its low 23 bits.
@@ -18,32 +18,38 @@ _SMALLEST_NORMAL = 2.0**-126
 
 @op(folds=True)
 def cast(x: Array, *, dtype: DType) -> Array:
-    """As C's static_cast: floats truncate toward zero, integers wrap, and a complex number gives its real part."""
-    xp = namespace(x)
-    target = dtype_for(dtype, xp)
-    if target.kind == "b":
-        return x != 0 if xp is np else _is_nonzero(x)
-    if x.dtype.kind == "c" and target.kind != "c":
+    """Floats truncate toward zero, integers wrap, and a complex number gives its real part.
+
+    A float beyond an integer's range gives the nearest end of it, or 0 for integers of under 8 bits. NaN gives 0.
+    """
+    target = dtype_for(dtype)
+    if x.dtype == target:
+        return x
+    if x.dtype.kind == "c" and target.kind not in "bc":
         x = x.real
-    if xp is np or x.dtype == target:
-        return x.astype(target)
+    if target.kind == "V" and is_integer(target) and is_float(x.dtype):
+        whole, limits = xp.trunc(widened(x)), ml_dtypes.iinfo(target)
+        return xp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0).astype(target)
+    return xp.astype(x, target) if ON_NUMPY.get() else _cast_in_xla(x, target)
+
+
+def _cast_in_xla(x: Array, target: np.dtype) -> Array:
+    if target.kind == "b":
+        return _is_nonzero(x)
     if target.kind == "c":
         parts = (cast(part, dtype=np.finfo(target).dtype.name) for part in (x.real, x.imag))
         return lax.complex(*parts)
     names = {x.dtype.name, target.name}
     if "float64" in names and names & {"float32", "bfloat16", "float16"}:
         return _to_or_from_float64(x, target)
-    if target.name in ("int2", "uint2", "int4", "uint4") and is_float(x.dtype):
-        whole, limits = jnp.trunc(widened(x)), jnp.iinfo(target)  # What does not fit becomes 0, as it does in NumPy.
-        return jnp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0).astype(target)
-    if target.kind in "iu" and target.itemsize == 1 and jnp.issubdtype(x.dtype, jnp.floating):
-        x = jnp.trunc(x)  # Next to a reduction, XLA's CPU back end hands this cast to a library that rounds.
+    if target.kind in "iu" and target.itemsize == 1 and is_float(x.dtype):
+        x = xp.trunc(x)  # Next to a reduction, XLA's CPU back end hands this cast to a library that rounds.
     return x.astype(target)
 
 
 @op(folds=True)
 def cast_like(x: Array, like: Shaped) -> Array:
-    return cast(x, dtype=like.dtype.name)
+    return cast(x, dtype=dtype_name(like.dtype))
 
 
 @op
@@ -69,18 +75,18 @@ def _is_nonzero(x: Array) -> Array:
 def _to_or_from_float64(x: Array, target: Any) -> Array:
     """XLA's CPU back end flushes subnormal float32 values to 0, and rounds twice on the way to float16."""
     if target == np.float64:
-        single = x.astype(jnp.float32)
+        single = x.astype(np.float32)
         magnitude = _bits(single) & 0x7FFFFFFF
-        tiny = jnp.where(_bits(single) >> 31, -_STEP, _STEP) * magnitude.astype(target)
-        return jnp.where(magnitude < 1 << 23, tiny, single.astype(target))
-    bits = _bits(x.astype(jnp.float32))
+        tiny = xp.where(_bits(single) >> 31, -_STEP, _STEP) * magnitude.astype(target)
+        return xp.where(magnitude < 1 << 23, tiny, single.astype(target))
+    bits = _bits(x.astype(np.float32))
     if target == np.float16:  # Round to odd first: the last bit then remembers that something was cut off.
-        rounded = lax.bitcast_convert_type(bits, jnp.float32).astype(x.dtype)
-        bits = (bits - (jnp.abs(rounded) > jnp.abs(x))) | (rounded != x)
+        rounded = lax.bitcast_convert_type(bits, np.float32).astype(x.dtype)
+        bits = (bits - (xp.abs(rounded) > xp.abs(x))) | (rounded != x)
     else:
-        tiny = (bits >> 31 << 31) | jnp.round(jnp.abs(x) / _STEP).astype(jnp.uint32)
-        bits = jnp.where(jnp.abs(x) < _SMALLEST_NORMAL, tiny, bits)
-    return lax.bitcast_convert_type(bits, jnp.float32).astype(target)
+        tiny = (bits >> 31 << 31) | xp.round(xp.abs(x) / _STEP).astype(np.uint32)
+        bits = xp.where(xp.abs(x) < _SMALLEST_NORMAL, tiny, bits)
+    return lax.bitcast_convert_type(bits, np.float32).astype(target)
 
 
 _to_or_from_float64.defjvp(lambda target, x, dx: (_to_or_from_float64(x[0], target), dx[0].astype(target)))

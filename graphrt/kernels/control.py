@@ -12,13 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Output, Program
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Context, NeedsValue, Value, dtype_for, on_device, report, with_checks
 from graphrt.kernels.reversible import reversible_while
 from graphrt.kernels.table import op
+
+_TRUE = np.broadcast_to(True, ())
 
 
 @op
@@ -30,7 +32,7 @@ def if_(ctx: Context, condition: Array, *args: Value, then: Program, otherwise: 
         raise NeedsValue("The branch depends on data.")
     branches = [lambda branch=branch: on_device(ctx.call(branch, args)) for branch in (then, otherwise)]
     _require_same_types(jax.eval_shape(branches[0]), jax.eval_shape(branches[1]), "The branches give different shapes")
-    return tuple(lax.cond(condition.reshape(()).astype(bool), *branches))
+    return tuple(jax.lax.cond(condition.reshape(()).astype(bool), *branches))
 
 
 @op
@@ -47,8 +49,8 @@ def loop(
     state, captures = list(args[:carried]), list(args[carried:])
 
     def step(i: Any, state: list[Value], captures: list[Value] = captures) -> tuple[Any, list[Value], list[Value]]:
-        keep_going, *results = ctx.call(body, [i, np.array(True), *state, *captures], i)
-        return np.array(True) if condition is None else keep_going, results[:carried], results[carried:]
+        keep_going, *results = ctx.call(body, [i, _TRUE, *state, *captures], i)
+        return _TRUE if condition is None else keep_going, results[:carried], results[carried:]
 
     def holds(value: Any) -> bool:
         if (known := ctx.known(value)) is None:
@@ -88,7 +90,7 @@ def loop(
         return tuple(reversible_while(while_step, jnp.asarray(steps).reshape(()), first, on_device(state), captures))
 
     def stepwise() -> tuple[Value, ...]:
-        keep_going, current, rows = np.array(True) if condition is None else condition, state, []
+        keep_going, current, rows = _TRUE if condition is None else condition, state, []
         for i in itertools.count() if count is None else range(_known_count(ctx, count)):
             if not holds(keep_going):
                 break
@@ -123,7 +125,7 @@ def scan(ctx: Context, *args: Value, body: Program, carried: int, scanned: int) 
     def stepwise() -> tuple[Value, ...]:
         current, rows = state, []
         for i in range(length):
-            current, more = step(i, current, [tensor[i] for tensor in tensors])
+            current, more = step(i, current, [tensor[i, ...] for tensor in tensors])
             rows.append(more)
         return (*current, *_stacked(rows, body.outputs[carried:]))
 
@@ -154,14 +156,14 @@ def _scan(step: Callable[..., Any], state: list[Value], tensors: list[Array], le
         return (i + 1, new_state), (more, code)
 
     first = jnp.zeros((), dtype_for("int64"))
-    (_, state), (stacked, codes) = lax.scan(body, (first, on_device(state)), tensors, length)
+    (_, state), (stacked, codes) = jax.lax.scan(body, (first, on_device(state)), tensors, length)
     report(codes)
     return (*state, *stacked)
 
 
 def _stacked(rows: list[list[Value]], declared: Sequence[Output]) -> list[Array]:
     if rows:
-        return [jnp.stack(on_device(column)) for column in zip(*rows, strict=True)]
+        return [xp.stack(on_device(column)) for column in zip(*rows, strict=True)]
     shapes = [[n if isinstance(n, int) else 0 for n in output.type.shape or ()] for output in declared]
     dtypes = [DTYPES[output.type.dtype or "float32"] for output in declared]
     return [on_device(np.zeros((0, *shape), dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]

@@ -2,11 +2,10 @@
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static, ints
 from graphrt.kernels.table import op
 from graphrt.kernels.window import (
@@ -78,7 +77,7 @@ def conv_transpose(
         x, w, size, strides, pads, dilations, output_padding, groups, padding, layout
     )
     grouped = w.reshape(groups, w.shape[0] // groups, *w.shape[1:]).swapaxes(1, 2)
-    flipped = jnp.flip(grouped.reshape(-1, w.shape[0] // groups, *w.shape[2:]), range(2, w.ndim))
+    flipped = xp.flip(grouped.reshape(-1, w.shape[0] // groups, *w.shape[2:]), range(2, w.ndim))
     y = lax.conv_general_dilated(
         x, flipped, (1,) * len(edges), edges, strides, dilations, _dimensions(x.ndim, layout), groups
     )
@@ -93,7 +92,7 @@ def causal_conv(
     history = (w.shape[2] - 1) * dilation
     if state is not None and state.shape != (*x.shape[:2], history):
         raise GraphrtError(f"The state must have shape {(*x.shape[:2], history)}, but has {state.shape}.")
-    joined = jnp.pad(x, ((0, 0), (0, 0), (history, 0))) if state is None else jnp.concatenate([state, x], axis=2)
+    joined = xp.pad(x, ((0, 0), (0, 0), (history, 0))) if state is None else xp.concatenate([state, x], axis=2)
     y = conv(joined, w, bias, dilations=(dilation,), groups=x.shape[1]) if x.size else x
     return y, joined[:, :, x.shape[2] :]
 
@@ -139,7 +138,7 @@ def col2im(
     window = place_window(sizes, ints(kernel), strides, pads, dilations)
     batch, area = columns.shape[0], math.prod(window.kernel)
     patches = columns.reshape(batch, columns.shape[1] // area, area, *window.output)
-    images = jnp.zeros((*patches.shape[:2], *sizes), columns.dtype)
+    images = xp.zeros((*patches.shape[:2], *sizes), columns.dtype)
     for index, offset in enumerate(window.offsets()):
         start = np.subtract(offset, [before for before, _ in window.pads])
         end = np.subtract(sizes, start) - np.multiply(np.subtract(window.output, 1), window.strides) - 1

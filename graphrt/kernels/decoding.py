@@ -1,9 +1,7 @@
 """What decoding loops need: sequences that are written by position, and the best paths through a search."""
 
-import jax.numpy as jnp
-from jax import lax
-
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Context, NeedsValue, Static, Value, dtype_for
 from graphrt.kernels.index import in_range
 from graphrt.kernels.table import op
@@ -29,10 +27,10 @@ def trace_beams(ids: Array, parents: Array) -> Array:
     """The tokens of each final beam, found by following `parents` back. All are [steps, batch, beams]."""
 
     def step(beams: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        tokens, earlier = (jnp.take_along_axis(part, beams, axis=1) for part in row)
+        tokens, earlier = (xp.take_along_axis(part, beams, axis=1) for part in row)
         return earlier, tokens
 
-    last = jnp.broadcast_to(jnp.arange(ids.shape[2], dtype=parents.dtype), ids.shape[1:])
+    last = xp.broadcast_to(xp.arange(ids.shape[2], dtype=parents.dtype), ids.shape[1:])
     return lax.scan(step, last, (ids, in_range(parents, ids.shape[2])), reverse=True)[1]
 
 
@@ -42,16 +40,16 @@ def viterbi(emissions: Array, transitions: Array, lengths: Array, *, bounded: bo
 
     With `bounded`, the last row of `transitions` scores the first tag, and the row before it the last tag.
     """
-    tags = jnp.arange(emissions.shape[2], dtype=dtype_for("int64"))
-    live = jnp.arange(emissions.shape[1])[:, None, None] < lengths[:, None]
+    tags = xp.arange(emissions.shape[2], dtype=dtype_for("int64"))
+    live = xp.arange(emissions.shape[1])[:, None, None] < lengths[:, None]
 
     def forward(best: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         (emitted, is_live), totals = row, best[:, :, None] + transitions
-        return jnp.where(is_live, totals.max(1) + emitted, best), jnp.where(is_live, totals.argmax(1), tags)
+        return xp.where(is_live, totals.max(1) + emitted, best), xp.where(is_live, totals.argmax(1), tags)
 
     first = emissions[:, 0] + (transitions[-1] if bounded else 0)
     best, earlier = lax.scan(forward, first, (emissions.swapaxes(0, 1)[1:], live[1:]))
     best += transitions[-2] if bounded else 0
-    parents = jnp.concatenate([jnp.zeros((1, *best.shape), tags.dtype), earlier])
-    paths = jnp.where(live, trace_beams(jnp.broadcast_to(tags, parents.shape), parents), 0)
-    return best.max(1), jnp.take_along_axis(paths, best.argmax(1)[None, :, None], axis=2)[..., 0].T
+    parents = xp.concatenate([xp.zeros((1, *best.shape), tags.dtype), earlier])
+    paths = xp.where(live, trace_beams(xp.broadcast_to(tags, parents.shape), parents), 0)
+    return best.max(1), xp.take_along_axis(paths, best.argmax(1)[None, :, None], axis=2)[..., 0].T

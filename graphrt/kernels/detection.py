@@ -5,11 +5,10 @@ import itertools
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, transformed, xp
 from graphrt.kernels.base import Array, Context, Host, NeedsValue, require, widened
 from graphrt.kernels.table import op
 
@@ -45,7 +44,7 @@ def roi_align(
     return _align(x, boxes, batch, size, scale, samples, most, mode, aligned)
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 9))
+@transformed(functools.partial(jax.jit, static_argnums=range(3, 9)))
 def _align(
     x: Array,
     boxes: Array,
@@ -57,36 +56,36 @@ def _align(
     mode: str,
     aligned: bool,
 ) -> Array:
-    pixels = jnp.moveaxis(widened(x), 1, -1)
-    corners = widened(boxes)[:, jnp.array([1, 0, 3, 2])] * scale - (0.5 if aligned else 0)
+    pixels = xp.moveaxis(widened(x), 1, -1)
+    corners = widened(boxes)[:, xp.array([1, 0, 3, 2])] * scale - (0.5 if aligned else 0)
     starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    cells = (extents if aligned else jnp.maximum(extents, 1)) / jnp.array(size, corners.dtype)
-    counts = jnp.full_like(cells, samples) if samples else jnp.ceil(cells)
+    cells = (extents if aligned else xp.maximum(extents, 1)) / xp.array(size, corners.dtype)
+    counts = xp.full_like(cells, samples) if samples else xp.ceil(cells)
 
     def neighbours(axis: int, sample: Any) -> list[tuple[Array, Array]]:
         """The two pixels beside this sample of every cell along an axis, with their weights: [boxes, cells]."""
-        length, cell, count = pixels.shape[1 + axis], cells[:, axis, None], jnp.maximum(counts[:, axis, None], 1)
-        place = starts[:, axis, None] + jnp.arange(size[axis], dtype=cell.dtype) * cell + (sample + 0.5) * cell / count
-        inside, place = (place >= -1) & (place <= length), jnp.clip(place, 0, length - 1)
-        low = jnp.floor(place)
-        index, past = low.astype(jnp.int32), place - low
-        return [(index, (1 - past) * inside), (jnp.minimum(index + 1, length - 1), past * inside)]
+        length, cell, count = pixels.shape[1 + axis], cells[:, axis, None], xp.maximum(counts[:, axis, None], 1)
+        place = starts[:, axis, None] + xp.arange(size[axis], dtype=cell.dtype) * cell + (sample + 0.5) * cell / count
+        inside, place = (place >= -1) & (place <= length), xp.clip(place, 0, length - 1)
+        low = xp.floor(place)
+        index, past = xp.astype(low, np.int32), place - low
+        return [(index, (1 - past) * inside), (xp.minimum(index + 1, length - 1), past * inside)]
 
     def read(total: Array, sample: Any) -> tuple[Array, None]:
-        terms = jnp.stack(
+        terms = xp.stack(
             [
                 pixels[batch[:, None, None], row[:, :, None], column[:, None]] * (a[:, :, None] * b[:, None])[..., None]
                 for (row, a), (column, b) in itertools.product(neighbours(0, sample[0]), neighbours(1, sample[1]))
             ]
         )
-        merged = total + terms.sum(0) if mode == "avg" else jnp.maximum(total, terms.max(0))
-        return jnp.where((sample < counts).all(1)[:, None, None, None], merged, total), None
+        merged = total + terms.sum(0) if mode == "avg" else xp.maximum(total, terms.max(0))
+        return xp.where((sample < counts).all(1)[:, None, None, None], merged, total), None
 
-    start = jnp.full((len(boxes), *size, x.shape[1]), 0 if mode == "avg" else -jnp.inf, pixels.dtype)
+    start = xp.full((len(boxes), *size, x.shape[1]), 0 if mode == "avg" else -np.inf, pixels.dtype)
     total, _ = lax.scan(read, start, np.indices(most).reshape(2, -1).T.astype(corners.dtype))
-    reads = jnp.maximum(counts, 0).prod(1)[:, None, None, None]
-    y = jnp.where(reads > 0, total / jnp.maximum(reads, 1) if mode == "avg" else total, 0)
-    return jnp.moveaxis(y, -1, 1).astype(x.dtype)
+    reads = xp.maximum(counts, 0).prod(1)[:, None, None, None]
+    y = xp.where(reads > 0, total / xp.maximum(reads, 1) if mode == "avg" else total, 0)
+    return xp.moveaxis(y, -1, 1).astype(x.dtype)
 
 
 @op
@@ -96,16 +95,16 @@ def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], sca
 
     def covered(first: Array, last: Array, cells: int, length: int) -> Array:
         """Which pixels each cell covers along one axis: [cells, length]."""
-        edges = jnp.arange(cells + 1, dtype=first.dtype)[:, None] * (jnp.maximum(last - first + 1, 1) / cells)
-        pixel = jnp.arange(length, dtype=first.dtype) - first
-        return (pixel >= jnp.floor(edges[:-1])) & (pixel < jnp.ceil(edges[1:]))
+        edges = xp.arange(cells + 1, dtype=first.dtype)[:, None] * (xp.maximum(last - first + 1, 1) / cells)
+        pixel = xp.arange(length, dtype=first.dtype) - first
+        return (pixel >= xp.floor(edges[:-1])) & (pixel < xp.ceil(edges[1:]))
 
     def pool(region: tuple[Array, Array]) -> Array:
         (x1, y1, x2, y2), image = region
         rows, columns = covered(y1, y2, size[0], x.shape[2]), covered(x1, x2, size[1], x.shape[3])
-        strips = jnp.where(rows[:, :, None], x[image][:, None], -jnp.inf).max(2)
-        cells = jnp.where(columns, strips[:, :, None], -jnp.inf).max(3)
-        return jnp.where(rows.any(1)[:, None] & columns.any(1), cells, 0)
+        strips = xp.where(rows[:, :, None], x[image][:, None], -np.inf).max(2)
+        cells = xp.where(columns, strips[:, :, None], -np.inf).max(3)
+        return xp.where(rows.any(1)[:, None] & columns.any(1), cells, 0)
 
     return lax.map(pool, (lax.round(widened(boxes) * scale), batch))
 

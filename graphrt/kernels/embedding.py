@@ -1,9 +1,9 @@
 """Looking up rows of a table that stays quantised."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, axis_of
 from graphrt.kernels.index import gather
 from graphrt.kernels.packing import unpack
@@ -28,7 +28,7 @@ def gather_quantized(
     uint8 codes and zero points hold `bits`-wide numbers along the last dim, and their default zero is the middle one.
     """
     axis, block_axis = axis_of(axis, codes.ndim), axis_of(block_axis, codes.ndim)
-    packed = codes.dtype == jnp.uint8
+    packed = codes.dtype == np.uint8
     if axis == block_axis or (packed and axis == codes.ndim - 1) or scales.ndim != codes.ndim:
         raise GraphrtError(
             f"Gathering along axis {axis} of {codes.shape} codes with {scales.shape} scales is not supported: "
@@ -38,7 +38,7 @@ def gather_quantized(
     offsets = None if zeros is None else gather(zeros, indices.ravel(), axis=axis)
     if packed:
         rows = unpack(rows, np.array(rows.shape[-1] * 8 // bits), radix=2**bits)
-        middle = jnp.asarray(2 ** (bits - 1))
+        middle = xp.asarray(2 ** (bits - 1))
         offsets = middle if offsets is None else unpack(offsets, np.array(scales.shape[-1]), radix=2**bits)
     y = dequantize(rows, factors, offsets, axis=block_axis, block_size=block_size or rows.shape[block_axis])
     return y.reshape(*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :])

@@ -3,10 +3,11 @@
 import math
 from typing import Literal
 
-import jax.numpy as jnp
-from jax import lax
+import ml_dtypes
+import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.table import op
 
@@ -22,7 +23,7 @@ def dequantize_gguf(data: Array, *, format: Format, shape: Ints) -> Array:
     """The float32 tensor that the uint8 blocks in `data` hold."""
     width, size = 256 if format.endswith("_k") else 32, _BYTES[format]
     count = math.prod(shape) // width
-    if not shape or shape[-1] % width or (data.dtype, data.shape) != (jnp.uint8, (count * size,)):
+    if not shape or shape[-1] % width or (data.dtype, data.shape) != (np.uint8, (count * size,)):
         raise GraphrtError(f"The data does not fit shape {list(shape)}: {format} has {size} bytes for {width} numbers.")
     blocks = data.reshape(count, size)
     return (_long_blocks if width == 256 else _short_blocks)(blocks, format).reshape(shape)
@@ -31,13 +32,13 @@ def dequantize_gguf(data: Array, *, format: Format, shape: Ints) -> Array:
 def _short_blocks(blocks: Array, format: str) -> Array:
     codes = _codes(blocks[:, -16:], 4, 16)
     if format == "mxfp4":
-        scale = lax.bitcast_convert_type(blocks[:, :1], jnp.float8_e8m0fnu).astype(jnp.float32)
-        return scale * jnp.where(codes & 8, -1, 1) * jnp.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], jnp.float32)[codes & 7]
+        scale = lax.bitcast_convert_type(blocks[:, :1], ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        return xp.where(codes & 8, -scale, scale) * xp.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)[codes & 7]
     scale = _half(blocks, 0)
     if format == "q8_0":
-        return scale * blocks[:, 2:].view(jnp.int8)
+        return scale * blocks[:, 2:].view(np.int8)
     if format == "iq4_nl":
-        return scale * jnp.array(_IQ4_LEVELS, jnp.float32)[codes]
+        return scale * xp.array(_IQ4_LEVELS, np.float32)[codes]
     if five_bits := format.startswith("q5"):
         codes |= _codes(blocks[:, -20:-16], 1, 1) << 4
     return scale * codes + _half(blocks, 2) if format.endswith("_1") else scale * (codes - (16 if five_bits else 8))
@@ -47,18 +48,18 @@ def _long_blocks(blocks: Array, format: str) -> Array:
     """Each part of a block has a small integer of its own, which multiplies the block's scale."""
     if format == "q2_k":
         scales, lows = _half(blocks, 80) * (blocks[:, :16] & 15), _half(blocks, 82) * (blocks[:, :16] >> 4)
-        return jnp.repeat(scales, 16, 1) * _codes(blocks[:, 16:80], 2, 32) - jnp.repeat(lows, 16, 1)
+        return xp.repeat(scales, 16, 1) * _codes(blocks[:, 16:80], 2, 32) - xp.repeat(lows, 16, 1)
     if format == "q3_k":
         codes = _codes(blocks[:, 32:96], 2, 32) | _codes(blocks[:, :32], 1, 32) << 2
         scales = _codes(blocks[:, 96:104], 4, 8) | _codes(blocks[:, 104:108], 2, 4) << 4
-        return jnp.repeat(_half(blocks, 108) * (scales - 32), 16, 1) * (codes - 4)
+        return xp.repeat(_half(blocks, 108) * (scales - 32), 16, 1) * (codes - 4)
     if format == "q6_k":
         codes = _codes(blocks[:, :128], 4, 64) | _codes(blocks[:, 128:192], 2, 32) << 4
-        return jnp.repeat(_half(blocks, 208) * blocks[:, 192:208].view(jnp.int8), 16, 1) * (codes - 32)
+        return xp.repeat(_half(blocks, 208) * blocks[:, 192:208].view(np.int8), 16, 1) * (codes - 32)
 
     def factors(first: Array, nibbles: Array, scale: Array) -> Array:
         """Eight 6-bit numbers. The last four take their top bits from those that the first four leave over."""
-        return jnp.repeat(scale * jnp.concatenate([first & 63, nibbles | first >> 6 << 4], 1), 32, 1)
+        return xp.repeat(scale * xp.concatenate([first & 63, nibbles | first >> 6 << 4], 1), 32, 1)
 
     codes = _codes(blocks[:, -128:], 4, 32)
     if format == "q5_k":
@@ -68,11 +69,11 @@ def _long_blocks(blocks: Array, format: str) -> Array:
 
 
 def _half(blocks: Array, offset: int) -> Array:
-    return lax.bitcast_convert_type(blocks[:, offset : offset + 2], jnp.float16).astype(jnp.float32)[:, None]
+    return lax.bitcast_convert_type(blocks[:, offset : offset + 2], np.float16).astype(np.float32)[:, None]
 
 
 def _codes(data: Array, bits: int, run: int) -> Array:
     """Each `run` bytes give the codes in all their lowest bits, then those in their next bits, and so on."""
     count, size = data.shape
-    planes = data.reshape(count, size // run, 1, run) >> jnp.arange(0, 8, bits, jnp.uint8)[:, None]
-    return (planes & 2**bits - 1).astype(jnp.int32).reshape(count, size * 8 // bits)
+    planes = data.reshape(count, size // run, 1, run) >> xp.arange(0, 8, bits, np.uint8)[:, None]
+    return (planes & 2**bits - 1).astype(np.int8).reshape(count, size * 8 // bits)

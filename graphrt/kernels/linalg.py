@@ -1,8 +1,7 @@
 """Matrix products and determinants."""
 
-import jax.numpy as jnp
-
 from graphrt.kernels.arithmetic import same_dtype
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, widened
 from graphrt.kernels.table import op
 
@@ -11,20 +10,20 @@ from graphrt.kernels.table import op
 def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     """As numpy.matmul. A transpose swaps the last two dims, and leaves a vector alone."""
     same_dtype(a, b)
-    return jnp.matmul(a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b)
+    return xp.matmul(a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b)
 
 
 @op
 def einsum(*operands: Array, equation: str) -> Array:
     same_dtype(*operands)
-    return jnp.einsum(equation.replace(" ", ""), *operands).astype(operands[0].dtype)
+    return xp.astype(xp.einsum(equation.replace(" ", ""), *operands), operands[0].dtype)
 
 
 @op
 def det(x: Array) -> Array:
-    return jnp.linalg.det(widened(x)).astype(x.dtype)
+    return xp.linalg.det(widened(x)).astype(x.dtype)
 
 
 @op
 def inverse(x: Array) -> Array:
-    return jnp.linalg.inv(widened(x)).astype(x.dtype)
+    return xp.linalg.inv(widened(x)).astype(x.dtype)

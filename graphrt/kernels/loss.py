@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-import jax.numpy as jnp
-
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, require, widened
 from graphrt.kernels.table import op
 
@@ -22,12 +21,12 @@ def nll_loss(
     The mean divides by the sum of those weights.
     """
     classes = log_probs.shape[1]
-    counted = jnp.ones(target.shape, bool) if ignore_index is None else target != ignore_index
-    labels = jnp.where(counted, target, 0)
+    counted = xp.ones(target.shape, bool) if ignore_index is None else target != ignore_index
+    labels = xp.where(counted, target, 0)
     require((labels >= 0) & (labels < classes), f"A target is outside the {classes} classes.")
-    picked = widened(jnp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0])
+    picked = widened(xp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0])
     weights = counted.astype(picked.dtype) * (1 if weight is None else weight[labels].astype(picked.dtype))
-    losses = -jnp.where(counted, picked, 0) * weights
+    losses = -xp.where(counted, picked, 0) * weights
     if reduction != "none":
         losses = losses.sum() / (weights.sum() if reduction == "mean" else 1)
     return losses.astype(log_probs.dtype)

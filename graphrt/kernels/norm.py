@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, nn, xp
 from graphrt.kernels.base import Array, Ints, Layout, axis_of, widened
 from graphrt.kernels.table import op
 from graphrt.kernels.window import channel_axis, per_channel
@@ -17,7 +15,7 @@ from graphrt.kernels.window import channel_axis, per_channel
 @op
 def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """exp(x) / sum(exp(x)) along `axis`. With `flatten`, the axes from `axis` on count as one."""
-    return along(jax.nn.softmax, x, axis, flatten)
+    return along(nn.softmax, x, axis, flatten)
 
 
 @op
@@ -29,7 +27,7 @@ def log_softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
 @op
 def hardmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """1 at the first maximum along `axis`, and 0 elsewhere."""
-    return along(lambda y, at: jax.nn.one_hot(y.argmax(at), y.shape[at], dtype=y.dtype, axis=at), x, axis, flatten)
+    return along(lambda y, at: nn.one_hot(y.argmax(at), y.shape[at], dtype=y.dtype, axis=at), x, axis, flatten)
 
 
 @op
@@ -80,7 +78,7 @@ def rms_norm(x: Array, scale: Array | None = None, *, axis: int = -1, epsilon: f
     """Divide by the root mean square over the axes from `axis` on. Also gives its inverse."""
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
     wide = widened(x)
-    inverse = lax.rsqrt(jnp.square(wide).mean(axes, keepdims=True) + epsilon)
+    inverse = lax.rsqrt(xp.square(wide).mean(axes, keepdims=True) + epsilon)
     return _affine(wide * inverse, scale, None, axes).astype(x.dtype), inverse
 
 
@@ -108,7 +106,7 @@ def group_norm(
     y = _normalize(split, axes, epsilon)[0].reshape(x.shape)
 
     def spread(values: Array) -> Array:
-        values = jnp.repeat(values, channels // groups) if values.size == groups else values
+        values = xp.repeat(values, channels // groups) if values.size == groups else values
         return per_channel(values.astype(y.dtype), x.ndim, layout)
 
     y = y if scale is None else y * spread(scale)
@@ -119,15 +117,15 @@ def group_norm(
 def standardize(x: Array, *, axes: Ints | None = None, epsilon: float = 1e-9) -> Array:
     """(x - mean) / (standard deviation + epsilon), over `axes` (by default all)."""
     centred = widened(x) - widened(x).mean(axes, keepdims=True)
-    return (centred / (root(jnp.square(centred).mean(axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
+    return (centred / (root(xp.square(centred).mean(axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
 
 
 @op
 def lp_normalize(x: Array, *, axis: int = -1, p: float = 2) -> Array:
     """Divide by the p-norm along `axis`. A vector of zeros stays so."""
     wide = widened(x)
-    norm = root((jnp.abs(wide) ** p).sum(axis, keepdims=True), p)
-    return jnp.where(norm == 0, 0, wide / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
+    norm = root((xp.abs(wide) ** p).sum(axis, keepdims=True), p)
+    return xp.where(norm == 0, 0, wide / xp.where(norm == 0, 1, norm)).astype(x.dtype)
 
 
 @op
@@ -138,13 +136,13 @@ def lrn(
     wide, at = widened(x), channel_axis(x.ndim, layout)
     window = [size if axis == at else 1 for axis in range(x.ndim)]
     pads = [((n - 1) // 2, n // 2) for n in window]
-    squares = lax.reduce_window(jnp.square(wide), np.zeros((), wide.dtype), lax.add, window, (1,) * x.ndim, pads)
+    squares = lax.reduce_window(xp.square(wide), np.zeros((), wide.dtype), lax.add, window, (1,) * x.ndim, pads)
     return (wide / (bias + alpha / size * squares) ** beta).astype(x.dtype)
 
 
 def root(total: Array, p: float) -> Array:
     """The p-th root of a sum of powers, with gradient 0 rather than NaN where that sum is 0."""
-    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+    return xp.where(total == 0, 0, xp.where(total == 0, 1, total) ** (1 / p))
 
 
 def along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten: bool) -> Array:
@@ -159,14 +157,14 @@ def _log_softmax(x: Array, axis: int) -> Array:
     """The largest term of the sum is 1, and would round the others away. So it is left to `log1p` to add."""
     shifted = x - lax.stop_gradient(x.max(axis, keepdims=True))
     largest = (shifted == 0).astype(x.dtype)
-    others = (jnp.exp(shifted) - largest).sum(axis, keepdims=True) + (largest.sum(axis, keepdims=True) - 1)
-    return shifted - jnp.log1p(others)
+    others = (xp.exp(shifted) - largest).sum(axis, keepdims=True) + (largest.sum(axis, keepdims=True) - 1)
+    return shifted - xp.log1p(others)
 
 
 def _normalize(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
-    inverse = lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
+    inverse = lax.rsqrt(xp.square(centred).mean(axes, keepdims=True) + epsilon)
     return centred * inverse, mean, inverse
 
 

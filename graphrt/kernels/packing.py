@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-import jax.numpy as jnp
+import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Static, dtype_for
 from graphrt.kernels.quantize import dequantize
 from graphrt.kernels.table import op
@@ -13,14 +14,14 @@ from graphrt.kernels.table import op
 def _grouped(x: Array, size: int) -> Array:
     """The last dim in groups of `size`, with zeros to fill the last one."""
     count = -(-x.shape[-1] // size)
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count * size - x.shape[-1])]).reshape(*x.shape[:-1], count, size)
+    return xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count * size - x.shape[-1])]).reshape(*x.shape[:-1], count, size)
 
 
 def _powers(base: int, count: int) -> Array:
     wide = base**count > 2**32
-    if wide and dtype_for("uint64") != jnp.uint64:
+    if wide and dtype_for("uint64") != np.uint64:
         raise GraphrtError("Groups of over 32 bits need JAX's 64-bit mode. Use `run`, or `with jax.enable_x64():`.")
-    return jnp.array([base**k for k in range(count)], jnp.uint64 if wide else jnp.uint32)
+    return xp.array([base**k for k in range(count)], np.uint64 if wide else np.uint32)
 
 
 def _joined(digits: Array, base: int, count: int) -> Array:
@@ -46,14 +47,14 @@ def _width(radix: int, group: int) -> int:
 def pack(x: Array, *, radix: int, group: int = 1, axis: int = -1, dtype: Literal["uint8", "uint32"] = "uint8") -> Array:
     """Read each `group` codes along `axis` as the digits of a number in base `radix`, and join those numbers' bits."""
     width = _width(radix, group)
-    bits = _digits(_joined(jnp.moveaxis(x, axis, -1), radix, group), 2, width)
-    return jnp.moveaxis(_joined(bits, 2, 8 * dtype_for(dtype).itemsize).astype(dtype), -1, axis)
+    bits = _digits(_joined(xp.moveaxis(x, axis, -1), radix, group), 2, width)
+    return xp.moveaxis(_joined(bits, 2, 8 * dtype_for(dtype).itemsize).astype(dtype), -1, axis)
 
 
 @op
 def unpack(x: Array, count: Static, *, radix: int, group: int = 1, axis: int = -1) -> Array:
     """The `count` uint8 codes along `axis` that `pack` made `x` from."""
-    return jnp.moveaxis(_unpacked(jnp.moveaxis(x, axis, -1), int(count.item()), radix, group), -1, axis)
+    return xp.moveaxis(_unpacked(xp.moveaxis(x, axis, -1), int(count.item()), radix, group), -1, axis)
 
 
 def _unpacked(words: Array, count: int, radix: int, group: int = 1) -> Array:
@@ -61,11 +62,11 @@ def _unpacked(words: Array, count: int, radix: int, group: int = 1) -> Array:
     if not 0 <= -(-count // group) * width <= words.shape[-1] * word:
         raise GraphrtError(f"{words.shape[-1]} words of {word} bits do not hold {count} codes.")
     if group == 1 and word % width == 0:  # No code crosses a word.
-        codes = (words[..., None] >> jnp.arange(0, word, width, words.dtype)) & (2**width - 1)
+        codes = (words[..., None] >> xp.arange(0, word, width, words.dtype)) & (2**width - 1)
         codes = codes.reshape(*words.shape[:-1], words.shape[-1] * word // width)
     else:
         codes = _digits(_joined(_digits(words, 2, word), 2, width), radix, group)
-    return codes[..., :count].astype(jnp.uint8)
+    return codes[..., :count].astype(np.uint8)
 
 
 @op
@@ -78,8 +79,8 @@ def dequantize_packed(
     """
     blocks = -(-columns // block_size)
     if zeros is None:
-        zeros = jnp.asarray(2 ** (bits - 1))
-    elif zeros.dtype == jnp.uint8:
+        zeros = xp.asarray(2 ** (bits - 1))
+    elif zeros.dtype == np.uint8:
         zeros = _unpacked(zeros.reshape(rows, -1), blocks, 2**bits)
     else:
         zeros = zeros.reshape(rows, blocks)

@@ -3,9 +3,9 @@
 import itertools
 import math
 
-import jax.numpy as jnp
 import numpy as np
 
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Ints, Static, dtype_for, ints
 from graphrt.kernels.table import op
 from graphrt.kernels.window import pad_for, place_window, taps
@@ -15,7 +15,7 @@ from graphrt.kernels.window import pad_for, place_window, taps
 def im2col(x: Array, *, kernel: Ints, strides: Ints = (), pads: Ints = (), dilations: Ints = ()) -> Array:
     """The patches that a convolution sees: [batch, channels * kernel elements, windows]. `col2im` adds them up."""
     window = place_window(x.shape[2:], kernel, strides, pads, dilations)
-    patches = jnp.stack(list(taps(pad_for(x, window, "nchw"), window, "nchw")), axis=2)
+    patches = xp.stack(list(taps(pad_for(x, window, "nchw"), window, "nchw")), axis=2)
     return patches.reshape(x.shape[0], x.shape[1] * math.prod(kernel), math.prod(window.output))
 
 
@@ -28,7 +28,7 @@ def adaptive_pool_indices(x: Array, size: Static) -> Array:
         for n, cells in zip(x.shape[2:], ints(size), strict=True)
     ]
     found = [
-        jnp.take(places[cell].ravel(), x[:, :, *cell].reshape(*x.shape[:2], -1).argmax(2))
+        xp.take(places[cell].ravel(), x[:, :, *cell].reshape(*x.shape[:2], -1).argmax(2))
         for cell in itertools.product(*spans)
     ]
-    return jnp.stack(found, axis=2).reshape(*x.shape[:2], *ints(size))
+    return xp.stack(found, axis=2).reshape(*x.shape[:2], *ints(size))

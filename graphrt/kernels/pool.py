@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
-from jax import lax
 
+from graphrt.ir import is_float
+from graphrt.kernels.arrays import at, lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static, dtype_for, ints, require, widened
 from graphrt.kernels.norm import root
 from graphrt.kernels.table import op
@@ -41,7 +42,7 @@ def max_pool(
     """The largest element of each window."""
     window = place_window(spatial_shape(x, layout), kernel, strides, pads, dilations, padding, rounding)
     if max(window.dilations) > 1:  # JAX cannot differentiate a dilated reduce_window.
-        return functools.reduce(jnp.maximum, taps(pad_for(x, window, layout, lowest(x.dtype)), window, layout))
+        return functools.reduce(xp.maximum, taps(pad_for(x, window, layout, lowest(x.dtype)), window, layout))
     return _reduce(x, lowest(x.dtype), lax.max, window, layout)
 
 
@@ -63,10 +64,10 @@ def max_pool_indices(
     window = place_window(sizes, kernel, strides, pads, dilations, padding, rounding)
     area = math.prod(sizes)
     numbers = np.arange(area, dtype=dtype_for("int64")).reshape(sizes, order="F" if column_major else "C")
-    places = jnp.stack(list(taps(pad_for(jnp.asarray(numbers[None, None]), window, "nchw", -1), window, "nchw")))
-    values = jnp.stack(list(taps(pad_for(x, window, "nchw", lowest(x.dtype)), window, "nchw")))
+    places = xp.stack(list(taps(pad_for(xp.asarray(numbers[None, None]), window, "nchw", -1), window, "nchw")))
+    values = xp.stack(list(taps(pad_for(x, window, "nchw", lowest(x.dtype)), window, "nchw")))
     winners = ((values == values.max(0)) | (values != values)) & (places >= 0)
-    indices = jnp.take_along_axis(places, winners.argmax(0)[None], axis=0)[0]
+    indices = xp.take_along_axis(places, winners.argmax(0)[None], axis=0)[0]
     return indices if within == "channel" else indices + _channel_starts(x, area, indices.dtype)
 
 
@@ -117,7 +118,7 @@ def lp_pool(
 ) -> Array:
     """The p-norm of each window."""
     window = place_window(spatial_shape(x, layout), kernel, strides, pads, dilations, padding, rounding)
-    return root(_reduce(jnp.abs(widened(x)) ** p, 0, lax.add, window, layout), p).astype(x.dtype)
+    return root(_reduce(xp.abs(widened(x)) ** p, 0, lax.add, window, layout), p).astype(x.dtype)
 
 
 @op
@@ -128,14 +129,14 @@ def global_pool(x: Array, *, mode: Literal["avg", "max", "lp"], p: float = 2, la
         return x.max(axes, keepdims=True)
     if mode == "avg":
         return widened(x).mean(axes, keepdims=True).astype(x.dtype)
-    return root((jnp.abs(widened(x)) ** p).sum(axes, keepdims=True), p).astype(x.dtype)
+    return root((xp.abs(widened(x)) ** p).sum(axes, keepdims=True), p).astype(x.dtype)
 
 
 @op
 def adaptive_pool(x: Array, size: Static, *, mode: Literal["avg", "max"], layout: Layout = "nchw") -> Array:
     """Pool to the spatial shape `size`. Cell i of m, over n elements, covers floor(in/m) to ceil((i+1)n/m)."""
     axes = spatial_axes(x.ndim, layout)
-    reduce: Any = jnp.mean if mode == "avg" else jnp.max
+    reduce: Any = xp.mean if mode == "avg" else xp.max
     y = widened(x)
     for axis, cells in zip(axes, per_axis(ints(size), len(axes), "size"), strict=True):
         n = y.shape[axis]
@@ -143,7 +144,7 @@ def adaptive_pool(x: Array, size: Static, *, mode: Literal["avg", "max"], layout
             y = reduce(y.reshape(*y.shape[:axis], cells, n // cells, *y.shape[axis + 1 :]), axis + 1)
         else:
             parts = [lax.slice_in_dim(y, i * n // cells, -(-(i + 1) * n // cells), axis=axis) for i in range(cells)]
-            y = jnp.stack([reduce(part, axis) for part in parts], axis)
+            y = xp.stack([reduce(part, axis) for part in parts], axis)
     return y.astype(x.dtype)
 
 
@@ -167,12 +168,12 @@ def max_unpool(
     require((indices >= 0) & (indices < limit), f"An index is outside the unpooled shape {shape}.")
     if within == "channel":
         indices = indices + _channel_starts(x, limit, indices.dtype)
-    return jnp.zeros(math.prod(shape), x.dtype).at[indices.ravel()].set(x.ravel()).reshape(shape)
+    return at(xp.zeros(math.prod(shape), x.dtype))[indices.ravel()].set(x.ravel()).reshape(shape)
 
 
 def lowest(dtype: Any) -> Any:
     """The identity of a maximum."""
-    return -np.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
+    return -np.inf if is_float(dtype) else ml_dtypes.iinfo(dtype).min
 
 
 def _reduce(x: Array, identity: float, combine: Callable[..., Array], window: Window, layout: Layout) -> Array:
@@ -188,4 +189,4 @@ def _reduce(x: Array, identity: float, combine: Callable[..., Array], window: Wi
 
 
 def _channel_starts(x: Array, area: int, dtype: Any) -> Array:
-    return area * jnp.arange(x.shape[0] * x.shape[1], dtype=dtype).reshape(x.shape[:2] + (1,) * (x.ndim - 2))
+    return area * xp.arange(x.shape[0] * x.shape[1], dtype=dtype).reshape(x.shape[:2] + (1,) * (x.ndim - 2))

@@ -3,12 +3,12 @@
 import math
 from typing import Literal
 
-import jax.numpy as jnp
 import ml_dtypes
-from jax import lax
+import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
+from graphrt.kernels.arrays import ON_NUMPY, lax, xp
 from graphrt.kernels.base import Array, DType, Ints, Shaped, axis_of, dtype_for, widened
 from graphrt.kernels.cast import cast_like
 from graphrt.kernels.conv import conv
@@ -23,21 +23,21 @@ def saturating_cast(x: Array, like: Shaped, *, saturate: bool = True, rounding: 
     """`cast_like`, but 8-bit floats stop at their largest number if `saturate`. `rounding` is for float8_e8m0fnu."""
     if not like.dtype.name.startswith("float8") or x.dtype == like.dtype:
         return cast_like(x, like)
-    x = widened(jnp.asarray(x)) if is_float(x.dtype) else jnp.asarray(x, jnp.float32)
+    x = widened(xp.asarray(x)) if is_float(x.dtype) else xp.asarray(x, np.float32)
     if like.dtype == ml_dtypes.float8_e8m0fnu:
         return _power_of_two(x, saturate, rounding)
     largest = float(ml_dtypes.finfo(like.dtype).max)
-    return (jnp.clip(x, -largest, largest) if saturate else x).astype(like.dtype)
+    return (xp.clip(x, -largest, largest) if saturate else x).astype(like.dtype)
 
 
 def _power_of_two(x: Array, saturate: bool, rounding: Rounding) -> Array:
     """float8_e8m0fnu is the exponent field of a float32, so rounding is a carry out of the fraction."""
-    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) & 0x7FFFFFFF
+    bits = lax.bitcast_convert_type(x.astype(np.float32), np.uint32) & 0x7FFFFFFF
     carry = {"up": 0x7FFFFF, "nearest": 0x400000, "down": 0}[rounding]
     smallest = 0x400000  # 2^-127, which has the code 0, is subnormal in float32.
-    code = jnp.where(bits < smallest + (smallest // 2 if rounding == "nearest" else 1), 0, (bits + carry) >> 23)
-    code = jnp.minimum(code, 254) if saturate else jnp.where(bits < smallest, 255, jnp.minimum(code, 255))
-    return lax.bitcast_convert_type(jnp.where(jnp.isnan(x), 255, code).astype(jnp.uint8), jnp.float8_e8m0fnu)
+    code = xp.where(bits < smallest + (smallest // 2 if rounding == "nearest" else 1), 0, (bits + carry) >> 23)
+    code = xp.minimum(code, 254) if saturate else xp.where(bits < smallest, 255, xp.minimum(code, 255))
+    return lax.bitcast_convert_type(xp.where(xp.isnan(x), 255, code).astype(np.uint8), ml_dtypes.float8_e8m0fnu)
 
 
 def _spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
@@ -48,15 +48,15 @@ def _spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
     if block_size:
         if values.shape != (*shape[:axis], -(-shape[axis] // block_size), *shape[axis + 1 :]):
             raise GraphrtError(f"Scales of shape {values.shape} do not fit blocks of {block_size} in shape {shape}.")
-        return lax.slice_in_dim(jnp.repeat(values, min(block_size, shape[axis]), axis), 0, shape[axis], axis=axis)
+        return lax.slice_in_dim(xp.repeat(values, min(block_size, shape[axis]), axis), 0, shape[axis], axis=axis)
     if values.ndim == 1:
         return values.reshape(shape[axis], *[1] * (len(shape) - axis - 1))
-    return jnp.broadcast_to(values, shape)
+    return xp.broadcast_to(values, shape)
 
 
 def _divided(x: Array, scale: Array) -> Array:
     """A true division. XLA would multiply by the reciprocal of a broadcast, which moves ties to the wrong side."""
-    return x / jnp.where(jnp.isnan(x), x, scale)
+    return x / (scale if ON_NUMPY.get() else xp.where(xp.isnan(x), x, scale))
 
 
 @op
@@ -75,14 +75,14 @@ def quantize(
     target = dtype_for(dtype or "uint8") if zero is None else zero.dtype
     if dtype and dtype_for(dtype) != target:
         raise GraphrtError(f"The result should be {dtype}, but the zero point is {target}.")
-    inner = dtype_for(precision) if precision else jnp.float32
+    inner = dtype_for(precision) if precision else np.float32
     y = widened(_divided(x.astype(inner), _spread(scale.astype(inner), x.shape, axis, block_size)))
-    y = jnp.round(y) if is_integer(target) else y
+    y = xp.round(y) if is_integer(target) else y
     if zero is not None:
         y = y + _spread(zero.astype(y.dtype), x.shape, axis, block_size)
     if is_integer(target):
-        return jnp.clip(y, float(ml_dtypes.iinfo(target).min), float(ml_dtypes.iinfo(target).max)).astype(target)
-    return saturating_cast(y, jnp.zeros((), target), saturate=saturate)
+        return xp.astype(xp.clip(y, float(ml_dtypes.iinfo(target).min), float(ml_dtypes.iinfo(target).max)), target)
+    return saturating_cast(y, xp.zeros((), target), saturate=saturate)
 
 
 @op
@@ -90,29 +90,29 @@ def dequantize(
     x: Array, scale: Array, zero: Array | None = None, *, axis: int = 1, block_size: int = 0, dtype: DType | None = None
 ) -> Array:
     """(x - zero) * scale. The result has `dtype`, else that of `scale`."""
-    y = x.astype(jnp.float32)
+    y = x.astype(np.float32)
     if zero is not None:
-        y = y - _spread(zero.astype(jnp.float32), x.shape, axis, block_size)
-    factor = scale.astype(jnp.float32 if scale.dtype.itemsize < 4 else scale.dtype)
-    target = dtype_for(dtype) if dtype else jnp.float32 if scale.dtype.itemsize == 1 else scale.dtype
+        y = y - _spread(zero.astype(np.float32), x.shape, axis, block_size)
+    factor = scale.astype(np.float32 if scale.dtype.itemsize < 4 else scale.dtype)
+    target = dtype_for(dtype) if dtype else np.float32 if scale.dtype.itemsize == 1 else scale.dtype
     return (y * _spread(factor, x.shape, axis, block_size)).astype(target)
 
 
 @op
 def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     """`x` as uint8, with the scale and zero point that cover its range and 0."""
-    low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
-    scale = jnp.where(high == low, 1, _divided(high - low, jnp.asarray(255, x.dtype)))
-    zero = jnp.round(jnp.clip(-low / scale, 0, 255)).astype(jnp.uint8)
+    low, high = xp.min(x, initial=0), xp.max(x, initial=0)
+    scale = xp.where(high == low, 1, _divided(high - low, xp.asarray(255, x.dtype)))
+    zero = xp.astype(xp.round(xp.clip(-low / scale, 0, 255)), np.uint8)
     return quantize(x, scale, zero), scale, zero
 
 
 def _signed(x: Array, zero: Array | None) -> tuple[Array, Array]:
     """The same differences x - zero, with `x` as int8, which has the fast product."""
-    if x.dtype not in (jnp.int8, jnp.uint8):
+    if x.dtype not in (np.int8, np.uint8):
         raise GraphrtError(f"An integer product takes int8 or uint8, but an operand is {x.dtype}.")
-    offset = jnp.zeros((), jnp.int32) if zero is None else zero.astype(jnp.int32)
-    return (x, offset) if x.dtype == jnp.int8 else ((x ^ 128).view(jnp.int8), offset - 128)
+    offset = xp.zeros((), np.int32) if zero is None else zero.astype(np.int32)
+    return (x, offset) if x.dtype == np.int8 else ((x ^ 128).view(np.int8), offset - 128)
 
 
 def _per_row(values: Array) -> Array:
@@ -133,13 +133,13 @@ def integer_matmul(
     A vector of zero points or scales has one for each row of `a`, or for each column of `b`.
     """
     vectors = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
-    (a, a_offset), (b, b_offset) = _signed(jnp.atleast_2d(a), a_zero), _signed(b[:, None] if b.ndim == 1 else b, b_zero)
+    (a, a_offset), (b, b_offset) = _signed(xp.atleast_2d(a), a_zero), _signed(b[:, None] if b.ndim == 1 else b, b_zero)
     a_offset = _per_row(a_offset)
-    y = jnp.matmul(a, b, preferred_element_type=jnp.int32)
-    y -= a_offset * b.sum(-2, jnp.int32, keepdims=True)
-    y -= b_offset * (a.sum(-1, jnp.int32, keepdims=True) - a_offset * a.shape[-1])
+    y = xp.matmul(a, b, preferred_element_type=np.int32)
+    y = y - a_offset * b.sum(-2, np.int32, keepdims=True)
+    y = y - b_offset * (a.sum(-1, np.int32, keepdims=True) - a_offset * a.shape[-1])
     if a_scale is not None and b_scale is not None:
-        y = y.astype(jnp.float32) * (_per_row(widened(a_scale)) * widened(b_scale))
+        y = y.astype(np.float32) * (_per_row(widened(a_scale)) * widened(b_scale))
     return y.squeeze(vectors)
 
 
@@ -162,8 +162,8 @@ def integer_conv(
     rest, w = x - x_offset.reshape(()), w - _spread(w_offset, w.shape, 0, 0)
     # XLA is fast only on floats, whose sums are exact below 2^24. So x goes in digits that are small enough.
     bits = (2**24 // (255 * max(math.prod(w.shape[1:]), 1))).bit_length() - 1
-    inner, bits = (jnp.float32, bits) if bits > 0 else (jnp.int32, 8)
-    y = jnp.zeros((), jnp.int32) if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
+    inner, bits = (np.float32, bits) if bits > 0 else (np.int32, 8)
+    y = xp.zeros((), np.int32) if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
     for shift in range(0, 8, bits):
         digits = rest >> shift if shift + bits >= 8 else (rest >> shift) & (2**bits - 1)
         part = conv(
@@ -175,5 +175,5 @@ def integer_conv(
             groups=groups,
             padding=padding,
         )
-        y = y + (part.astype(jnp.int32) << shift)
+        y = y + (part.astype(np.int32) << shift)
     return y

@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-import jax.numpy as jnp
-
 from graphrt.errors import GraphrtError
-from graphrt.kernels.base import Array, axis_of, namespace, require
+from graphrt.kernels.arrays import at, xp
+from graphrt.kernels.base import Array, axis_of, require
 from graphrt.kernels.table import op
 
 BlockOrder = Literal["DCR", "CRD"]
@@ -14,7 +13,7 @@ BlockOrder = Literal["DCR", "CRD"]
 
 @op(folds=True)
 def move_axis(x: Array, *, source: int, destination: int) -> Array:
-    return namespace(x).moveaxis(x, source, destination)
+    return xp.moveaxis(x, source, destination)
 
 
 @op
@@ -47,8 +46,8 @@ def reverse_prefix(x: Array, lengths: Array, *, batch_axis: int = 0, time_axis: 
     if batch == time or lengths.shape != (x.shape[batch],):
         raise GraphrtError(f"Lengths of shape {lengths.shape} do not fit axis {batch} of a batch of shape {x.shape}.")
     require((lengths >= 0) & (lengths <= x.shape[time]), f"A length is not between 0 and {x.shape[time]}.")
-    steps, ends = _along(jnp.arange(x.shape[time]), time, x.ndim), _along(lengths, batch, x.ndim)
-    return jnp.take_along_axis(x, jnp.where(steps < ends, ends - 1 - steps, steps), time)
+    steps, ends = _along(xp.arange(x.shape[time]), time, x.ndim), _along(lengths, batch, x.ndim)
+    return xp.take_along_axis(x, xp.where(steps < ends, ends - 1 - steps, steps), time)
 
 
 @op
@@ -58,9 +57,9 @@ def write_steps(cache: Array, update: Array, starts: Array | None = None, *, axi
     room, count = cache.shape[axis], update.shape[axis]
     if axis == 0 or count > room or update.shape != (*cache.shape[:axis], count, *cache.shape[axis + 1 :]):
         raise GraphrtError(f"An update of shape {update.shape} does not fit axis {axis} of shape {cache.shape}.")
-    *before, steps = jnp.indices(update.shape[: axis + 1], sparse=True)
+    *before, steps = xp.indices(update.shape[: axis + 1], sparse=True)
     if starts is not None:
         steps = steps + _along(starts, 0, axis + 1)
         steps = steps % room if wrap else steps
         require((steps >= 0) & (steps < room), f"An update does not fit inside the cache's {room} positions.")
-    return cache.at[(*before, steps)].set(update, mode="drop")
+    return at(cache)[(*before, steps)].set(update, mode="drop")

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import ml_dtypes
+import numpy as np
 
 from graphrt.ir import is_float, is_inexact
-from graphrt.kernels.base import Array, Ints, Static, axis_of, ints, namespace, widened
+from graphrt.kernels.arrays import ON_NUMPY, lax, nn, xp
+from graphrt.kernels.base import Array, Ints, Static, axis_of, ints, widened
 from graphrt.kernels.table import op
 from graphrt.kernels.unary import abs_
 
@@ -22,7 +22,7 @@ def reduction(function: Callable[[Any, Ints, bool], Any], folds: bool = False) -
         everything = axes is None or (not axes.size and empty_axes == "all")
         listed = range(x.ndim) if axes is None or everything else ints(axes)
         chosen = {axis_of(axis, x.ndim or 1) for axis in listed} if x.ndim else ()
-        return function(widened(x), tuple(sorted(chosen)), keepdims).astype(x.dtype)
+        return xp.astype(function(widened(x), tuple(sorted(chosen)), keepdims), x.dtype)
 
     body.__name__, body.__doc__ = function.__name__, function.__doc__
     return op(folds=folds)(body)
@@ -35,13 +35,15 @@ def folding_reduction(function: Callable[[Any, Ints, bool], Any]) -> Callable[..
 def _limits(x: Array) -> tuple[Any, Any]:
     if x.dtype == bool:
         return False, True
-    return (-jnp.inf, jnp.inf) if is_float(x.dtype) else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
+    return (-np.inf, np.inf) if is_float(x.dtype) else (ml_dtypes.iinfo(x.dtype).min, ml_dtypes.iinfo(x.dtype).max)
 
 
 def _extreme(search: Any, x: Array, axes: Ints, keepdims: bool, if_empty: Any) -> Array:
     """XLA's CPU back end hands a large reduction to a library that drops NaN, so NaN is looked for separately."""
-    xp, found = namespace(x), search(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(if_empty))
-    return xp.where(xp.isnan(x).any(axes, keepdims=keepdims), xp.nan, found) if is_float(x.dtype) else found
+    found = search(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(if_empty))
+    if ON_NUMPY.get() or not is_float(x.dtype):
+        return found
+    return xp.where(xp.isnan(x).any(axes, keepdims=keepdims), np.nan, found)
 
 
 def _floating(x: Array) -> Array:
@@ -70,12 +72,12 @@ def reduce_min(x: Array, axes: Ints, keepdims: bool) -> Array:
 
 @folding_reduction
 def reduce_all(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return namespace(x).all(x, axes, keepdims=keepdims)
+    return xp.all(x, axes, keepdims=keepdims)
 
 
 @folding_reduction
 def reduce_any(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return namespace(x).any(x, axes, keepdims=keepdims)
+    return xp.any(x, axes, keepdims=keepdims)
 
 
 @reduction
@@ -84,7 +86,7 @@ def reduce_mean(x: Array, axes: Ints, keepdims: bool) -> Array:
     if is_inexact(x.dtype):
         return x.mean(axes, keepdims=keepdims)
     total = x.sum(axes, keepdims=keepdims)
-    return lax.div(total, jnp.asarray(max(x.size // max(total.size, 1), 1), total.dtype))
+    return lax.div(total, xp.asarray(max(x.size // max(total.size, 1), 1), total.dtype))
 
 
 @reduction
@@ -95,13 +97,13 @@ def reduce_l1(x: Array, axes: Ints, keepdims: bool) -> Array:
 @reduction
 def reduce_l2(x: Array, axes: Ints, keepdims: bool) -> Array:
     """The gradient of a zero norm is 0."""
-    squares = jnp.square(_floating(x)).sum(axes, keepdims=keepdims)
-    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    squares = xp.square(_floating(x)).sum(axes, keepdims=keepdims)
+    return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
 
 @reduction
 def reduce_logsumexp(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return jax.nn.logsumexp(_floating(x), axes, keepdims=keepdims)
+    return nn.logsumexp(_floating(x), axes, keepdims=keepdims)
 
 
 def _running(total: Any, neutral: int, x: Array, axis: Static, exclusive: bool, reverse: bool) -> Array:
@@ -110,7 +112,7 @@ def _running(total: Any, neutral: int, x: Array, axis: Static, exclusive: bool, 
     if exclusive:
         widths = [(0, 0, 0)] * x.ndim
         widths[dim] = (-1, 1, 0) if reverse else (1, -1, 0)
-        y = lax.pad(y, jnp.asarray(neutral, y.dtype), widths)
+        y = lax.pad(y, xp.asarray(neutral, y.dtype), widths)
     return total(y, dim, reverse).astype(x.dtype)
 
 

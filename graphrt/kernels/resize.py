@@ -2,11 +2,11 @@
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
+from graphrt.ir import is_inexact, is_integer
+from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static, axis_of, ints, widened
 from graphrt.kernels.table import op
 
@@ -66,7 +66,7 @@ def resize(
     spans: Any = [(0, 1)] * len(chosen)
     if cropping and roi is not None and roi.size:
         spans = roi.astype(real).reshape(2, -1).T
-    y = x if mode == "nearest" else widened(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
+    y = x if mode == "nearest" else widened(x) if is_inexact(x.dtype) else x.astype(np.float32)
     outside = np.zeros((1,) * x.ndim, bool)
     # The last axis is the dearest to gather along, so it goes first, while an enlarged tensor is still small.
     for axis, plan, span in sorted(zip(chosen, plans, spans, strict=True), key=lambda item: -item[0]):
@@ -82,10 +82,10 @@ def resize(
             if cropping:
                 outside = outside | _on_axis((places < 0) | (places > plan.old - 1), axis, x.ndim)
     if outside.any():
-        y = jnp.where(outside, np.array(extrapolation).astype(y.dtype), y)
-    if y.dtype != x.dtype and jnp.issubdtype(x.dtype, jnp.integer):
-        y = jnp.round(y)
-    return y.astype(x.dtype)
+        y = xp.where(outside, np.array(extrapolation).astype(y.dtype), y)
+    if y.dtype != x.dtype and is_integer(x.dtype):
+        y = xp.round(y)
+    return xp.astype(y, x.dtype)
 
 
 def cubic_weight(distance: Any, near: bool, a: float = -0.75) -> Any:
@@ -167,8 +167,8 @@ def _pick(x: Array, axis: int, indices: np.ndarray) -> Array:
     indices = np.clip(indices, 0, size - 1)
     factor = len(indices) // size
     if factor and np.array_equal(indices, np.arange(size).repeat(factor)):
-        return jnp.repeat(x, factor, axis)
-    return jnp.take(x, indices, axis, mode="clip")
+        return xp.repeat(x, factor, axis)
+    return xp.take(x, indices, axis, mode="clip")
 
 
 def _blend(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) -> Array:
@@ -177,7 +177,7 @@ def _blend(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) -> Arr
     if width > _MAX_GATHERS:
         matrix = np.zeros((size, count), x.dtype)
         np.add.at(matrix, (np.clip(indices, 0, size - 1), np.arange(count)[:, None]), weights)
-        return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 0)), -1, axis)
+        return xp.moveaxis(xp.tensordot(x, matrix, (axis, 0)), -1, axis)
     if (
         count == factor * size
         and np.array_equal(indices[factor:], indices[:-factor] + 1)
@@ -191,9 +191,9 @@ def _blend(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) -> Arr
 def _blend_periodic(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) -> Array:
     """Enlarge by a whole factor without a gather: the outputs of each phase are a sum of shifted copies of `x`."""
     size, before, after = x.shape[axis], max(0, -int(indices.min())), max(0, int(indices.max()))
-    padded = jnp.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)], mode="edge")
+    padded = xp.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)], mode="edge")
     terms = [
-        jnp.expand_dims(lax.slice_in_dim(padded, before + shift, before + shift + size, axis=axis), axis + 1)
+        xp.expand_dims(lax.slice_in_dim(padded, before + shift, before + shift + size, axis=axis), axis + 1)
         * _on_axis((weights * (indices == shift)).sum(1), axis + 1, x.ndim + 1)
         for shift in np.unique(indices).tolist()
     ]

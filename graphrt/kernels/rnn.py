@@ -7,11 +7,8 @@ each state [batch, hidden]. Past a sample's entry in `lengths`, its output is ze
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax, nn, xp
 from graphrt.kernels.base import Array, require, widened
 from graphrt.kernels.quantize import dequantize, dynamic_quantize
 from graphrt.kernels.table import op
@@ -21,17 +18,17 @@ Activations: TypeAlias = tuple[tuple[str, float, float], ...]
 _State: TypeAlias = tuple[Array, ...]
 
 ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
-    "relu": lambda x, alpha, beta: jax.nn.relu(x),
-    "tanh": lambda x, alpha, beta: jnp.tanh(x),
-    "sigmoid": lambda x, alpha, beta: jax.nn.sigmoid(x),
+    "relu": lambda x, alpha, beta: nn.relu(x),
+    "tanh": lambda x, alpha, beta: xp.tanh(x),
+    "sigmoid": lambda x, alpha, beta: nn.sigmoid(x),
     "affine": lambda x, alpha, beta: alpha * x + beta,
-    "leakyrelu": lambda x, alpha, beta: jax.nn.leaky_relu(x, alpha),
-    "thresholdedrelu": lambda x, alpha, beta: jnp.where(x > alpha, x, 0),
-    "scaledtanh": lambda x, alpha, beta: alpha * jnp.tanh(beta * x),
-    "hardsigmoid": lambda x, alpha, beta: jnp.clip(alpha * x + beta, 0, 1),
-    "elu": lambda x, alpha, beta: jax.nn.elu(x, alpha),
-    "softsign": lambda x, alpha, beta: jax.nn.soft_sign(x),
-    "softplus": lambda x, alpha, beta: jax.nn.softplus(x),
+    "leakyrelu": lambda x, alpha, beta: nn.leaky_relu(x, alpha),
+    "thresholdedrelu": lambda x, alpha, beta: xp.where(x > alpha, x, 0),
+    "scaledtanh": lambda x, alpha, beta: alpha * xp.tanh(beta * x),
+    "hardsigmoid": lambda x, alpha, beta: xp.clip(alpha * x + beta, 0, 1),
+    "elu": lambda x, alpha, beta: nn.elu(x, alpha),
+    "softsign": lambda x, alpha, beta: nn.soft_sign(x),
+    "softplus": lambda x, alpha, beta: nn.softplus(x),
 }
 _SIGMOID, _TANH = ("sigmoid", 0.0, 0.0), ("tanh", 0.0, 0.0)
 
@@ -79,11 +76,11 @@ def gru(
     """A layer with update (z), reset (r) and hidden (h) gates. Gives the outputs and the last state."""
     gate, activate = _functions(activations, 2)
     recurrent, split = widened(r).T, 2 * r.shape[1]
-    bias = jnp.zeros(r.shape[0], recurrent.dtype) if r_bias is None else widened(r_bias)
+    bias = xp.zeros(r.shape[0], recurrent.dtype) if r_bias is None else widened(r_bias)
 
     def cell(projected: Array, h: Array) -> _State:
         mixed = h @ recurrent + bias if linear_before_reset else h @ recurrent[:, :split] + bias[:split]
-        opened = jnp.split(gate(_clipped(projected[:, :split] + mixed[:, :split], clip)), 2, axis=1)
+        opened = xp.split(gate(_clipped(projected[:, :split] + mixed[:, :split], clip)), 2, axis=1)
         update, reset = opened if gates == "zrh" else opened[::-1]
         kept = reset * mixed[:, split:] if linear_before_reset else (reset * h) @ recurrent[:, split:] + bias[split:]
         return ((1 - update) * activate(_clipped(projected[:, split:] + kept, clip)) + update * h,)
@@ -121,10 +118,10 @@ def lstm(
         return dequantize(*dynamic_quantize(values)) if quantized else values
 
     recurrent = widened(r).T
-    peeps = {} if peepholes is None else dict(zip("iof", jnp.split(widened(peepholes), 3), strict=True))
+    peeps = {} if peepholes is None else dict(zip("iof", xp.split(widened(peepholes), 3), strict=True))
 
     def cell(projected: Array, h: Array, c: Array) -> _State:
-        parts = dict(zip(gates, jnp.split(projected + operand(h) @ recurrent, 4, axis=1), strict=True))
+        parts = dict(zip(gates, xp.split(projected + operand(h) @ recurrent, 4, axis=1), strict=True))
 
         def opened(name: str, c: Array) -> Array:
             return gate(_clipped(parts[name] + peeps[name] * c if peeps else parts[name], clip))
@@ -148,18 +145,18 @@ def _functions(activations: Activations, count: int) -> list[Callable[[Array], A
 
 
 def _clipped(x: Array, clip: float | None) -> Array:
-    return x if clip is None else jnp.clip(x, -clip, clip)
+    return x if clip is None else xp.clip(x, -clip, clip)
 
 
 def _project(x: Array, lengths: Array | None, w: Array, *biases: Array | None) -> Array:
     """The inputs' share of the gates, for all steps in one product."""
     if lengths is not None:  # Padding may hold anything, and a NaN there would reach the weights' gradient.
-        x = jnp.where(_active(len(x), lengths), x, 0)
+        x = xp.where(_active(len(x), lengths), x, 0)
     return sum((widened(bias) for bias in biases if bias is not None), widened(x) @ widened(w).T)
 
 
 def _active(steps: int, lengths: Array) -> Array:
-    return jnp.arange(steps)[:, None, None] < lengths.reshape(-1, 1)
+    return xp.arange(steps)[:, None, None] < lengths.reshape(-1, 1)
 
 
 def _unroll(
@@ -172,7 +169,7 @@ def _unroll(
     reverse: bool,
 ) -> tuple[Array, ...]:
     steps, batch, _ = projected.shape
-    zeros = jnp.zeros((batch, hidden), projected.dtype)
+    zeros = xp.zeros((batch, hidden), projected.dtype)
     start = tuple(zeros if state is None else widened(state).reshape(zeros.shape) for state in initial)
     active = None
     if lengths is not None:
@@ -184,7 +181,7 @@ def _unroll(
         new = cell(row, *state)
         if live is None:
             return new, new[0]
-        return tuple(jnp.where(live, a, b) for a, b in zip(new, state, strict=True)), jnp.where(live, new[0], 0)
+        return tuple(xp.where(live, a, b) for a, b in zip(new, state, strict=True)), xp.where(live, new[0], 0)
 
     last, outputs = lax.scan(step, start, (projected, active), reverse=reverse)
     return tuple(value.astype(x.dtype) for value in (outputs, *last))

@@ -5,11 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import at, vmap, xp
 from graphrt.kernels.base import Array, Ints, Static, ints, widened
 from graphrt.kernels.conv import conv_window
 from graphrt.kernels.resize import Mode, cubic_weight
@@ -35,7 +34,7 @@ def grid_sample(
         if padding == "reflection":
             place = _reflect(place, size, align_corners)
         neighbours.append([_confine(*tap, size, padding, align_corners) for tap in _neighbours(place, mode)])
-    y = jax.vmap(_interpolate)(widened(x), neighbours)
+    y = vmap(_interpolate)(widened(x), neighbours)
     return y.swapaxes(1, 2).reshape(*x.shape[:2], *grid.shape[1:-1]).astype(x.dtype)
 
 
@@ -45,9 +44,9 @@ def affine_grid(theta: Array, size: Static, *, align_corners: bool = False) -> A
     sizes = ints(size)[2:]
     lines = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in sizes]
     wide = widened(theta)
-    coordinates = jnp.meshgrid(*(line.astype(wide.dtype) for line in lines), indexing="ij")
-    points = jnp.stack([*coordinates[::-1], jnp.ones(sizes, wide.dtype)], axis=-1)
-    return jnp.einsum("...k,bjk->b...j", points, wide).astype(theta.dtype)
+    coordinates = xp.meshgrid(*(line.astype(wide.dtype) for line in lines), indexing="ij")
+    points = xp.stack([*coordinates[::-1], xp.ones(sizes, wide.dtype)], axis=-1)
+    return xp.einsum("...k,bjk->b...j", points, wide).astype(theta.dtype)
 
 
 @op
@@ -78,7 +77,7 @@ def deform_conv(
         place = (moves[:, :, axis] + regular.astype(moves.dtype)).reshape(len(moves), area * cells)
         neighbours.append([_confine(*tap, size, "zeros") for tap in _neighbours(place, "linear")])
     images = widened(x).reshape(len(moves), channels // offset_groups, *sizes)
-    patches = jax.vmap(_interpolate)(images, neighbours)
+    patches = vmap(_interpolate)(images, neighbours)
     if mask is not None:
         patches = patches * widened(mask).reshape(len(moves), area * cells, 1)
     columns = patches.swapaxes(1, 2).reshape(batch, groups, w.shape[1] * area, cells)
@@ -89,8 +88,8 @@ def deform_conv(
 
 def _neighbours(place: Array, mode: Mode) -> _Taps:
     if mode == "nearest":
-        return [(jnp.round(place), jnp.ones_like(place))]
-    low = jnp.floor(place)
+        return [(xp.round(place), xp.ones_like(place))]
+    low = xp.floor(place)
     past = place - low
     if mode == "linear":
         return [(low, 1 - past), (low + 1, past)]
@@ -105,24 +104,24 @@ def _reflect(place: Array, size: int, align_corners: bool) -> Array:
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     phase = (place - low) % max(2 * span, 1)
     inside = (place >= low) & (place <= low + span)
-    return jnp.where(inside, place, low + jnp.minimum(phase, 2 * span - phase) * (span > 0))
+    return xp.where(inside, place, low + xp.minimum(phase, 2 * span - phase) * (span > 0))
 
 
 def _confine(
     index: Array, weight: Array, size: int, padding: Outside, align_corners: bool = False
 ) -> tuple[Array, Array]:
     if padding == "zeros":
-        weight = jnp.where((index >= 0) & (index < size), weight, 0)
+        weight = xp.where((index >= 0) & (index < size), weight, 0)
     elif padding == "reflection":
         index = _reflect(index, size, align_corners)
-    return jnp.clip(index, 0, size - 1).astype(jnp.int32), weight
+    return xp.astype(xp.clip(index, 0, size - 1), np.int32), weight
 
 
 def _interpolate(image: Array, neighbours: Sequence[_Taps]) -> Array:
     """Blend the pixels of `image`, shaped [channels, *spatial], into [points, channels]."""
-    pixels = jnp.moveaxis(image, 0, -1)
+    pixels = xp.moveaxis(image, 0, -1)
     terms = []
     for corner in itertools.product(*neighbours):
         indices, weights = zip(*corner, strict=True)
-        terms.append(pixels.at[indices].get(mode="clip") * jnp.expand_dims(math.prod(weights), 1))
+        terms.append(at(pixels)[indices].get(mode="clip") * xp.expand_dims(math.prod(weights), 1))
     return sum(terms[1:], terms[0])

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.base import Host
 from graphrt.kernels.boxes import apply_deltas
 from graphrt.kernels.table import op
@@ -107,7 +108,8 @@ def region_proposals(
         order = _best(score, candidates or -1)
         moves = delta[order] * variances.reshape(-1, 4)[order]
         moves[:, 2:] = np.minimum(moves[:, 2:], _MAX_GROWTH)
-        boxes = apply_deltas(moves, anchors.reshape(-1, 4)[order], inclusive)
+        with on_numpy():
+            boxes = apply_deltas(moves, anchors.reshape(-1, 4)[order], inclusive)
         boxes = boxes.clip(0, np.tile(size[1::-1], 2) - inclusive).astype(scores.dtype)
         large = (boxes[:, 2:] - boxes[:, :2] + inclusive >= max(min_size, 1)).all(1)
         rows = np.column_stack([boxes, score[order]])[large]

@@ -2,11 +2,11 @@
 
 import itertools
 
-import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program
+from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Context, NeedsValue, Shaped, Static, Value, axis_of, ints, on_device
 from graphrt.kernels.index import gather
 from graphrt.kernels.table import op
@@ -40,7 +40,7 @@ def sequence_length(items: Shaped) -> np.ndarray:
 @op
 def sequence_at(ctx: Context, items: Value, position: Array) -> Array:
     if ctx.known(position) is None and len({item.shape for item in _listed(items)}) == 1:
-        return gather(jnp.stack(on_device(items)), position.reshape(()))
+        return gather(xp.stack(on_device(items)), position.reshape(()))
     return items[_position(ctx, position, len(_listed(items)), len(items) - 1)]
 
 
@@ -64,7 +64,7 @@ def sequence_erase(ctx: Context, items: Value, position: Array | None = None) ->
 
 @op
 def sequence_concat(items: Value, *, axis: int = 0, new_axis: bool = False) -> Array:
-    return (jnp.stack if new_axis else jnp.concatenate)(on_device(_listed(items)), axis)
+    return (xp.stack if new_axis else xp.concatenate)(on_device(_listed(items)), axis)
 
 
 @op
@@ -72,14 +72,14 @@ def split_to_sequence(x: Array, sizes: Static | None = None, *, axis: int = 0, k
     """Cut into `sizes`, or into pieces of one size if that is a scalar. `keepdims` applies only without `sizes`."""
     total = x.shape[axis_of(axis, x.ndim)]
     if sizes is None and not keepdims:
-        return list(jnp.unstack(x, axis=axis))
+        return list(xp.unstack(x, axis=axis))
     if sizes is None or not sizes.ndim:
         if (step := 1 if sizes is None else int(sizes)) < 1:
             raise GraphrtError(f"A piece cannot have size {step}.")
         parts = [min(step, total - start) for start in range(0, total, step)]
     elif sum(parts := ints(sizes)) != total or min(parts, default=0) < 0:
         raise GraphrtError(f"An axis of size {total} cannot be split into {parts}.")
-    return jnp.split(x, list(itertools.accumulate(parts[:-1])), axis) if parts else []
+    return xp.split(x, list(itertools.accumulate(parts[:-1])), axis) if parts else []
 
 
 @op

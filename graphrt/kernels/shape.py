@@ -4,15 +4,13 @@ import itertools
 import math
 from typing import Literal
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, is_integer
 from graphrt.kernels.arithmetic import same_dtype
+from graphrt.kernels.arrays import at, lax, xp
 from graphrt.kernels.base import (
-    FOLD_LIMIT,
     Array,
     DType,
     Ints,
@@ -22,7 +20,6 @@ from graphrt.kernels.base import (
     axis_of,
     dtype_for,
     ints,
-    namespace,
 )
 from graphrt.kernels.table import op
 
@@ -59,16 +56,19 @@ def range_(start: Static, stop: Static, step: Static) -> Array:
     if stride == 0:
         raise GraphrtError("The step of a range cannot be 0.")
     count = -((first - last) // stride) if is_integer(start.dtype) else math.ceil((last - first) / stride)
-    xp = np if count <= FOLD_LIMIT else jnp  # A long range is computed, not stored in the executable.
-    return (first + stride * xp.arange(max(count, 0))).astype(dtype_for(start.dtype, xp))
+    return (first + stride * xp.arange(max(count, 0))).astype(dtype_for(start.dtype))
 
 
 @op(folds=True)
 def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
     """Give `x` a new shape. -1 is inferred. A 0 keeps that axis's size, unless `allow_zero`."""
-    dims = [x.shape[i] if n == 0 and not allow_zero else n for i, n in enumerate(ints(shape))]
+    dims = ints(shape)
+    if 0 in dims and not allow_zero:
+        dims = [n or x.shape[i] for i, n in enumerate(dims)]
     if 0 in dims and -1 in dims:
         raise GraphrtError(f"The -1 in the shape {dims} cannot be inferred, because another dim is 0.")
+    if dims and min(dims) < -1:
+        raise GraphrtError(f"The shape {dims} has a negative size other than -1.")
     return x.reshape(dims)
 
 
@@ -101,26 +101,38 @@ def squeeze(x: Array, axes: Static | None = None, *, strict: bool = True) -> Arr
 @op(folds=True)
 def unsqueeze(x: Array, axes: Static) -> Array:
     """`axes` are positions in the result."""
-    return namespace(x).expand_dims(x, tuple(ints(axes)))
+    dims, rank = list(x.shape), x.ndim + axes.size
+    places = {axis_of(axis, rank) for axis in ints(axes)}
+    if len(places) < axes.size:
+        raise GraphrtError(f"The axes {ints(axes)} name one position twice.")
+    for place in sorted(places):
+        dims.insert(place, 1)
+    return x.reshape(dims)
 
 
 @op(folds=True)
 def transpose(x: Array, *, perm: Ints | None = None) -> Array:
-    return namespace(x).transpose(x, perm)
+    return x.transpose(perm)
 
 
 @op(folds=True)
 def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
     """Broadcast `x` and `shape` against each other. With `keep_negative`, a negative size keeps that of `x`."""
-    dims = tuple(1 if n < 0 and keep_negative else n for n in ints(shape))
-    return namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, dims))
+    wanted = ints(shape)
+    dims = [1] * (len(wanted) - x.ndim) + list(x.shape)
+    for axis, n in enumerate(wanted, len(dims) - len(wanted)):
+        if n != 1 and not (n < 0 and keep_negative):
+            if n < 0 or dims[axis] not in (1, n):
+                raise GraphrtError(f"Shape {x.shape} does not broadcast against {wanted}.")
+            dims[axis] = n
+    return xp.broadcast_to(x, tuple(dims))
 
 
 @op(folds=True)
 def tile(x: Array, repeats: Static) -> Array:
     if repeats.min(initial=0) < 0:
         raise GraphrtError(f"The repeats {ints(repeats)} cannot be negative.")
-    return namespace(x).tile(x, ints(repeats))
+    return xp.tile(x, ints(repeats))
 
 
 @op(folds=True)
@@ -128,13 +140,13 @@ def concat(*parts: Array, axis: int = 0) -> Array:
     """A part without elements fits any others."""
     same_dtype(*parts)
     filled = [part for part in parts if part.size]
-    return namespace(*parts).concatenate(filled or parts, axis)
+    return xp.concatenate(filled or parts, axis)
 
 
 @op(folds=True)
 def stack(*parts: Array, axis: int = 0) -> Array:
     same_dtype(*parts)
-    return namespace(*parts).stack(parts, axis)
+    return xp.stack(parts, axis)
 
 
 @op(folds=True)
@@ -142,7 +154,9 @@ def split(x: Array, sizes: Static | None = None, *, axis: int = 0, count: int | 
     """Cut into `sizes`, of which one may be -1; or into `count` equal parts, of which the last may be smaller."""
     total = x.shape[axis_of(axis, x.ndim)]
     if sizes is not None:
-        parts = [total - sum(ints(sizes)) - 1 if n == -1 else n for n in ints(sizes)]
+        parts = ints(sizes)
+        if -1 in parts:
+            parts[parts.index(-1)] = total - sum(parts) - 1
     elif count:
         parts = [-(-total // count)] * (count - 1)
         parts.append(total - sum(parts))
@@ -150,12 +164,12 @@ def split(x: Array, sizes: Static | None = None, *, axis: int = 0, count: int | 
         raise GraphrtError("A split needs either sizes or a count.")
     if sum(parts) != total or min(parts) < 0:
         raise GraphrtError(f"An axis of size {total} cannot be split into {parts}.")
-    return tuple(namespace(x).split(x, list(itertools.accumulate(parts[:-1])), axis))
+    return tuple(xp.split(x, list(itertools.accumulate(parts[:-1])), axis))
 
 
 @op(folds=True)
 def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
-    return tuple(namespace(x).unstack(x, axis=axis))
+    return tuple(xp.unstack(x, axis=axis))
 
 
 def slices(dims: Ints, starts: Static, ends: Static, axes: Static | None, steps: Static | None) -> tuple[slice, ...]:
@@ -166,6 +180,9 @@ def slices(dims: Ints, starts: Static, ends: Static, axes: Static | None, steps:
     for start, end, axis, step in zip(ints(starts), ints(ends), chosen, strides, strict=True):
         n = dims[axis_of(axis, len(dims))]
         is_open = end in (2**31 - 1, 2**63 - 1)  # Exporters write these for "to the end", in either direction.
+        if step == 1:
+            index[axis] = slice(*slice(start, None if is_open else end).indices(n))
+            continue
         start, end, step = slice(max(start, -n), None if is_open else end, step).indices(n)
         index[axis] = slice(start, None if end < 0 else end, max(-n, min(step, n))) if n else slice(None)
     return tuple(index)
@@ -181,18 +198,18 @@ def set_slice(
     x: Array, value: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None
 ) -> Array:
     """`x` with `value` broadcast into the part that `slice` would take."""
-    return x.at[slices(x.shape, starts, ends, axes, steps)].set(value.astype(x.dtype))
+    return at(x)[slices(x.shape, starts, ends, axes, steps)].set(value.astype(x.dtype))
 
 
 @op(folds=True)
 def flip(x: Array, *, axes: Ints) -> Array:
-    return namespace(x).flip(x, axes)
+    return xp.flip(x, axes)
 
 
 @op
 def roll(x: Array, shifts: Static, *, axes: Ints = ()) -> Array:
     """Without `axes`, the flattened tensor is rolled."""
-    return jnp.roll(x, tuple(ints(shifts)), axes) if axes else jnp.roll(x, ints(shifts)[0])
+    return xp.roll(x, tuple(ints(shifts)), axes) if axes else xp.roll(x, ints(shifts)[0])
 
 
 @op
@@ -209,11 +226,13 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         widths[axis_of(axis, x.ndim)] = before, after
-    fill = jnp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
+    fill = xp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
     if mode == "constant":
         return lax.pad(x, fill, [(before, after, 0) for before, after in widths])
-    cropped = lax.pad(x, fill, [(min(before, 0), min(after, 0), 0) for before, after in widths])
-    return jnp.pad(cropped, [(max(before, 0), max(after, 0)) for before, after in widths], mode) if x.ndim else x
+    if min(amounts, default=0) < 0:
+        x = lax.pad(x, fill, [(min(before, 0), min(after, 0), 0) for before, after in widths])
+        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    return xp.pad(x, widths, mode) if x.ndim else x
 
 
 @op
@@ -221,4 +240,4 @@ def triangle(x: Array, diagonal: Static | None = None, *, upper: bool = False) -
     """Zero what lies outside one triangle of the last two dims."""
     limit = max(x.shape[-2:])
     k = 0 if diagonal is None else max(-limit, min(diagonal.item(), limit))
-    return jnp.triu(x, k) if upper else jnp.tril(x, k)
+    return xp.triu(x, k) if upper else xp.tril(x, k)

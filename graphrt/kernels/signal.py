@@ -1,11 +1,10 @@
 """Fourier transforms, windows and mel filters. A signal's last dim is 1 if it is real, or 2: real and imaginary."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES
+from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, DType, Static, axis_of, widened
 from graphrt.kernels.table import op
 
@@ -19,15 +18,13 @@ def _as_numbers(signal: Array) -> Array:
 
 def _forward(x: Array, length: int, axis: int, onesided: bool) -> Array:
     """In 64 bits where JAX allows them. In 32, rounding swamps the faint bins, which a logarithm brings out."""
-    if onesided and jnp.iscomplexobj(x):
+    if onesided and xp.iscomplexobj(x):
         raise GraphrtError("A one-sided transform needs a real signal.")
-    return (jnp.fft.rfft if onesided else jnp.fft.fft)(
-        x.astype(complex if jnp.iscomplexobj(x) else float), length, axis
-    )
+    return (xp.fft.rfft if onesided else xp.fft.fft)(x.astype(complex if xp.iscomplexobj(x) else float), length, axis)
 
 
 def _as_signal(x: Array, like: Array) -> Array:
-    return jnp.stack([x.real, x.imag] if jnp.iscomplexobj(x) else [x], -1).astype(like.dtype)
+    return xp.stack([x.real, x.imag] if xp.iscomplexobj(x) else [x], -1).astype(like.dtype)
 
 
 @op
@@ -45,7 +42,7 @@ def dft(
     natural = 2 * (x.shape[dim] - 1) if inverse and onesided else x.shape[dim]
     size = natural if length is None else int(length.item())
     if inverse:
-        return _as_signal((jnp.fft.irfft if onesided else jnp.fft.ifft)(x, size, dim), signal)
+        return _as_signal((xp.fft.irfft if onesided else xp.fft.ifft)(x, size, dim), signal)
     return _as_signal(_forward(x, size, dim, onesided), signal)
 
 
@@ -58,7 +55,7 @@ def stft(
     size = int(length.item()) if length is not None else x.shape[-1] if window is None else window.shape[0]
     if not 0 < size <= x.shape[-1] or step.item() < 1:
         raise GraphrtError(f"Frames of {size} samples, {step.item()} apart, do not fit a signal of {x.shape[-1]}.")
-    frames = x[..., jnp.arange(0, x.shape[-1] - size + 1, int(step.item()))[:, None] + jnp.arange(size)]
+    frames = x[..., xp.arange(0, x.shape[-1] - size + 1, int(step.item()))[:, None] + xp.arange(size)]
     if window is not None:
         frames = frames * widened(window).astype(frames.dtype)
     return _as_signal(_forward(frames, size, -1, onesided), signal)

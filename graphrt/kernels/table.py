@@ -69,7 +69,7 @@ def _changed() -> None:
 def op(function: F, /) -> F: ...
 @overload
 def op(
-    *, name: str | None = None, folds: bool = False, effects: bool = False, random: bool = False
+    *, name: str | None = None, folds: bool = False, effects: bool = False, random: bool = False, jax_only: bool = False
 ) -> Callable[[F], F]: ...
 def op(
     function: Any = None,
@@ -79,6 +79,7 @@ def op(
     folds: bool = False,
     effects: bool = False,
     random: bool = False,
+    jax_only: bool = False,
 ) -> Any:
     """`public_op`, with the flags of `Signature`, which only built-in ops can use."""
 
@@ -90,7 +91,7 @@ def op(
                 raise GraphrtError(
                     f"The op {kind!r} exists already. Choose another name, or add a kernel with @graphrt.kernel."
                 )
-            SIGNATURES[kind] = Signature(kind, operands, attributes, context, folds, effects, random)
+            SIGNATURES[kind] = Signature(kind, operands, attributes, context, folds, effects, random, jax_only)
             KERNELS[kind] = {}
             return kernel(kind)(function)
 

@@ -1,15 +1,14 @@
 """Elementwise ops of one operand: mathematical functions, then activations."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from graphrt.ir import is_float, is_inexact
-from graphrt.kernels.base import Array, namespace, widened
+from graphrt.ir import is_float, is_inexact, is_integer
+from graphrt.kernels.arithmetic import at_least, at_most
+from graphrt.kernels.arrays import lax, nn, with_slopes, xp
+from graphrt.kernels.base import Array, widened
 from graphrt.kernels.table import op
 
 
@@ -17,17 +16,18 @@ def _folding(name: str, numpy_name: str = "") -> None:
     """An op that NumPy and JAX both compute exactly, so that shape arithmetic may use either."""
 
     def body(x: Array) -> Array:
-        return getattr(namespace(x), numpy_name or name)(x)
+        return getattr(xp, numpy_name or name)(x)
 
     body.__name__ = name
     op(folds=True)(body)
 
 
-def _in_float(name: str, function: Callable[[Any], Array]) -> None:
+def _in_float(name: str, functions: Any, their_name: str = "") -> None:
     """An op computed in at least float32. The result has the operand's dtype, so integers are truncated."""
 
     def body(x: Array) -> Array:
-        return function(widened(x) if is_inexact(x.dtype) else x.astype(float)).astype(x.dtype)
+        function = getattr(functions, their_name or name)
+        return xp.astype(function(widened(x) if is_inexact(x.dtype) else x.astype(float)), x.dtype)
 
     body.__name__ = name
     op(body)
@@ -41,27 +41,21 @@ for _name in (
     *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "reciprocal"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
-    _in_float(_name, getattr(jnp, _name))
-_in_float("rsqrt", lax.rsqrt)
-_in_float("erf", lax.erf)
-_in_float("erfinv", lax.erf_inv)
-_in_float("lgamma", lax.lgamma)
-_in_float("digamma", lax.digamma)
+    _in_float(_name, xp)
+for _name in ("rsqrt", "erf", "lgamma", "digamma"):
+    _in_float(_name, lax)
+_in_float("erfinv", lax, "erf_inv")
 
 
-@jax.custom_jvp
+@with_slopes(lambda tangent, _, x: tangent * xp.sign(x))
 def magnitude(x: Array) -> Array:
-    """|x| of a real `x`, whose slope at 0 is 0. That of jnp.abs is 1."""
-    return jnp.abs(x)
-
-
-magnitude.defjvps(lambda tangent, _, x: tangent * jnp.sign(x))
+    """|x| of a real `x`, whose slope at 0 is 0. That of JAX's own is 1."""
+    return xp.abs(x)
 
 
 @op(folds=True)
 def abs_(x: Array) -> Array:
-    xp = namespace(x)
-    return magnitude(x) if xp is jnp and is_float(x.dtype) else xp.abs(x)
+    return magnitude(x) if is_float(x.dtype) else xp.abs(x)
 
 
 @op
@@ -73,55 +67,55 @@ def round_(x: Array, *, ties: Literal["even", "away"] = "even") -> Array:
 
 @op
 def complex_(real: Array, imag: Array) -> Array:
-    return lax.complex(*jnp.broadcast_arrays(real, imag))
+    return lax.complex(*xp.broadcast_arrays(real, imag))
 
 
 @op(folds=True)
 def affine(x: Array, *, scale: float = 1, shift: float = 0) -> Array:
     """x * scale + shift, in the dtype of `x`. Integers stay exact when both numbers are whole."""
-    if not is_inexact(x.dtype) and scale == int(scale) and shift == int(shift):
-        scale, shift = int(scale), int(shift)
-    y = x if scale == 1 else x * scale
-    return (y if shift == 0 else y + shift).astype(x.dtype)
+    factor: Any = scale
+    offset: Any = shift
+    if is_integer(x.dtype) and scale == int(scale) and shift == int(shift):  # They wrap as the result does.
+        factor, offset = (np.array(int(n) % 2**64, np.uint64).astype(x.dtype) for n in (scale, shift))
+    y = widened(x) if scale == 1 else widened(x) * factor
+    return xp.astype(y if shift == 0 else y + offset, x.dtype)
 
 
-_in_float("sigmoid", jax.nn.sigmoid)
-_in_float("log_sigmoid", jax.nn.log_sigmoid)
-_in_float("softplus", jax.nn.softplus)
-_in_float("softsign", jax.nn.soft_sign)
-_in_float("silu", jax.nn.silu)
-_in_float("mish", jax.nn.mish)
+for _name in ("sigmoid", "log_sigmoid", "softplus", "silu", "mish"):
+    _in_float(_name, nn)
+_in_float("softsign", nn, "soft_sign")
 
 
 @op
 def relu(x: Array) -> Array:
-    return jnp.where(x <= 0, 0, x)  # Next to a reduction, XLA's CPU maximum drops NaN.
+    return at_least(x, x.dtype.type(0))
 
 
 @op
 def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
-    return jnp.where(x > 0, x, x * alpha)
+    return xp.where(x > 0, x, xp.astype(widened(x) * alpha, x.dtype))
 
 
 @op
 def prelu(x: Array, slope: Array) -> Array:
-    return jnp.where(x > 0, x, x * slope)
+    return xp.where(x > 0, x, x * slope)
 
 
 @op
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
-    return jax.nn.elu(x, alpha)
+    return xp.astype(nn.elu(widened(x), alpha), x.dtype)
 
 
 @op
 def celu(x: Array, *, alpha: float = 1.0) -> Array:
-    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
+    y = widened(x)
+    return xp.astype(xp.where(y > 0, y, alpha * xp.expm1(xp.where(y > 0, 0, y) / alpha)), x.dtype)
 
 
 @op
 def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
-    y = x * alpha + beta
-    return jnp.where(y <= 0, 0, jnp.where(y >= 1, 1, y))
+    y = widened(x) * alpha + beta
+    return xp.astype(at_most(at_least(y, y.dtype.type(0)), y.dtype.type(1)), x.dtype)
 
 
 @op
@@ -134,5 +128,5 @@ def gelu(x: Array, *, approximate: bool = False) -> Array:
     """`approximate` selects the tanh form."""
     y = widened(x)
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where `x` is negative.
-        return (y * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (y + 0.044715 * y**3))).astype(x.dtype)
-    return (0.5 * y * (1 + lax.erf(y * math.sqrt(0.5)))).astype(x.dtype)
+        return xp.astype(y * nn.sigmoid(math.sqrt(8 / math.pi) * (y + 0.044715 * (y * y * y))), x.dtype)
+    return xp.astype(0.5 * y * (1 + lax.erf(y * math.sqrt(0.5))), x.dtype)

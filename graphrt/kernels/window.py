@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
-from jax import lax
-
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import lax
 from graphrt.kernels.base import Array, Ints, Layout
 
 T = TypeVar("T")

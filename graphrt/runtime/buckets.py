@@ -8,7 +8,6 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Input, Program, TensorType
-from graphrt.kernels.base import namespace
 from graphrt.runtime.inputs import check_inputs, refuse_unknown, require_mapping
 from graphrt.runtime.introspect import describe
 from graphrt.runtime.lru import LRU
@@ -55,7 +54,8 @@ class Buckets:
                     size = array.shape[axis]
                     if (padded := next((n for n in sizes if n >= size), size)) > size:
                         widths = [(0, padded - size if i == axis else 0) for i in range(array.ndim)]
-                        inputs[name] = namespace(array).pad(array, widths, constant_values=self._fill.get(name, 0))
+                        pad: Any = jax.numpy.pad if isinstance(array, jax.Array) else np.pad
+                        inputs[name] = pad(array, widths, constant_values=self._fill.get(name, 0))
                         changes[dim] = size, padded
         return inputs, changes
 

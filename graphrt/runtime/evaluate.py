@@ -10,6 +10,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, dtype_name
 from graphrt.ir.schema import SIGNATURES, Role, Signature, attributes_of
+from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.base import CHECKS, FOLD_LIMIT, Context, NeedsValue, Value, on_device
 from graphrt.kernels.calls import EVERY_DEVICE
 from graphrt.kernels.table import ANY, KERNELS, Kernel, Key, candidates
@@ -86,7 +87,7 @@ def _evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str
         if any(leaf.size > FOLD_LIMIT for leaf in jax.tree.leaves(shapes)):
             return call(args)
     if in_numpy:
-        with np.errstate(all="ignore"):
+        with on_numpy():
             return KERNELS[op.kind][Key()](args, attrs)
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         return jax.tree.map(np.asarray, call(args))

@@ -7,6 +7,7 @@ import numpy as np
 from graphrt.formats.buffers import frozen_copy
 from graphrt.ir import Program
 from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
 from graphrt.runtime.devices import to_host
 from graphrt.runtime.trace import Env
@@ -21,7 +22,7 @@ def prepare_on_host(program: Program, params: Env) -> list[np.ndarray] | None:
     reads, kept = Counter(name for op in program.ops for name in op.inputs), set(outputs)
     try:
         for op in program.ops:
-            with np.errstate(all="ignore"):
+            with on_numpy():
                 results = KERNELS[op.kind][Key()]([env.get(name) for name in op.inputs], attributes_of(op))
             for name, result in zip(op.outputs, results if isinstance(results, tuple) else [results], strict=False):
                 if name:

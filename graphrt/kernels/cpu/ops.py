@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphrt.kernels.base import Array, Ints, Static, namespace, widened
+from graphrt.kernels.arrays import xp
+from graphrt.kernels.base import Array, Ints, Static, widened
 from graphrt.kernels.conv import conv, conv_transpose, conv_window, transpose_geometry
 from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
 from graphrt.kernels.cpu.fence import fence, fence_gradient
@@ -33,19 +34,19 @@ def _fence(x: Array) -> Array:
 @op(folds=True)
 def _channels_last(x: Array, *, before: int = 0, after: int = 0) -> Array:
     """Add dims of size 1 `before` and `after` those of `x`, then move axis 1 to the end."""
-    return namespace(x).moveaxis(x.reshape((1,) * before + x.shape + (1,) * after), 1, -1)
+    return xp.moveaxis(x.reshape((1,) * before + x.shape + (1,) * after), 1, -1)
 
 
 @op(folds=True)
 def _channels_first(x: Array, *, rank: int | None = None) -> Array:
     """`rank` is that of `x`, where a pass knows it."""
-    return namespace(x).moveaxis(x, -1, 1)
+    return xp.moveaxis(x, -1, 1)
 
 
 @op(folds=True)
 def _pack(w: Array, factor: Array | None = None) -> Array:
     """[out, in, *kernel] -> [*kernel, in, out], times `factor` for each output."""
-    packed = namespace(w).transpose(w, (*range(2, w.ndim), 1, 0))
+    packed = xp.transpose(w, (*range(2, w.ndim), 1, 0))
     return packed if factor is None else packed * factor
 
 
@@ -59,11 +60,11 @@ def _fold_norm(
     scale: Array, shift: Array, mean: Array, variance: Array, bias: Array | None = None, *, epsilon: float
 ) -> tuple[Array, Array]:
     """The factor for a convolution's weights, and its new bias, that stand for a batch norm after it."""
-    factor = scale / namespace(variance).sqrt(variance + np.float32(epsilon))
+    factor = scale / xp.sqrt(variance + np.float32(epsilon))
     return factor, (-mean if bias is None else bias - mean) * factor + shift
 
 
-@op
+@op(jax_only=True)
 def _conv(
     x: Array,
     w: Array,
@@ -86,7 +87,7 @@ def _conv(
     return fence_gradient(y if bias is None else y + bias.ravel()).astype(x.dtype)
 
 
-@op
+@op(jax_only=True)
 def _conv_transpose(
     x: Array,
     w: Array,
@@ -115,7 +116,7 @@ def _conv_transpose(
     return (y if bias is None else y + bias.ravel()).astype(x.dtype)
 
 
-@op
+@op(jax_only=True)
 def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False, half: bool = False) -> Array:
     """`matmul`, kept apart from its neighbours, whose fusion into it is slower than XLA's own loops."""
     attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
@@ -132,7 +133,7 @@ def _matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool 
     return y.reshape(*a.shape[:-1], -1)
 
 
-@op
+@op(jax_only=True)
 def _softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """`softmax`, whose gradient needs only its result to be kept."""
     return along(_stored_softmax, x, axis, flatten)
@@ -149,7 +150,7 @@ def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tu
     return y, fence(y * tangent - y * fence((y * tangent).sum(axis, keepdims=True)))
 
 
-@op
+@op(jax_only=True)
 def _pool(
     x: Array,
     *,
