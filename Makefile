@@ -81,6 +81,11 @@ checkpoint-bench: $(VENV)/.dev
 scale: $(VENV)/.dev
 	$(BIN)/python -m tools.scale
 
+# Exports that are killed at random moments must leave no mixed model. KILL takes models, --kills and --paddle.
+.PHONY: kill-check
+kill-check: $(VENV)/.bench
+	$(BIN)/python tools/kill_exports.py $(KILL)
+
 # Every corpus model in a plain optax loop, then fine-tuned Paddle models in real Paddle.
 .PHONY: finetune-check
 finetune-check: $(VENV)/.dev .venv-paddle2/bin/python .venv-paddle3/bin/python

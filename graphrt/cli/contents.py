@@ -27,6 +27,7 @@ from graphrt.runtime.introspect import Description, describe
 def show_weights(args: Namespace) -> None:
     if args.kernels or args.shape or args.svg:
         raise GraphrtError(f"{args.path} holds weights but no program. Give a model, or leave out the option.")
+    unreadable: dict[str, str] = {}
     with progress("Reading"):
         if kind_at(args.path) == "pickle":
             from graphrt.convert.paddle import read_state_dict
@@ -35,14 +36,19 @@ def show_weights(args: Namespace) -> None:
             format_, metadata = "paddle state dict", {}
         else:
             header = read_header(args.path)
-            read_checkpoint(args.path, place=lambda name, array: None)  # Verifies the data, a tensor at a time.
+            read_checkpoint(args.path, header.tensors, place=lambda name, array: None)  # Verifies them, one at a time.
             types = {name: entry.type for name, entry in header.tensors.items()}
+            unreadable = dict(header.unreadable)
             format_, metadata = "graphrt checkpoint" if header.checksum else "safetensors", header.metadata
     if args.json:
         tensors = [_named(*item) for item in types.items()]
-        return _show_json(format=format_, parameters=_totals(types.values()), tensors=tensors, metadata=metadata)
+        more = {"unreadable": unreadable} if unreadable else {}
+        return _show_json(
+            format=format_, parameters=_totals(types.values()), tensors=tensors, metadata=metadata, **more
+        )
     show(f"{args.path}: {format_}{', checksums verified' * format_.startswith('graphrt')}; {_total(types.values())}")
     _section("Tensors", list(types.items()))
+    _section("Tensors of dtypes that graphrt does not read", list(unreadable.items()))
     _section("Metadata", list(metadata.items()))
 
 

@@ -100,8 +100,13 @@ def _load_weights(program: Program, binding: Binding | None, path: PathLike) -> 
     with reading(checkpoint) as file:
         header = parse_header(file, checkpoint)
         if header.checksum != binding.checksum:
+            finding = (
+                "holds other weights than those"
+                if header.checksum
+                else "was saved by another program, so may not hold the weights"
+            )
             raise GraphrtError(
-                f"{checkpoint} holds other weights than those that {path} was saved with. Restore it, or to use "
+                f"{checkpoint} {finding} that {path} was saved with. Restore it, or to use "
                 "these, call graphrt.Model(graphrt.load_program(model), graphrt.load_combine(checkpoint))."
             )
         _check_weights(program, header, f"{checkpoint} does not fit {path}")

@@ -19,8 +19,10 @@ from graphrt.formats.checkpoint_header import (
     Header,
     encode_header,
     make_header,
+    mismatch,
     parse_header,
     room_for,
+    unreadable_tensor,
 )
 from graphrt.formats.durable import refuse_replacing, target_of, writing
 from graphrt.formats.program_file import binding_in
@@ -121,7 +123,7 @@ def read_tensors(
         start = header.size + entry.offset
         array, checksum = _read(file, start, entry, path) if mapping is None else _view(mapping, start, entry)
         if entry.checksum not in (None, checksum):
-            raise damaged(path, f"the data of tensor {name!r} does not match its checksum")
+            raise mismatch(path, f"the data of tensor {name!r} does not match its checksum", header.resaved)
         return array
 
     tensors = {}
@@ -171,9 +173,11 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 
 def _selected(header: Header, names: Iterable[str] | None, path: PathLike) -> list[str]:
-    if names is None:
-        return list(header.tensors)
+    names = [*header.tensors, *header.unreadable] if names is None else names
     wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in wanted:
+        if isinstance(name, str) and name in header.unreadable:
+            raise unreadable_tensor(path, name, header.unreadable[name])
     if missing := [name for name in wanted if not isinstance(name, str) or name not in header.tensors]:
         close = difflib.get_close_matches(str(missing[0]), header.tensors, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else "`graphrt inspect` lists what it holds."

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
@@ -55,6 +56,8 @@ class Header(NamedTuple):
     metadata: dict[str, str]  # The saver's own.
     checksum: str | None  # Of the two above, and so of the whole content. None in a plain safetensors file.
     size: int  # In bytes, with the length before it: where the data starts.
+    unreadable: Mapping[str, str] = MappingProxyType({})  # Tensors of a dtype that graphrt lacks, with its code.
+    resaved: bool = False  # Whether another program wrote the file, and carried our checksums over.
 
 
 def room_for(names: Iterable[str], metadata: Mapping[str, str]) -> int:
@@ -106,21 +109,46 @@ def parse_header(file: BinaryIO, path: PathLike) -> Header:
     if size - 8 > MAX_HEADER_BYTES:
         raise GraphrtError(f"{path} has a header of {size - 8:,} bytes, and the limit is {MAX_HEADER_BYTES:,}.")
     file.seek(8)
-    fields = _load(file.read(size - 8), path)
+    fields = _load(text := file.read(size - 8), path)
     metadata = fields.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise damaged(path, "its metadata is not a map of strings")
     ours = {key.removeprefix(RESERVED): metadata.pop(key) for key in list(metadata) if key.startswith(RESERVED)}
-    if ours:
-        _check_version(ours.get("version", ""), path)
-    tensors = {name: _entry(name, field, path) for name, field in fields.items()}
-    _check_layout(tensors, total - size, path)
+    if "version" in ours:
+        _refuse_newer(ours["version"], path)
+    spans = {name: _span(name, field, path) for name, field in fields.items()}
+    unreadable = {name: field["dtype"] for name, field in fields.items() if field["dtype"] not in _DTYPES}
+    tensors = {name: _entry(name, field, path) for name, field in fields.items() if name not in unreadable}
+    _check_layout(spans, total - size, path)
     if not ours:  # We write three such keys, so no flipped bit makes one of our files a plain one.
-        return Header(tensors, metadata, None, size)
-    header = make_header(_with_marks(tensors, ours.get("tensors", "").split(), path), metadata, size)
+        return Header(tensors, metadata, None, size, unreadable)
+    resaved = not text.endswith(b" " * 8)  # The library pads to a multiple of 8, and `room_for` always leaves more.
+    if ours.get("version") != str(VERSION):
+        raise mismatch(path, "it has no format version", resaved)
+    if unreadable:
+        raise mismatch(path, f"tensor {min(unreadable)!r} has a dtype that graphrt never writes", resaved)
+    header = make_header(_with_marks(tensors, ours.get("tensors", "").split(), path, resaved), metadata, size)
     if header.checksum != ours.get("checksum"):
-        raise damaged(path, "its names, shapes, dtypes or metadata do not match their checksum")
-    return header
+        raise mismatch(path, "its names, shapes, dtypes or metadata do not match their checksum", resaved)
+    return header._replace(resaved=resaved)
+
+
+def mismatch(path: PathLike, finding: str, resaved: bool) -> GraphrtError:
+    """The error for content that is not what the checksums were made from."""
+    if not resaved:
+        return damaged(path, finding)
+    return GraphrtError(
+        f"{path} was saved again by another program, such as the safetensors library, which kept graphrt's checksums "
+        f"of the earlier content: {finding}. If that change is meant, save it without the metadata keys that start "
+        f"with {RESERVED!r}, as in safetensors.numpy.save_file(safetensors.numpy.load_file(path), new_path)."
+    )
+
+
+def unreadable_tensor(path: PathLike, name: str, code: str) -> GraphrtError:
+    return GraphrtError(
+        f"{path} gives tensor {name!r} the dtype {code!r}. graphrt reads {', '.join(_DTYPES)}. "
+        "To read the other tensors, give their names: load_combine(path, names)."
+    )
 
 
 def _stored_as(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
@@ -155,24 +183,29 @@ def _load(text: bytes, path: PathLike) -> dict[str, Any]:
         raise damaged(path, f"its header is not valid JSON ({error})") from error
 
 
-def _check_version(version: str, path: PathLike) -> None:
+def _refuse_newer(version: str, path: PathLike) -> None:
     if version.isdecimal() and len(version) < 10 and int(version) > VERSION:
         raise too_new(path, version, VERSION)
-    if version != str(VERSION):
-        raise damaged(path, "it has no format version")
 
 
-def _entry(name: str, field: Any, path: PathLike) -> Entry:
+def _span(name: str, field: Any, path: PathLike) -> tuple[int, int]:
+    """Where a tensor of any dtype starts and ends. Checks the form of its whole field."""
     if not isinstance(field, dict) or not isinstance(field.get("dtype"), str):
         raise damaged(path, f"tensor {name!r} has no dtype")
-    code, shape, offsets = field["dtype"], field.get("shape", ""), field.get("data_offsets", "")
-    if code not in _DTYPES:
-        raise GraphrtError(f"{path} gives tensor {name!r} the dtype {code!r}. graphrt reads {', '.join(_DTYPES)}.")
-    if not (_are_sizes(shape, MAX_RANK + 1) and _are_sizes(offsets, 2) and len(offsets) == 2):
+    shape, offsets = field.get("shape", ""), field.get("data_offsets", "")
+    if (
+        not (_are_sizes(shape, MAX_RANK + 1) and _are_sizes(offsets, 2) and len(offsets) == 2)
+        or offsets[0] > offsets[1]
+    ):
         raise damaged(path, f"tensor {name!r} has no valid shape and offsets")
-    entry = Entry(_DTYPES[code], tuple(shape), offsets[0], None)
-    if entry.nbytes != offsets[1] - offsets[0] or math.prod(filter(None, shape)) >= 2**59:
-        raise damaged(path, f"tensor {name!r} is {entry.type}, but is given {offsets[1] - offsets[0]:,} bytes")
+    return offsets[0], offsets[1]
+
+
+def _entry(name: str, field: dict[str, Any], path: PathLike) -> Entry:
+    shape, (start, end) = field["shape"], field["data_offsets"]
+    entry = Entry(_DTYPES[field["dtype"]], tuple(shape), start, None)
+    if entry.nbytes != end - start or math.prod(filter(None, shape)) >= 2**59:
+        raise damaged(path, f"tensor {name!r} is {entry.type}, but is given {end - start:,} bytes")
     return entry
 
 
@@ -180,28 +213,28 @@ def _are_sizes(values: Any, most: int) -> bool:
     return isinstance(values, list) and len(values) <= most and all(type(n) is int and 0 <= n < 2**63 for n in values)
 
 
-def _check_layout(tensors: dict[str, Entry], available: int, path: PathLike) -> None:
+def _check_layout(spans: dict[str, tuple[int, int]], available: int, path: PathLike) -> None:
     end = 0
-    for offset, nbytes, name in sorted((entry.offset, entry.nbytes, name) for name, entry in tensors.items()):
+    for (offset, stop), name in sorted((span, name) for name, span in spans.items()):
         if offset != end:
             raise damaged(path, f"tensor {name!r} starts at byte {offset:,}, but the one before it ends at {end:,}")
-        end += nbytes
+        end = stop
         if end > available:
             raise damaged(path, f"it is truncated, and ends {end - available:,} bytes short of the end of {name!r}")
     if end != available:
         raise damaged(path, f"it has {available - end:,} bytes after its last tensor")
 
 
-def _with_marks(tensors: dict[str, Entry], marks: list[str], path: PathLike) -> dict[str, Entry]:
+def _with_marks(tensors: dict[str, Entry], marks: list[str], path: PathLike, resaved: bool) -> dict[str, Entry]:
     """Give each tensor its checksum, and its true dtype."""
     if len(marks) != len(tensors):
-        raise damaged(path, f"it has {len(tensors)} tensors but {len(marks)} checksums")
+        raise mismatch(path, f"it has {len(tensors)} tensors but {len(marks)} checksums", resaved)
     marked = dict(tensors)
     for (name, stored), mark in zip(sorted(tensors.items()), marks, strict=True):
         checksum, _, dtype = mark.partition(":")
         dtype = dtype or stored.dtype
         shape = stored.shape[:-1] if dtype == "complex128" else stored.shape
         if dtype not in DTYPES or _stored_as(dtype, shape) != (_CODES[stored.dtype], stored.shape):
-            raise damaged(path, f"tensor {name!r} is marked as {dtype!r}, but stored as {stored.type}")
+            raise mismatch(path, f"tensor {name!r} is marked as {dtype!r}, but stored as {stored.type}", resaved)
         marked[name] = Entry(dtype, shape, stored.offset, checksum)
     return marked

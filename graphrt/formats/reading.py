@@ -24,7 +24,7 @@ _KINDS = {
     "interrupted": (re.escape(INTERRUPTED), "the notice of an export that was interrupted. Export the model again"),
     "program": (rb".\xa6format\xa7graphrt\xa7version", "a graphrt program. Open it with graphrt.load"),
     "checkpoint": (
-        rb'....\0\0\0\0\{\s*["}]',
+        rb'....\0\0\0\0(\s*\{\s*["}]|[\s{]{1000})',
         "a checkpoint, which holds weights but no program. Give the model's file, or read it with graphrt.load_combine",
     ),
     "lfs": (

@@ -186,6 +186,35 @@ def test_the_checksums_survive_a_rewrite_by_the_library(path):
     assert same(read_checkpoint(path, "a"), {"a": GRID})
 
 
+@pytest.mark.parametrize("change", [{"a": GRID + 1}, {"a": GRID[:1]}, {"a": GRID.astype("f2")}, {"new": GRID}])
+def test_a_file_that_the_library_changed_says_so_and_how_to_open_it(path, change):
+    save_combine({"b": np.ones(3, np.int8), "a": GRID}, path)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    safetensors.numpy.save_file(changed := read_checkpoint(path) | change, path, metadata)
+    with pytest.raises(GraphrtError, match="saved again by another program.*without the metadata keys") as caught:
+        read_checkpoint(path)
+    assert "damaged" not in str(caught.value)
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), new_path := path.with_name("new"))
+    assert same(read_checkpoint(new_path, list(changed)), changed)
+
+
+@pytest.mark.parametrize("space", [b" ", b"\r\n\t", b" " * 2000], ids=len)
+def test_a_header_may_start_with_whitespace(path, space):
+    path.write_bytes(raw_checkpoint(space + json.dumps({"a": tensor()}).encode(), b"\1\2\3\4"))
+    assert same(read_checkpoint(path), safetensors.numpy.load_file(path))
+
+
+@pytest.mark.parametrize(("code", "size"), [("F4", 4), ("F6_E2M3", 6), ("NEWER", 5)])
+def test_a_tensor_of_an_unknown_dtype_stops_only_those_who_ask_for_it(path, code, size):
+    header = {"odd": tensor(dtype=code, shape=[8], offsets=[0, size]), "a": tensor(offsets=[size, size + 4])}
+    path.write_bytes(raw_checkpoint(header, bytes(size) + b"\1\2\3\4"))
+    assert read_checkpoint(path, ["a"])["a"].tolist() == [1, 2, 3, 4]
+    for names in (None, ["a", "odd"]):
+        with pytest.raises(GraphrtError, match=f"'odd' the dtype '{code}'.*give their names"):
+            read_checkpoint(path, names)
+
+
 @pytest.mark.parametrize(
     ("params", "metadata", "message"),
     [
