@@ -82,7 +82,7 @@ def test_dims_are_followed_through_shape_arithmetic():
     assert (inference.constant(scale).tolist(), inference.constant(first)) == ([2.0], None)
 
 
-@pytest.mark.parametrize("sizes", [(0, 3), (3, 0), (0, 0), (2, 3)])
+@pytest.mark.parametrize("sizes", [(0, 3), (2, 0), (0, 0), (2, 3)])
 def test_a_size_of_zero_changes_what_reshape_and_concat_mean(sizes):
     b = graphrt.Builder()
     x, y = b.input("x", ["a", "b"], "float32"), b.input("y", ["c", 5], "float32")
