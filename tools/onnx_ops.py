@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from graphrt.convert.onnx.registry import LOWERINGS
+from graphrt.convert.onnx.registry import all_lowerings
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 MARK = "<!-- python -m tools.onnx_ops writes the rest -->\n"
@@ -12,7 +12,7 @@ MARK = "<!-- python -m tools.onnx_ops writes the rest -->\n"
 
 def page() -> str:
     domains = defaultdict(list)
-    for op_type in sorted([*LOWERINGS, "Constant"]):
+    for op_type in sorted([*all_lowerings(), "Constant"]):
         domain, _, name = op_type.rpartition(".")
         domains[domain].append(name)
     groups = {f"`{domain}`" if domain else "The standard domain": domains[domain] for domain in sorted(domains)}

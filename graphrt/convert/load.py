@@ -63,5 +63,5 @@ def _identify(source: Any) -> tuple[str, Any]:
         return "onnx", bytes(source)
     found = find_model(source)
     if found.format == "onnx":
-        require("onnx", extra="convert")
+        require("google.protobuf.descriptor_pb2", extra="convert")
     return found

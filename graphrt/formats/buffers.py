@@ -1,5 +1,6 @@
 """Host arrays that JAX can use without a copy, and that nobody can change behind its back."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ ALIGNMENT = 64  # XLA's CPU client shares a host buffer only at this alignment.
 def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -84,10 +84,10 @@ class Output(NamedTuple):
 
 def _frozen(value: Any) -> Any:
     """An attribute as immutable data: None, bool, int, float, str, Tensor, Program, or a tuple of those."""
-    if value is None or type(value) in (bool, int, float, str, Tensor, Program):
+    if type(value) in _PLAIN:
         return value
-    if isinstance(value, list | tuple | range):
-        return tuple(_frozen(item) for item in value)
+    if isinstance(value, (list, tuple, range)):
+        return tuple(value if _PLAIN.issuperset(map(type, value)) else map(_frozen, value))
     if isinstance(value, np.dtype | type):
         return dtype_name(value)
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
@@ -99,7 +99,10 @@ def _frozen(value: Any) -> Any:
     )
 
 
-@dataclass(frozen=True)
+_NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, init=False)
 class Op:
     """One step. An empty input name is an omitted operand; an empty output name drops that result."""
 
@@ -108,19 +111,32 @@ class Op:
     outputs: tuple[str, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     origin: str = ""  # The node of the source model that this came from, for messages and profiles.
+    if TYPE_CHECKING:  # It is no field.
+        subprograms: tuple[Program, ...] = field(init=False)
 
-    def __post_init__(self) -> None:
-        attrs = {name: _frozen(self.attrs[name]) for name in sorted(self.attrs)}
-        object.__setattr__(self, "inputs", tuple(self.inputs))
-        object.__setattr__(self, "outputs", tuple(self.outputs))
-        object.__setattr__(self, "attrs", MappingProxyType(attrs))
+    def __init__(
+        self,
+        kind: str,
+        inputs: Iterable[str],
+        outputs: Iterable[str],
+        attrs: Mapping[str, Any] = _NO_ATTRIBUTES,
+        origin: str = "",
+    ) -> None:
+        """Written by hand, since a frozen dataclass's own takes three times as long, and passes make many ops."""
+        frozen, subprograms = {}, []
+        for name in sorted(attrs) if attrs else ():
+            frozen[name] = value = attrs[name]
+            if type(value) not in _PLAIN:
+                frozen[name] = _frozen(value)
+            elif type(value) is Program:
+                subprograms.append(value)
+        fields = self.__dict__
+        fields["kind"], fields["inputs"], fields["outputs"] = kind, tuple(inputs), tuple(outputs)
+        fields["attrs"], fields["origin"] = MappingProxyType(frozen) if frozen else _NO_ATTRIBUTES, origin
+        fields["subprograms"] = tuple(subprograms)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Op, (self.kind, self.inputs, self.outputs, dict(self.attrs), self.origin)
-
-    @property
-    def subprograms(self) -> tuple[Program, ...]:
-        return tuple(value for value in self.attrs.values() if isinstance(value, Program))
 
     @property
     def label(self) -> str:
@@ -193,3 +209,6 @@ class Program:
         from graphrt.ir.printer import format_program
 
         return format_program(self)
+
+
+_PLAIN = frozenset((type(None), bool, int, float, str, Tensor, Program))

@@ -6,9 +6,10 @@ The kernel table fills `SIGNATURES` as ops are defined.
 import difflib
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from operator import call
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from graphrt.errors import GraphrtError
@@ -53,6 +54,20 @@ class Signature:
     def defaults(self) -> dict[str, Any]:
         return {name: item.default for name, item in self.attributes.items() if item.default is not REQUIRED}
 
+    @cached_property
+    def takes_only_arrays(self) -> bool:
+        return all(role == "array" for role in self._roles)
+
+    @cached_property
+    def checks(self) -> dict[str, Callable[[Any], bool]]:
+        return {name: check_for(item.annotation) for name, item in self.attributes.items()}
+
+    @cached_property
+    def required(self) -> tuple[list[int], list[str]]:
+        """The places of the operands, and the names of the attributes, that an op must have."""
+        places = [index for index, item in enumerate(self.operands) if not (item.optional or item.variadic)]
+        return places, [name for name in self.attributes if name not in self.defaults]
+
     def __str__(self) -> str:
         operands = [
             f"{'*' * item.variadic}{item.name}{'?' * item.optional}{'' if item.role == 'array' else ': ' + item.role}"
@@ -88,22 +103,22 @@ def is_random(op: Op) -> bool:
     return SIGNATURES[op.kind].random or any(is_random(inner) for sub in op.subprograms for inner in sub.ops)
 
 
-def accepts(annotation: Any, value: Any) -> bool:
-    """Whether an attribute's value fits its annotation. A Literal lists the values that are supported."""
+def check_for(annotation: Any) -> Callable[[Any], bool]:
+    """A test of whether an attribute's value fits its annotation. A Literal lists the values that are supported."""
     if annotation is float:
-        return type(value) in (int, float)
+        return lambda value: type(value) in (int, float)
     if annotation in (bool, int, str, type(None)):
-        return type(value) is annotation
+        return lambda value: type(value) is annotation
     origin, args = get_origin(annotation), get_args(annotation)
     if origin is Literal:
-        return value in args
+        return args.__contains__
+    checks = [check_for(item) for item in args] if origin in (Union, types.UnionType, tuple) else []
     if origin in (Union, types.UnionType):
-        return any(accepts(option, value) for option in args)
+        return lambda value: any(check(value) for check in checks)
+    if origin is tuple and args[-1] is Ellipsis:
+        return lambda value: isinstance(value, tuple) and all(map(checks[0], value))
     if origin is tuple:
-        if not isinstance(value, tuple):
-            return False
-        items = args[:1] * len(value) if args[-1] is Ellipsis else args
-        return len(items) == len(value) and all(map(accepts, items, value))
+        return lambda value: isinstance(value, tuple) and len(value) == len(checks) and all(map(call, checks, value))
     if isinstance(annotation, type) and annotation not in (Any, REQUIRED, list):
-        return isinstance(value, annotation)
-    return True
+        return lambda value: isinstance(value, annotation)
+    return lambda _: True

@@ -7,14 +7,15 @@ from collections.abc import Iterable
 from graphrt.errors import GraphrtError
 from graphrt.ir.dtypes import dtype_name, is_inexact
 from graphrt.ir.program import Op, Program, TensorType
-from graphrt.ir.schema import REQUIRED, accepts, signature_of
+from graphrt.ir.schema import signature_of
 
 MAX_OPS = 1_000_000
 MAX_NESTING = 32
 MAX_RANK = 32
 
-# Programs are immutable, so one that passed stays valid. The value is its (op count, depth).
-_passed: weakref.WeakKeyDictionary[Program, tuple[int, int]] = weakref.WeakKeyDictionary()
+# Programs are immutable, so one that passed stays valid. Each has its (op count, depth) here, under its identity:
+# hashing a program takes longer than verifying it.
+_passed: dict[int, tuple[int, int]] = {}
 
 
 def verify(program: Program) -> None:
@@ -28,8 +29,8 @@ def verify(program: Program) -> None:
 
 
 def _verify(program: Program) -> tuple[int, int]:
-    if program in _passed:
-        return _passed[program]
+    if id(program) in _passed:
+        return _passed[id(program)]
     defined: set[str] = set()
     for name, type_ in (*program.inputs, *(param[:2] for param in program.params)):
         _define(defined, [name], "An input or parameter", allow_empty=False)
@@ -42,8 +43,8 @@ def _verify(program: Program) -> tuple[int, int]:
     count, depth = len(program.ops), 0
     for op in program.ops:
         _check_op(op, defined)
-        _define(defined, op.outputs, op.label, allow_empty=True)
-        for inner_count, inner_depth in map(_verify, op.subprograms):
+        for inner in op.subprograms:
+            inner_count, inner_depth = _verify(inner)
             count, depth = count + inner_count, max(depth, inner_depth + 1)
     if count > MAX_OPS or depth > MAX_NESTING:
         raise GraphrtError(
@@ -55,7 +56,8 @@ def _verify(program: Program) -> tuple[int, int]:
         if output.value not in defined:
             raise GraphrtError(f"Output {output.name!r} is the value {output.value!r}, which nothing defines.")
     _check_overrides(program)
-    _passed[program] = count, depth
+    _passed[id(program)] = count, depth
+    weakref.finalize(program, _passed.pop, id(program), None)
     return count, depth
 
 
@@ -81,27 +83,31 @@ def _check_type(name: str, type_: TensorType) -> None:
 
 
 def _check_op(op: Op, defined: set[str]) -> None:
-    signature = signature_of(op.kind)
-    operands = signature.operands
-    variadic = bool(operands) and operands[-1].variadic
-    if len(op.inputs) > len(operands) and not variadic:
-        raise GraphrtError(f"{op.label} has {len(op.inputs)} operands, which is too many for {signature}.")
-    for index, operand in enumerate(operands):
-        if not (operand.optional or operand.variadic or (index < len(op.inputs) and op.inputs[index])):
-            raise GraphrtError(f"{op.label} lacks the operand {operand.name!r} of {signature}.")
-    for name in op.inputs:
-        if name != "" and name not in defined:
+    """Check the op against its signature, and add its results to `defined`."""
+    signature, inputs = signature_of(op.kind), op.inputs
+    operands, checks, (places, names) = signature.operands, signature.checks, signature.required
+    if len(inputs) > len(operands) and not (operands and operands[-1].variadic):
+        raise GraphrtError(f"{op.label} has {len(inputs)} operands, which is too many for {signature}.")
+    for index in places:
+        if index >= len(inputs) or not inputs[index]:
+            raise GraphrtError(f"{op.label} lacks the operand {operands[index].name!r} of {signature}.")
+    for name in inputs:
+        if name not in defined and name != "":
             raise GraphrtError(f"{op.label} reads {name!r}, which no input, parameter or earlier op defines.")
     for name, value in op.attrs.items():
-        if name not in signature.attributes:
+        if name not in checks:
             raise GraphrtError(f"{op.label} has the attribute {name!r}, which is not part of {signature}.")
-        annotation = signature.attributes[name].annotation
-        if not accepts(annotation, value):
-            expected = inspect.formatannotation(annotation).replace("Literal", "one of ")
+        if not checks[name](value):
+            expected = inspect.formatannotation(signature.attributes[name].annotation).replace("Literal", "one of ")
             raise GraphrtError(f"{op.label} has {name}={value!r}, which is not supported. It takes {expected}.")
-    for name, attribute in signature.attributes.items():
-        if attribute.default is REQUIRED and name not in op.attrs:
+    for name in names:
+        if name not in op.attrs:
             raise GraphrtError(f"{op.label} lacks the attribute {name!r} of {signature}.")
+    for name in op.outputs:
+        if type(name) is not str or name in defined:
+            _define(defined, [name], op.label, allow_empty=True)
+        elif name:
+            defined.add(name)
 
 
 def _check_overrides(program: Program) -> None:

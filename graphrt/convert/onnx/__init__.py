@@ -1,11 +1,22 @@
 """ONNX files to a Program and its parameters, and weights back."""
 
+from typing import Any
+
 from graphrt.extras import require
 
-require("onnx", extra="convert")
+require("google.protobuf.descriptor_pb2", extra="convert")
 
 import graphrt.kernels  # noqa: E402, F401  Defines the ops that lowerings emit.
-from graphrt.convert.onnx.export import export_weights  # noqa: E402
 from graphrt.convert.onnx.importer import import_onnx  # noqa: E402
 
 __all__ = ["export_weights", "import_onnx"]
+
+
+def __getattr__(name: str) -> Any:
+    """Writing needs the `onnx` package, and reading does not."""
+    if name != "export_weights":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("onnx", extra="convert")
+    from graphrt.convert.onnx.export import export_weights
+
+    return export_weights

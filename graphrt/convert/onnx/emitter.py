@@ -1,18 +1,17 @@
 """The builder that lowerings write to. It keeps the source's names, and places the stored tensors."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graphrt.convert.onnx import weights
+from graphrt.convert.onnx.nodes import Nodes
 from graphrt.convert.onnx.survey import Functions
 from graphrt.convert.onnx.types import input_type
 from graphrt.convert.onnx.weights import Stored
-from graphrt.errors import GraphrtError
-from graphrt.ir import Builder, Input, Op, Output, Program, Tensor, TensorType
+from graphrt.ir import Builder, Input, Op, Output, Program, TensorType, verify
 from graphrt.ir.schema import signature_of
 
 _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "where"})
@@ -24,6 +23,7 @@ class Model:
 
     source_file: Path | None
     functions: Functions
+    nodes: Nodes
     taken: set[str]
     stored: dict[str, Stored] = field(default_factory=dict)
     views: dict[str, Stored] = field(default_factory=dict)  # The stored tensors, and reshaped or cast copies of them.
@@ -53,19 +53,29 @@ class Emitter(Builder):
         self.model, self.nested = model, nested
         self._made: set[str] = set()  # Generated names of the current node that no source value has yet.
         self._renamed: dict[str, str] = {}
+        self._pending: list[tuple[str, list[str], list[str], dict[str, Any], str]] = []
 
     def fresh(self) -> str:
         self._made.add(name := self.model.fresh())
         return name
 
-    @contextmanager
-    def node(self, origin: str) -> Iterator[None]:
-        """Collect the ops of one source node, and then give its results their names."""
-        start, self.origin, self._made, self._renamed = len(self._ops), origin, set(), {}
-        yield
-        for index in range(start, len(self._ops)):
-            self._ops[index] = op = _renamed(self._ops[index], self._renamed)
-            signature_of(op.kind)
+    def ops(self, kind: str, /, *operands: Any, outputs: int | Sequence[str], **attrs: Any) -> tuple[str, ...]:
+        """As the builder's, but the op is made only at the end of the node, when its results have their names."""
+        inputs = ["" if item is None else item if isinstance(item, str) else self.constant(item) for item in operands]
+        names = [self.fresh() for _ in range(outputs)] if isinstance(outputs, int) else list(outputs)
+        self._pending.append((kind, inputs, names, attrs, self.origin))
+        return tuple(names)
+
+    def begin(self, origin: str) -> None:
+        """Start to collect the ops of one source node."""
+        self.origin, self._made, self._renamed, self._pending = origin, set(), {}, []
+
+    def end(self) -> None:
+        rename = self._renamed.get
+        for kind, inputs, outputs, attrs, origin in self._pending:
+            signature_of(kind)
+            op = Op(kind, tuple(map(rename, inputs, inputs)), tuple(map(rename, outputs, outputs)), attrs, origin)
+            self._ops.append(op)
             self._follow_views(op)
 
     def name(self, value: str, name: str) -> None:
@@ -81,8 +91,9 @@ class Emitter(Builder):
             if op.inputs[0] in views:
                 views[op.outputs[0]] = views[op.inputs[0]]
         elif op.kind not in _ELEMENTWISE and op.kind != "shape" and not op.subprograms:
-            for name in views.keys() & op.inputs:
-                views[name].multiplies = True
+            for name in op.inputs:
+                if name in views:
+                    views[name].multiplies = True
 
     def close(self, inputs: Sequence[str], outputs: Sequence[str]) -> list[str]:
         """Put the constants in front of the ops. Returns what is still read from outside."""
@@ -93,7 +104,7 @@ class Emitter(Builder):
         free, constants = [], []
         for name in (name for name in read if name not in defined):
             if name in stored and (not self.nested or stored[name].fed is None) and _is_constant(stored[name]):
-                constants.append(Op("constant", (), (name,), {"value": Tensor.of(stored[name].array)}))
+                constants.append(Op("constant", (), (name,), {"value": stored[name].constant()}))
             else:
                 free.append(name)
         self._ops[:0] = constants
@@ -104,32 +115,29 @@ class Emitter(Builder):
         self._outputs = list(outputs)
         return self.build()
 
-    def program(self, inputs: Sequence[Input], outputs: Sequence[Output]) -> tuple[Program, dict[str, Stored]]:
+    def program(
+        self, inputs: Sequence[Input], outputs: Sequence[Output], strings: Mapping[str, Any]
+    ) -> tuple[Program, dict[str, Stored]]:
+        """The main program, with `strings` as its metadata, and its parameters."""
         stored, results = self.model.stored, [item.value for item in outputs]
         fed = {name: tensor.fed for name, tensor in stored.items() if tensor.fed is not None}
         free = set(self.close([item.name for item in inputs], [*results, *fed]))
         params = {name: tensor for name, tensor in stored.items() if name in free}
         live = weights.differentiated(self._ops, results)
         for name, tensor in params.items():
+            tensor.read_type()
             self.param(name, tensor.shape, tensor.dtype, trainable=name in live and weights.is_trainable(tensor))
         for name, declared in fed.items():
             self.override(
                 name, stored[name].shape if name in params else input_type(declared).shape, stored[name].dtype
             )
-        self._inputs, self._outputs = list(inputs), list(outputs)
-        return self.build(), params
+        program = Program(
+            tuple(inputs), tuple(self._params), tuple(self._ops), tuple(outputs), tuple(self._overrides), **strings
+        )
+        verify(program)
+        return program, params
 
 
 def _is_constant(tensor: Stored) -> bool:
-    try:
-        _ = tensor.dtype, tensor.shape
-    except GraphrtError as error:
-        raise GraphrtError(f"Tensor {tensor.name!r}: {error}") from error
+    tensor.read_type()
     return weights.is_constant(tensor)
-
-
-def _renamed(op: Op, names: dict[str, str]) -> Op:
-    if names.keys().isdisjoint(op.inputs + op.outputs):
-        return op
-    inputs, outputs = (tuple(names.get(name, name) for name in group) for group in (op.inputs, op.outputs))
-    return Op(op.kind, inputs, outputs, op.attrs, op.origin)

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from graphrt.convert.onnx import lowerings  # noqa: F401  Fills the registry.
 from graphrt.convert.onnx.graph import lower_model
-from graphrt.convert.onnx.metadata import described
 from graphrt.convert.onnx.source import Source, opened
 from graphrt.ir import Program
 
@@ -13,4 +11,4 @@ def import_onnx(source: Source) -> tuple[Program, dict[str, np.ndarray]]:
     """Convert a file, its bytes or a ModelProto. The parameters are read-only, with the source's names and shapes."""
     with opened(source) as (model, source_file):
         program, stored = lower_model(model, source_file)
-        return described(program, model), {name: tensor.array for name, tensor in stored.items()}
+        return program, {name: tensor.array for name, tensor in stored.items()}

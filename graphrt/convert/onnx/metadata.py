@@ -1,10 +1,11 @@
 """What an ONNX file says about itself, as a program's `metadata` and `about`."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-import onnx
+from typing import TYPE_CHECKING
 
-from graphrt.ir import Program
+if TYPE_CHECKING:
+    import onnx
 
 _MODEL_FIELDS = {
     "producer_name": "producer_name",
@@ -15,14 +16,14 @@ _MODEL_FIELDS = {
 _GRAPH_FIELDS = {"graph_name": "name", "graph_description": "doc_string"}
 
 
-def described(program: Program, model: onnx.ModelProto) -> Program:
-    """`program` with the model's strings. What the file leaves empty is left out of `about`."""
+def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]:
+    """The two fields, by name. What the file leaves empty is left out of `about`."""
     about = {key: _text(getattr(model, field)) for key, field in _MODEL_FIELDS.items()}
     about |= {key: _text(getattr(model.graph, field)) for key, field in _GRAPH_FIELDS.items()}
     about["version"] = str(model.model_version) if model.HasField("model_version") else ""
     about["onnx_opsets"] = " ".join(f"{_text(item.domain)}:{item.version}" for item in model.opset_import)
     metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
-    return replace(program, metadata=tuple(metadata.items()), about=tuple(item for item in about.items() if item[1]))
+    return {"metadata": tuple(metadata.items()), "about": tuple(item for item in about.items() if item[1])}
 
 
 def _text(value: str | bytes) -> str:

@@ -12,17 +12,19 @@ GraphProto or a tuple of those, and is checked against its annotation. Lowerings
 depends on them is the kernel's job.
 """
 
+import importlib
 import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Program
-from graphrt.ir.schema import accepts
+from graphrt.ir.schema import check_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,10 +57,30 @@ class Lowering:
     since: int
 
     @cached_property
-    def _parameters(self) -> tuple[list[inspect.Parameter], dict[str, inspect.Parameter]]:
-        _, *items = inspect.signature(self.function, eval_str=True).parameters.values()
-        inputs = [item for item in items if item.kind in (item.POSITIONAL_OR_KEYWORD, item.VAR_POSITIONAL)]
-        return inputs, {item.name: item for item in items if item.kind in (item.KEYWORD_ONLY, item.VAR_KEYWORD)}
+    def inputs(self) -> list[inspect.Parameter]:
+        return [item for item in self._parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
+
+    @cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        return {item.name: item for item in self._parameters if item.kind is item.KEYWORD_ONLY}
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+
+    @cached_property
+    def _required(self) -> tuple[list[int], list[str]]:
+        """The places of the required inputs, and the names of the required attributes."""
+        inputs = [index for index, item in enumerate(self.inputs) if item.default is item.empty]
+        return inputs, [name for name, item in self.attributes.items() if item.default is item.empty]
+
+    @cached_property
+    def _checks(self) -> dict[str, Callable[[Any], bool]]:
+        return {name: check_for(item.annotation) for name, item in self.attributes.items()}
+
+    def takes_more(self, kind: Any) -> bool:
+        """Whether the function has a * or a ** parameter, as `kind` says."""
+        return any(item.kind is kind for item in self._parameters)
 
     def __call__(self, node: Node, inputs: Sequence[str | None], attrs: Mapping[str, Any]) -> Any:
         self._check_inputs(inputs)
@@ -66,30 +88,34 @@ class Lowering:
         return self.function(node, *inputs, **attrs)
 
     def _check_inputs(self, inputs: Sequence[str | None]) -> None:
-        taken = self._parameters[0]
-        named = [item for item in taken if item.kind is not item.VAR_POSITIONAL]
-        if len(inputs) > len(named) == len(taken):
-            raise GraphrtError(f"It has {len(inputs)} inputs, and at most {len(named)} are supported.")
-        for index, item in enumerate(named):
-            if item.default is item.empty and (index >= len(inputs) or inputs[index] is None):
-                raise GraphrtError(f"It lacks input {index} ({item.name}), which is required.")
+        if len(inputs) > len(self.inputs) and not self.takes_more(inspect.Parameter.VAR_POSITIONAL):
+            raise GraphrtError(f"It has {len(inputs)} inputs, and at most {len(self.inputs)} are supported.")
+        for index in self._required[0]:
+            if index >= len(inputs) or inputs[index] is None:
+                raise GraphrtError(f"It lacks input {index} ({self.inputs[index].name}), which is required.")
 
     def _check_attributes(self, attrs: Mapping[str, Any]) -> None:
-        taken = self._parameters[1]
-        takes_all = any(item.kind is item.VAR_KEYWORD for item in taken.values())
+        taken = self._checks
         for name, value in attrs.items():
-            if name not in taken and not takes_all:
+            if name not in taken and not self.takes_more(inspect.Parameter.VAR_KEYWORD):
                 raise GraphrtError(f"The attribute {name!r} is not supported. Supported: {', '.join(taken) or 'none'}.")
-            if name in taken and not accepts(taken[name].annotation, value):
-                expected = inspect.formatannotation(taken[name].annotation).replace("Literal", "one of ")
+            if name in taken and not taken[name](value):
+                expected = inspect.formatannotation(self.attributes[name].annotation).replace("Literal", "one of ")
                 raise GraphrtError(f"{name}={value!r:.100} is not supported. The attribute takes {expected}.")
-        for name, item in taken.items():
-            if item.kind is item.KEYWORD_ONLY and item.default is item.empty and name not in attrs:
+        for name in self._required[1]:
+            if name not in attrs:
                 raise GraphrtError(f"It lacks the attribute {name!r}, which is required.")
 
 
+FAMILIES = (
+    *("elementwise", "shape", "reduce", "index", "norm", "conv", "vision", "random", "control", "quantize", "rnn"),
+    *("signal", "attention", "fused", "fused_attention", "fused_quantized", "optimizers"),
+)
+"""The files in `lowerings/`, most used first. They are imported until an op is found, so all its versions share one."""
+
 LOWERINGS: dict[str, list[Lowering]] = {}
 """Op type -> its lowerings, oldest first."""
+_importing = threading.Lock()
 
 
 def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
@@ -107,5 +133,15 @@ def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
     return register
 
 
+@lru_cache(1024)
 def lowering_for(op_type: str, opset: int) -> Lowering | None:
+    with _importing:
+        for family in FAMILIES:
+            if op_type not in LOWERINGS:
+                importlib.import_module(f"{__package__}.lowerings.{family}")
     return next((item for item in reversed(LOWERINGS.get(op_type, ())) if item.since <= opset), None)
+
+
+def all_lowerings() -> dict[str, list[Lowering]]:
+    lowering_for("", 0)  # No file has it.
+    return LOWERINGS

@@ -1,25 +1,32 @@
 """The data of the tensors that an ONNX file stores."""
 
+from __future__ import annotations
+
 import math
 import os
 import stat
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
+from graphrt.convert.onnx.messages import EXTERNAL, is_message
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.convert.onnx.wire import LEFT_ON_DISK
 from graphrt.errors import GraphrtError
+from graphrt.extras import require
 from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
 from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
 from graphrt.ir import DTYPES
 from graphrt.ir.verify import MAX_RANK
 
+if TYPE_CHECKING:
+    import onnx
+
 MAX_SPARSE_BYTES = 2**30
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+_PLAIN_FIELDS = {"float32": "float_data", "float64": "double_data", "int32": "int32_data", "int64": "int64_data"}
 
 
 @dataclass(frozen=True)
@@ -32,36 +39,47 @@ class Extent:
 
 
 def shape_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> tuple[int, ...]:
-    shape = tuple(tensor.dims)
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) >= 2**56:
+    shape = tuple(tensor.dims[:])
+    if shape and (len(shape) > MAX_RANK or min(shape) < 0 or math.prod(filter(None, shape)) >= 2**56):
         raise GraphrtError(f"It declares the impossible shape {list(shape)[: MAX_RANK + 1]}.")
     return shape
 
 
 def stored_size(tensor: onnx.TensorProto) -> int:
     """How many bytes the tensor takes as raw data."""
-    dtype = dtype_of(tensor.data_type)
-    return -(-math.prod(shape_of(tensor)) * PACKED_BITS.get(dtype, 8 * DTYPES[dtype].itemsize) // 8)
+    return _size(dtype_of(tensor.data_type), shape_of(tensor))
+
+
+def _size(dtype: str, shape: tuple[int, ...]) -> int:
+    return -(-math.prod(shape) * PACKED_BITS.get(dtype, 8 * DTYPES[dtype].itemsize) // 8)
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_location == onnx.TensorProto.EXTERNAL
+    return tensor.data_location == EXTERNAL
 
 
-def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, source_file: Path | None) -> np.ndarray:
+def plain_bytes(tensor: Any, dtype: str, count: int) -> bytes | None:
+    """The tensor's raw data, if that is in the message, and is just the bytes of its `count` elements."""
+    if dtype in PACKED_BITS or dtype == "bool" or not is_message(tensor, "TensorProto") or is_external(tensor):
+        return None
+    data = tensor.raw_data
+    return data if data and len(data) == count * DTYPES[dtype].itemsize else None
+
+
+def read_tensor(tensor: Any, source_file: Path | None) -> np.ndarray:
     """The tensor as an aligned, read-only array. Nothing is allocated before its size is known to be true."""
-    if isinstance(tensor, onnx.SparseTensorProto):
+    if is_message(tensor, "SparseTensorProto"):
         return _read_sparse(tensor, source_file)
-    dtype, shape, size = dtype_of(tensor.data_type), shape_of(tensor), stored_size(tensor)
+    dtype, shape = dtype_of(tensor.data_type), shape_of(tensor)
     if is_external(tensor):
         raw = read_extent(extent_of(tensor, source_file))
-    elif source_file and (notes := [item.value for item in tensor.external_data if item.key == LEFT_ON_DISK]):
+    elif source_file and (notes := [item.value for item in tensor.external_data[:] if item.key == LEFT_ON_DISK]):
         raw = read_extent(Extent(source_file, *map(int, notes[-1].split())))
     elif tensor.HasField("raw_data"):
         raw = frozen_copy(np.frombuffer(tensor.raw_data, np.uint8))
     else:
-        return _read_numbers(tensor)
-    if raw.size != size:
+        return _read_numbers(tensor, dtype, shape)
+    if raw.size != (size := _size(dtype, shape)):
         raise GraphrtError(f"It holds {raw.size:,} bytes, but {dtype}{list(shape)} takes {size:,}.")
     if dtype in PACKED_BITS:
         bits = PACKED_BITS[dtype]
@@ -140,10 +158,13 @@ def read_extent(extent: Extent) -> np.ndarray:
     return freeze(raw)
 
 
-def _read_numbers(tensor: onnx.TensorProto) -> np.ndarray:
+def _read_numbers(tensor: onnx.TensorProto, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """Data in the typed fields, such as `float_data`."""
     try:
-        return frozen_copy(numpy_helper.to_array(tensor))
+        if dtype in _PLAIN_FIELDS and not tensor.HasField("segment"):
+            return frozen_copy(np.array(getattr(tensor, _PLAIN_FIELDS[dtype]), dtype).reshape(shape))
+        package = require("onnx", extra="convert")
+        return frozen_copy(package.numpy_helper.to_array(package.TensorProto.FromString(tensor.SerializeToString())))
     except (ValueError, TypeError) as error:
         raise GraphrtError(f"Its data does not fit its shape {list(tensor.dims)}: {error}.") from error
 

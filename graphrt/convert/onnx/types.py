@@ -1,27 +1,30 @@
 """ONNX's element and value types as ours."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import onnx
-
+from graphrt.convert.onnx.messages import ELEMENT_TYPES
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Dim, TensorType
 from graphrt.ir.verify import MAX_RANK
 
-_CODES = onnx.TensorProto.DataType
-_SPELLINGS = {"FLOAT": "float32", "DOUBLE": "float64"} | {name.replace("_", "").upper(): name for name in DTYPES}
-_DTYPES = {code: _SPELLINGS[name] for name, code in _CODES.items() if name in _SPELLINGS}
-_DTYPES |= {onnx.TensorProto.FLOAT8E8M0: "float8_e8m0fnu", onnx.TensorProto.FLOAT4E2M1: "float4_e2m1fn"}
+if TYPE_CHECKING:
+    import onnx
+
+_SPELLINGS = {name.replace("_", "").upper(): name for name in DTYPES}
+_SPELLINGS |= {"FLOAT": "float32", "DOUBLE": "float64", "FLOAT8E8M0": "float8_e8m0fnu", "FLOAT4E2M1": "float4_e2m1fn"}
+_DTYPES = {code: _SPELLINGS[name] for code, name in enumerate(ELEMENT_TYPES) if name in _SPELLINGS}
+_OTHER_TYPES = ("sequence_type", "optional_type", "map_type", "sparse_tensor_type", "opaque_type")
 _PLACEHOLDER = re.compile(r"[\W\d_]*|none|null|unk|unknown|dynamic|any", re.IGNORECASE)  # Such as "?" and "-1".
 
 
 def dtype_of(code: int) -> str:
     """Our name for a `TensorProto.DataType`."""
     if code not in _DTYPES:
-        raise GraphrtError(
-            f"The element type {_CODES.Name(code) if code in _CODES.values() else code} is not supported."
-        )
+        raise GraphrtError(f"The element type {dict(enumerate(ELEMENT_TYPES)).get(code, code)} is not supported.")
     return _DTYPES[code]
 
 
@@ -50,7 +53,7 @@ def _type(proto: onnx.TypeProto) -> TensorType:
     proto = proto.optional_type.elem_type if optional else proto
     sequence = proto.HasField("sequence_type")
     proto = proto.sequence_type.elem_type if sequence else proto
-    if (kind := proto.WhichOneof("value")) not in (None, "tensor_type"):
+    if kind := next(filter(proto.HasField, _OTHER_TYPES), None):
         raise GraphrtError(f"A {kind} is not supported here. Values are tensors, sequences of them, or optionals.")
     tensor = proto.tensor_type
     shape = tuple(map(_dim, tensor.shape.dim[: MAX_RANK + 1])) if tensor.HasField("shape") else None

@@ -1,20 +1,25 @@
 """Which stored tensors are parameters, and which of those are trainable. ONNX does not say, so their uses decide."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
-from graphrt.convert.onnx.tensors import read_tensor, shape_of
+from graphrt.convert.onnx.messages import is_message
+from graphrt.convert.onnx.tensors import plain_bytes, read_tensor, shape_of
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
-from graphrt.ir import Op, is_inexact
+from graphrt.ir import Op, Tensor, is_inexact
 from graphrt.ir.schema import SIGNATURES
+
+if TYPE_CHECKING:
+    import onnx
 
 MAX_INDEX_CONSTANT = 4096  # Elements. A larger table of integers is a parameter.
 MAX_FLOAT_CONSTANT = 64
@@ -38,7 +43,7 @@ _EXPORTERS_NAME = re.compile(r"const|^val_\d|^scalar_tensor|^onnx::|^/|^\d+$", r
 _STATISTIC = re.compile(r"running_(mean|var)|moving_(mean|variance)|inv_freq")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Stored:
     """An initializer, or the value of a Constant node. The flags are set while its readers are lowered."""
 
@@ -51,25 +56,34 @@ class Stored:
     untrainable: bool = False  # Some reader takes it as a statistic, a bound or a scale.
     multiplies: bool = False  # Some reader takes it as more than an elementwise operand.
 
-    @cached_property
-    def dtype(self) -> str:
-        sparse = isinstance(self.proto, onnx.SparseTensorProto)
-        return dtype_of((self.proto.values if sparse else self.proto).data_type)  # type: ignore[union-attr]
+    dtype: str = ""  # These are set by `read_type`: a tensor that nothing reads may be of any type.
+    shape: tuple[int, ...] = ()
+    size: int = 0
+    _array: np.ndarray | None = None
 
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return shape_of(self.proto)
+    def read_type(self) -> None:
+        if not self.dtype:
+            proto: Any = self.proto
+            try:
+                self.shape = shape_of(proto)
+                self.dtype = dtype_of((proto.values if is_message(proto, "SparseTensorProto") else proto).data_type)
+            except GraphrtError as error:
+                raise GraphrtError(f"Tensor {self.name!r}: {error}") from error
+            self.size = math.prod(self.shape)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @cached_property
     def array(self) -> np.ndarray:
-        try:
-            return read_tensor(self.proto, self.source_file)
-        except GraphrtError as error:
-            raise GraphrtError(f"Tensor {self.name!r}: {error}") from error
+        if self._array is None:
+            try:
+                self._array = read_tensor(self.proto, self.source_file)
+            except GraphrtError as error:
+                raise GraphrtError(f"Tensor {self.name!r}: {error}") from error
+        return self._array
+
+    def constant(self) -> Tensor:
+        """The tensor as a part of the program. Most are a few bytes, which need no array."""
+        data = plain_bytes(self.proto, self.dtype, self.size)
+        return Tensor.of(self.array) if data is None else Tensor(self.dtype, self.shape, data)
 
 
 def is_constant(tensor: Stored) -> bool:
@@ -87,7 +101,7 @@ def is_constant(tensor: Stored) -> bool:
 @np.errstate(invalid="ignore")  # Looking at a signalling NaN warns.
 def is_trainable(tensor: Stored) -> bool:
     """Whether a parameter that has a gradient is a weight."""
-    if tensor.untrainable or not tensor.shape or isinstance(tensor.proto, onnx.SparseTensorProto):
+    if tensor.untrainable or not tensor.shape or is_message(tensor.proto, "SparseTensorProto"):
         return False
     if _STATISTIC.search(tensor.name) or _is_made_by_torch(tensor):
         return False
@@ -119,7 +133,7 @@ def _is_literal(tensor: Stored) -> bool:
 def _is_mask(array: np.ndarray) -> bool:
     """Whether the tensor has two values, and keeps or hides: 0 and 1, or 0 and a huge negative number."""
     flat = array.reshape(-1)
-    if flat.dtype.kind == "c" or len(np.unique(flat[:64].astype(np.float64))) > 2:
+    if flat.dtype.kind == "c" or len(set(flat[:64].tolist())) > 2:
         return False
     low, high = float(flat.min()), float(flat.max())
     return ((low, high) == (0, 1) or low <= -1e4) and bool(np.all((flat == low) | (flat == high)))
@@ -127,21 +141,20 @@ def _is_mask(array: np.ndarray) -> bool:
 
 def mark_structural(ops: Sequence[Op], stored: Mapping[str, Stored]) -> None:
     """Flag the tensors from which, with the help of shapes alone, an operand that decides a shape is computed."""
-    fixed: set[str] = set()
-
-    def is_fixed(name: str) -> bool:
-        if (tensor := stored.get(name)) is not None:
-            return tensor.size <= MAX_FLOAT_CONSTANT or not is_inexact(tensor.dtype)
-        return name in fixed
-
-    for op in ops:
-        if not op.subprograms and all(map(is_fixed, _operands(op, ("array", "static", "host")))):
+    fixed = {""}
+    for name in {name for op in ops for name in op.inputs if name in stored}:
+        (tensor := stored[name]).read_type()
+        if tensor.size <= MAX_FLOAT_CONSTANT or not is_inexact(tensor.dtype):
+            fixed.add(name)
+    read = [_operands(op, ("array", "static", "host")) for op in ops]
+    for op, names in zip(ops, read, strict=True):
+        if fixed.issuperset(names) and not op.subprograms:
             fixed.update(op.outputs)
     needed: set[str] = set()
-    for op in reversed(ops):
-        roles = ("static", "host") if needed.isdisjoint(op.outputs) else ("array", "static", "host")
-        needed.update(filter(is_fixed, _operands(op, roles)))
-    for name in filter(stored.__contains__, needed):
+    for op, names in zip(reversed(ops), reversed(read), strict=True):
+        needed.update(fixed.intersection(_operands(op, ("static", "host")) if needed.isdisjoint(op.outputs) else names))
+        needed.discard("")
+    for name in needed.intersection(stored):
         stored[name].structural = True
 
 
@@ -162,6 +175,9 @@ _STEPWISE = frozenset(
 )
 
 
-def _operands(op: Op, roles: tuple[str, ...]) -> list[str]:
-    known = SIGNATURES[op.kind].roles(len(op.inputs))
-    return [name for name, role in zip(op.inputs, known, strict=False) if name and role in roles]
+def _operands(op: Op, roles: tuple[str, ...]) -> Sequence[str]:
+    """The op's operands in these roles. An omitted one is the empty name."""
+    signature = SIGNATURES[op.kind]
+    if signature.takes_only_arrays:
+        return op.inputs if "array" in roles else ()
+    return [name for name, role in zip(op.inputs, signature.roles(len(op.inputs)), strict=False) if role in roles]

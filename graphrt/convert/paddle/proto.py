@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from graphrt.convert.protobuf import message_classes
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import TensorType
@@ -27,7 +28,6 @@ DTYPE_CODES = {
     38: "uint64",
 }
 
-# "number type name" for each field. A * marks a repeated one.
 _MESSAGES = {
     "Program": "1 *Block blocks",
     "Block": "3 *Var vars, 4 *Op ops",
@@ -62,19 +62,4 @@ def tensor_type(desc: Any, *, sequence: bool = False) -> TensorType:
 
 @functools.cache
 def _classes() -> dict[str, type]:
-    descriptors = require("google.protobuf.descriptor_pb2", extra="convert")
-    file = descriptors.FileDescriptorProto(name="paddle.proto", package="paddle", syntax="editions")
-    file.edition = descriptors.EDITION_2023  # As proto2, but a name that is not UTF-8 is refused, not read as bytes.
-    file.options.features.repeated_field_encoding = descriptors.FeatureSet.EXPANDED
-    for message, fields in _MESSAGES.items():
-        described = file.message_type.add(name=message)
-        for number, type_, name in map(str.split, fields.split(",")):
-            field = described.field.add(name=name, number=int(number))
-            field.label = field.LABEL_REPEATED if type_.startswith("*") else field.LABEL_OPTIONAL
-            type_ = type_.lstrip("*")
-            if type_ in _MESSAGES:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".paddle.{type_}"
-            else:
-                field.type = getattr(field, f"TYPE_{type_.upper()}")
-    classes = require("google.protobuf.message_factory", extra="convert").GetMessages([file])
-    return {message: classes[f"paddle.{message}"] for message in _MESSAGES}
+    return message_classes("paddle", _MESSAGES, check_text=True)

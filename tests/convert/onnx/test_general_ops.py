@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import graphrt
-from graphrt.convert.onnx.registry import LOWERINGS, lowering_for
+from graphrt.convert.onnx.registry import all_lowerings, lowering_for
 from graphrt.convert.onnx.survey import NEWEST_OPSET, OLDEST_OPSET
 from graphrt.kernels import gguf
 from tests.convert.onnx.graphs import assert_runs_as_onnxruntime, assert_same, normal, one_node, parsed
@@ -239,7 +239,7 @@ def test_an_op_gives_what_onnxruntime_does(op_type, inputs, options):
 def test_every_version_of_a_supported_op_has_its_attributes_and_inputs():
     for schema in onnx.defs.get_all_schemas_with_history():
         opset = max(schema.since_version, OLDEST_OPSET)
-        if schema.domain or schema.name not in LOWERINGS or opset > NEWEST_OPSET:
+        if schema.domain or schema.name not in all_lowerings() or opset > NEWEST_OPSET:
             continue
         if onnx.defs.get_schema(schema.name, opset).since_version == schema.since_version:
             inputs, attrs = lowering_for(schema.name, opset)._parameters

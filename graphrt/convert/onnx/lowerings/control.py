@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
-from onnx import GraphProto, TypeProto
-
+from graphrt.convert.onnx.messages import GraphProto
 from graphrt.convert.onnx.registry import Node, lowers
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Input, Op, Program, Tensor, TensorType
@@ -174,7 +173,7 @@ def split_to_sequence(node: Node, x: str, sizes: str | None = None, *, axis: int
 
 
 @lowers("Optional")
-def optional(node: Node, x: str | None = None, *, type: TypeProto | None = None) -> str:
+def optional(node: Node, x: str | None = None, *, type: Any = None) -> str:
     return x or node.b.op("none")
 
 
