@@ -1,20 +1,26 @@
 """What users hold: a program, its parameters and a device."""
 
 import difflib
+import functools
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from graphrt.convert.load import read_model
 from graphrt.errors import GraphrtError
 from graphrt.formats.bundle import save_model
 from graphrt.ir import Program, verify
 from graphrt.runtime.buckets import Buckets, sample_inputs
-from graphrt.runtime.devices import DeviceLike, resolve
+from graphrt.runtime.devices import DeviceLike, resolve, to_host
+from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, check_params, require_mapping
-from graphrt.runtime.plan import delivered, plan_for
-from graphrt.runtime.run import Folder, apply_plan, exact, options_for
+from graphrt.runtime.plan import Plan, delivered, plan_for
+from graphrt.runtime.run import Folder, apply_plan, options_for
+from graphrt.runtime.trace import Env
 from graphrt.runtime.weights import Weights
+
+MOST_THREADS = 256
 
 
 class Model:
@@ -24,6 +30,9 @@ class Model:
     another array in its place; the next run notices.
 
     `metadata` is a dict of strings, such as a model's labels. It starts as the source's, and `save` keeps it.
+
+    `executor` is what `run` uses: "direct" calls one kernel after another and compiles nothing, "compiled" jits the
+    program for each shape, and "auto" is direct on a CPU. `threads` limits the native kernels' threads.
 
     `optimize=False` runs the program op for op. `precision` is "float32", "tf32" (on a GPU) or "bfloat16". `buckets`
     maps a dynamic dim to the sizes that `run` pads it to, with zeros or with each input's entry in `pad_values`.
@@ -35,6 +44,8 @@ class Model:
         params: Mapping[str, Any] | None = None,
         device: DeviceLike = None,
         *,
+        executor: str = "auto",
+        threads: int | None = None,
         optimize: bool = True,
         precision: str = "float32",
         buckets: Mapping[str, Iterable[int]] | None = None,
@@ -42,7 +53,9 @@ class Model:
     ) -> None:
         verify(program)
         self._program = program
-        self._options = options_for(resolve(device), optimize, precision)
+        self._options = options_for(resolve(device), optimize, precision, executor)
+        self._threads = _checked_threads(threads)
+        self._padding = {"buckets": buckets, "pad_values": pad_values}
         self._buckets = Buckets(program, buckets or {}, pad_values or {}) if buckets or pad_values else None
         self._weights = Weights(program, {} if params is None else params, self._options.device)
         self.params: dict[str, Any] = dict(self._weights.values)
@@ -56,7 +69,19 @@ class Model:
     def device(self) -> DeviceLike:
         """The device's name, or the mesh."""
         device = self._options.device
-        return getattr(device.sharding, "mesh", device.name)
+        return getattr(device.place_of_copies, "mesh", device.name)
+
+    @property
+    def executor(self) -> str:
+        """What `run` uses: "direct" or "compiled"."""
+        return self._options.executor
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """The keyword arguments that give another model this one's options, but for the device."""
+        options = self._options
+        chosen = {"executor": options.executor, "optimize": options.optimize, "precision": options.precision}
+        return chosen | {"threads": self._threads} | self._padding
 
     @property
     def trainable(self) -> list[str]:
@@ -100,9 +125,9 @@ class Model:
         return apply_plan(plan, weights, check_inputs(plan.source.inputs, inputs), seed)
 
     def warm_up(self, shapes: Iterable[Mapping[str, Any]], fetch: Sequence[str] | None = None) -> None:
-        """Compile ahead. Each item maps inputs to shapes (or to arrays), or dynamic dims to sizes."""
+        """Prepare ahead. Each item maps inputs to shapes (or to arrays), or dynamic dims to sizes."""
         for sizes in shapes if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping) else [shapes]:
-            self._run(sample_inputs(self._program, sizes), fetch, 0, None, True, watch=False)
+            self._run(sample_inputs(self._program, sizes), fetch, 0, None, self.executor == "compiled", watch=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to `path`, and its checkpoint beside it."""
@@ -122,22 +147,34 @@ class Model:
     def __copy__(self) -> "Model":
         return self.__deepcopy__({})
 
-    def __reduce__(self) -> NoReturn:
-        raise GraphrtError("A Model holds a device, so it cannot be pickled. Use `model.save` and `graphrt.load`.")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The device goes by its name, and the other process prepares the weights itself."""
+        if not isinstance(self.device, str):
+            raise GraphrtError("A Model on a mesh cannot be pickled. Use `model.save` and `graphrt.load`.")
+        params = {name: to_host(value) for name, value in self._current_weights().values.items()}
+        return functools.partial(type(self), **self._settings), (self.program, params, self.device)
 
-    @exact
     def _run(
         self, inputs: Any, fetch: Any, seed: Any, folder: Any, keep_on_device: bool, watch: bool
     ) -> dict[str, Any]:
         plan = plan_for(self._program, inputs, fetch, self._options, training=False)
         values = check_inputs(plan.source.inputs, inputs)
         padded, changes = self._buckets.pad(values) if self._buckets else (values, None)
-        weights = self._current_weights().for_plan(plan)
-        results = plan.run(plan.drivers[1], padded, weights, seed, folder, watch and not self._buckets)
-        results = delivered(results, self._options.device, keep_on_device)
+        if not plan.direct:
+            results = self._run_compiled(plan, padded, seed, folder, keep_on_device, watch and not self._buckets)
+        else:
+            results = self._current_weights().for_plan(plan).run(padded, seed, folder, self._threads)
+            if keep_on_device:
+                results = exact(self._options.device.place)(list(results.values()))
+                results = dict(zip((output.name for output in plan.program.outputs), results, strict=True))
         if self._buckets and changes:
             self._buckets.crop(plan, values, results, changes)
         return results
+
+    @exact
+    def _run_compiled(self, plan: Plan, inputs: Env, seed: Any, folder: Any, keep_on_device: bool, watch: bool) -> Env:
+        results = plan.run(plan.drivers[1], inputs, self._current_weights().for_plan(plan), seed, folder, watch)
+        return delivered(results, self._options.device, keep_on_device)
 
     def _current_weights(self) -> Weights:
         weights = self._weights
@@ -153,14 +190,25 @@ def load(
     path: Any,
     device: DeviceLike = None,
     *,
+    executor: str = "auto",
+    threads: int | None = None,
     optimize: bool = True,
     precision: str = "float32",
     buckets: Mapping[str, Iterable[int]] | None = None,
     pad_values: Mapping[str, Any] | None = None,
 ) -> Model:
     """Open a .grt, an ONNX file (or its bytes or ModelProto), or a Paddle file, folder or prefix. See `Model`."""
-    options = options_for(resolve(device), optimize, precision)  # Refuse a wrong device before a long import.
+    options = options_for(resolve(device), optimize, precision, executor)  # Refuse wrong ones before a long import.
+    settings: dict[str, Any] = {"executor": executor, "threads": _checked_threads(threads), "optimize": optimize}
     program, params = read_model(path)
     return Model(
-        program, params, options.device, optimize=optimize, precision=precision, buckets=buckets, pad_values=pad_values
+        program, params, options.device, precision=precision, buckets=buckets, pad_values=pad_values, **settings
     )
+
+
+def _checked_threads(threads: Any) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or not 1 <= int(threads) <= MOST_THREADS:
+        raise GraphrtError(f"threads={threads!r} is not supported. Give 1 to {MOST_THREADS}, or None for every core.")
+    return int(threads)

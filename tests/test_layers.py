@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
     *("__main__", "cli", "onnx_backend", "__init__", "api", "plugins", "training", "model", "convert"),
-    *("runtime", "passes", "kernels", "formats", "ir", "extras", "errors"),
+    *("runtime", "passes", "kernels", "native", "formats", "ir", "extras", "errors"),
 ]
 
 

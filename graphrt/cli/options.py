@@ -41,8 +41,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_execution(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
+    parser.add_argument("--executor", default="auto", help="auto (the default: direct on a CPU), direct or compiled")
+    parser.add_argument("--threads", type=natural, metavar="N", help="for the native kernels (default: every core)")
     parser.add_argument("--precision", default="float32", help="float32 (the default), tf32 or bfloat16")
     parser.add_argument("--no-optimize", dest="optimize", action="store_false", help="run the program op for op")
+
+
+def execution(args: argparse.Namespace) -> dict[str, Any]:
+    """What `add_execution` has read, as arguments of `graphrt.load`."""
+    return {name: getattr(args, name) for name in ("device", "executor", "threads", "optimize", "precision")}
 
 
 def natural(text: str) -> int:

@@ -29,11 +29,11 @@ def run(args: Namespace) -> None:
         options.refuse_overwrite(args.output, files_of(args.inputs))
     random = args.random or bool(args.shape)
     with progress("Loading the model"):
-        model = graphrt.load(args.model, args.device, optimize=args.optimize, precision=args.precision)
+        model = graphrt.load(args.model, **options.execution(args))
     if not (args.inputs or random) and (needed := [f"{n}: {t}" for n, t in model.program.inputs if not t.optional]):
         raise GraphrtError(f"The model takes {', '.join(needed)}. Give --inputs FILE.npz, or --random.")
     inputs = inputs_from(args, model.program, random=random)
-    with progress("Compiling and running"):
+    with progress("Running"):
         results = flattened(model.run(inputs, args.fetch, seed=args.seed))
     if args.output is not None:
         write_npz(args.output, results)

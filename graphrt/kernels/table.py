@@ -14,6 +14,7 @@ from graphrt.ir.schema import REQUIRED, SIGNATURES, Attribute, Operand, Role, Si
 from graphrt.kernels.base import Context, Layout
 
 ANY = "any"
+NATIVE = "cpu:native"  # The target of the C++ kernels. No device can have this name, so it takes no key from users.
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -114,12 +115,23 @@ def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> C
     """
     if not isinstance(op, str):
         raise GraphrtError("@graphrt.kernel needs the op's name, as in @graphrt.kernel('relu', target='cpu').")
-    signature = signature_of(op)
+    signature_of(op)
     if not isinstance(layout, str) or layout.lower() not in (ANY, *get_args(Layout)):
         raise GraphrtError(f"{layout!r} is not a layout. Use 'nchw', 'nhwc' or 'any'.")
     if not isinstance(target, str) or not target or ":" in target or _is_misspelt(target):
         raise GraphrtError(f"{target!r} is not a target. Use 'cpu', 'gpu', 'any' or the name of a custom device.")
-    key = Key(target, ANY if isinstance(dtype, str) and dtype == ANY else dtype_name(dtype), layout.lower())
+    return _registering(
+        op, Key(target, ANY if isinstance(dtype, str) and dtype == ANY else dtype_name(dtype), layout.lower())
+    )
+
+
+def native_kernel(op: str, dtype: str = "float32") -> Callable[[F], F]:
+    """Register the function that binds a C++ kernel to an op: see `kernels.native.binding`."""
+    return _registering(op, Key(NATIVE, dtype))
+
+
+def _registering(op: str, key: Key) -> Callable[[F], F]:
+    signature = SIGNATURES[op]
 
     def register(function: F) -> F:
         parameters = inspect.signature(function).parameters

@@ -42,6 +42,15 @@ def optimize(
     return program
 
 
+def optimize_for_direct(program: Program, opaque: Collection[str] = ()) -> Program:
+    """`optimize` for the direct executor, whose kernels see to layouts and packing themselves."""
+    again = partial(optimize_for_direct, opaque=opaque)
+    program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
+    for rewrite in (drop_identities,):
+        program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
+    return program
+
+
 def _fault(program: Program) -> GraphrtError | None:
     try:
         verify(program)

@@ -1,6 +1,7 @@
 """Where programs run, and whose kernels they get there."""
 
 import functools
+import importlib.util
 import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -20,8 +21,22 @@ DeviceLike: TypeAlias = Any
 class Device:
     name: str
     targets: tuple[str, ...]  # Whose kernels run here, in order of preference.
-    sharding: Sharding  # Where a whole copy of a value goes.
+    place_of_copies: Sharding | None = None  # None is the first CPU, which JAX is asked for only when it is needed.
     batch_sharding: Sharding | None = None  # On a mesh, where inputs go.
+
+    @functools.cached_property
+    def sharding(self) -> Sharding:
+        """Where a whole copy of a value goes."""
+        return self.place_of_copies or make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+
+    @property
+    def key(self) -> str:
+        return repr((self, self.place_of_copies and self.jax_devices))
+
+    @property
+    def is_host(self) -> bool:
+        """Whether this is a plain CPU, where the direct executor can run."""
+        return self.targets == ("cpu", ANY) and self.batch_sharding is None
 
     @functools.cached_property
     def jax_devices(self) -> list[Any]:
@@ -31,7 +46,7 @@ class Device:
 
     @property
     def platform(self) -> str:
-        return self.jax_devices[0].platform
+        return self.jax_devices[0].platform if self.place_of_copies else "cpu"
 
     def place(self, value: Any) -> Any:
         """A whole copy of `value` here. An aligned NumPy array is shared with a CPU, not copied."""
@@ -43,6 +58,7 @@ class Device:
         return put(array, self.batch_sharding if split and self.batch_sharding else self.sharding)
 
 
+_FIRST_CPU = Device("cpu", ("cpu", ANY))
 REGISTERED: dict[str, Device] = {}
 
 
@@ -83,8 +99,10 @@ def available() -> list[Device]:
 
 @functools.lru_cache(64)
 def _built_in(device: DeviceLike) -> Device:
-    if device is None:
-        return _built_in("gpu" if _local("gpu") else "cpu")
+    if device is None:  # Starting JAX takes time and threads, and a GPU can only come from a plugin.
+        return _built_in("gpu" if importlib.util.find_spec("jax_plugins") and _local("gpu") else "cpu")
+    if isinstance(device, str) and device.lower() in ("cpu", "cpu:0"):
+        return _FIRST_CPU
     if isinstance(device, Mesh):
         mesh = Mesh(device.devices, device.axis_names)  # With automatic axes: XLA works out each op's sharding.
         whole, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(mesh.axis_names))
@@ -93,6 +111,8 @@ def _built_in(device: DeviceLike) -> Device:
         local = _local(device.platform)
         index = local.index(device) if device in local else device.id
         name = f"{device.platform}:{index}" if index else device.platform
+        if name == "cpu":
+            return _FIRST_CPU
         return Device(name, (device.platform, ANY), make_single_device_sharding(device))
     match = re.fullmatch(r"(cpu|gpu)(?::(\d+))?", device.lower())
     if match and int(match[2] or 0) < len(_local(match[1])):

@@ -30,12 +30,15 @@ def evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str]
     except NeedsValue as error:
         raise NeedsValue(f"{op.label}: {error}") from None
     except Exception as error:
-        operands = ", ".join(
-            f"{name!r} {_describe(arg)}" for name, arg in zip(op.inputs[:8], args, strict=False) if name
-        )
-        cause = error if isinstance(error, GraphrtError) else f"{type(error).__name__}: {error}"
-        raise GraphrtError(f"{op.label}: {cause}" + (f" (operands: {operands})" if operands else "")) from error
+        raise failure(op, args, error) from error
     return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+
+
+def failure(op: Op, args: Sequence[Value], error: Exception) -> GraphrtError:
+    """What the user is told when a kernel raises `error`."""
+    operands = ", ".join(f"{name!r} {_describe(arg)}" for name, arg in zip(op.inputs[:8], args, strict=False) if name)
+    cause = error if isinstance(error, GraphrtError) else f"{type(error).__name__}: {error}"
+    return GraphrtError(f"{op.label}: {cause}" + (f" (operands: {operands})" if operands else ""))
 
 
 def is_constant(value: Value) -> bool:

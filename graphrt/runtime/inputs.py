@@ -1,6 +1,7 @@
 """Check what callers pass against what the program declares."""
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -55,6 +56,15 @@ def names_in(given: Any, what: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise GraphrtError(f"`{what}` must be a list of names, but is {given!r}.")
     return names
+
+
+def seed_data(seed: int | None) -> np.ndarray:
+    """A random key's data. Without a seed, each run gets a new one."""
+    if seed is None:
+        return np.frombuffer(os.urandom(8), np.uint32)
+    if not isinstance(seed, int | np.integer):
+        raise GraphrtError(f"The seed must be an integer, but is {seed!r}.")
+    return np.array(divmod(int(seed) % 2**64, 2**32), np.uint32)
 
 
 def untraced(name: str, value: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,11 +16,12 @@ from graphrt.ir import Program, verify
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
 from graphrt.passes.hoist import hoist
-from graphrt.passes.optimize import optimize
+from graphrt.passes.optimize import optimize, optimize_for_direct
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.runtime.devices import Device, to_host
+from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.driver import Compiler, Driver
-from graphrt.runtime.inputs import names_in, refuse_unknown, require_mapping, untraced
+from graphrt.runtime.inputs import names_in, refuse_unknown, require_mapping, seed_data, untraced
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.prepare import prepare_on_host
 from graphrt.runtime.recompiles import RecompileWatch
@@ -29,6 +29,7 @@ from graphrt.runtime.trace import Env
 
 PLANS = 64
 PRECISIONS = ("float32", "tf32", "bfloat16")
+EXECUTORS = ("auto", "direct", "compiled")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,16 @@ class Options:
     device: Device
     optimize: bool = True
     precision: str = "float32"
+    executor: str = "compiled"
 
     def __post_init__(self) -> None:
+        if self.executor not in EXECUTORS[1:]:
+            raise GraphrtError(f"executor={self.executor!r} is not supported. Use one of {EXECUTORS}.")
+        if self.executor == "direct" and not self.device.is_host:
+            raise GraphrtError(
+                f"executor='direct' runs only on the CPU, not on {self.device.name}. "
+                "Pass device='cpu', or executor='compiled'."
+            )
         if self.precision not in PRECISIONS:
             raise GraphrtError(f"precision={self.precision!r} is not supported. Use one of {PRECISIONS}.")
         if self.precision == "bfloat16" and not self.optimize:
@@ -45,7 +54,7 @@ class Options:
 
     @functools.cached_property
     def key(self) -> str:
-        return repr((self.device, self.device.jax_devices, self.optimize, self.precision))
+        return repr((self.device.key, self.optimize, self.precision, self.executor))
 
 
 class Plan:
@@ -56,11 +65,12 @@ class Plan:
     ) -> None:
         verify(program)
         self.options, self.generation = options, generation()
+        self.direct = options.executor == "direct" and not training
         self.input_names = frozenset(item.name for item in program.inputs + program.overrides)
         self.source = feeding(program, fed)
         self.source = prune(self.source if fetch is None else fetching(self.source, fetch))
         custom = _custom_kernels(options.device)
-        self.program = _optimized(self.source, options, frozenset(kernel.op for kernel in custom), training)
+        self.program = _optimized(self.source, options, frozenset(k.op for k in custom), training, self.direct)
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
         self.compiler = Compiler(options.device, options.precision, persistent=not self.custom)
@@ -74,6 +84,11 @@ class Plan:
                 return False
             self.generation = now
         return True
+
+    def bind(self, params: Env, observer: Any = None) -> BoundProgram:
+        """The program with these parameters, for the direct executor."""
+        custom = frozenset(kernel.op for kernel in self.custom)
+        return BoundProgram(self.program, params, Settings(self.compiler, custom, observer))
 
     @functools.cached_property
     def drivers(self) -> tuple[Driver, Driver]:
@@ -122,15 +137,6 @@ def plan_for(
     return plan
 
 
-def seed_data(seed: int | None) -> np.ndarray:
-    """A random key's data. Without a seed, each run gets a new one."""
-    if seed is None:
-        return np.frombuffer(os.urandom(8), np.uint32)
-    if not isinstance(seed, int | np.integer):
-        raise GraphrtError(f"The seed must be an integer, but is {seed!r}.")
-    return np.array(divmod(int(seed) % 2**64, 2**32), np.uint32)
-
-
 def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, Any]:
     """Results as the caller gets them: NumPy arrays of its own, or JAX arrays."""
     if keep_on_device:
@@ -161,9 +167,12 @@ def _custom_kernels(device: Device) -> list[Kernel]:
     return [kernel for kernel in kernels if not kernel.builtin and kernel.key.target in (*device.targets, "any")]
 
 
-def _optimized(program: Program, options: Options, opaque: frozenset[str], training: bool) -> Program:
+def _optimized(program: Program, options: Options, opaque: frozenset[str], training: bool, direct: bool) -> Program:
     targets = options.device.targets
     if not options.optimize or len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
         return program
-    result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, training=training)
+    if direct:
+        result = optimize_for_direct(program, opaque)
+    else:
+        result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, training=training)
     return replace(result, inputs=program.inputs, params=program.params)

@@ -2,12 +2,11 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import find_top_trace, set_current_trace
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Program
@@ -16,6 +15,7 @@ from graphrt.kernels.calls import default_wrt, has_gradient
 from graphrt.passes.prune import feeding
 from graphrt.runtime.devices import Device, DeviceLike, resolve
 from graphrt.runtime.driver import Driver
+from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import (
     as_array,
     check_inputs,
@@ -23,41 +23,15 @@ from graphrt.runtime.inputs import (
     names_in,
     refuse_unknown,
     require_mapping,
+    seed_data,
     untraced,
 )
-from graphrt.runtime.plan import Options, Plan, delivered, plan_for, seed_data
+from graphrt.runtime.plan import Options, Plan, delivered, plan_for
 from graphrt.runtime.trace import Env, Scope, semantics, trace
 
 Folder = str | os.PathLike[str] | None
-P = ParamSpec("P")
-R = TypeVar("R")
-
-with jax.core.eval_context():  # Entering this on every call would take a fifth of a small program's time.
-    _EVALUATING = find_top_trace(())
 
 
-def exact(function: Callable[P, R]) -> Callable[P, R]:
-    """Call `function` with 64-bit types on, for this thread only, and report XLA's failures as graphrt's.
-
-    It runs outside any transform of the caller's, whose tracers would else get into caches.
-    """
-
-    @functools.wraps(function)
-    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            with jax.enable_x64(True), set_current_trace(_EVALUATING):
-                return function(*args, **kwargs)
-        except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
-            raise GraphrtError(
-                "An argument is being traced by JAX. Under jit, grad or vmap, use `Model.apply`."
-            ) from error
-        except (jax.errors.JaxRuntimeError, MemoryError) as error:
-            raise GraphrtError(f"The program could not be compiled or run with these inputs: {error}") from error
-
-    return scoped
-
-
-@exact
 def run_program(
     program: Program,
     inputs: Mapping[str, Any],
@@ -69,16 +43,23 @@ def run_program(
     folder: Folder = None,
     optimize: bool = True,
     precision: str = "float32",
+    executor: str = "compiled",
 ) -> dict[str, Any]:
     """The outputs, or the values named in `fetch`, as NumPy arrays.
 
     The parameters are moved and prepared on every call. A `Model` does that once.
     """
-    options = options_for(resolve(device), optimize, precision)
-    plan = plan_for(program, inputs, fetch, options, training=False)
+    plan = plan_for(program, inputs, fetch, options_for(resolve(device), optimize, precision, executor), training=False)
     values = check_inputs(plan.source.inputs, inputs)
+    if plan.direct:
+        return plan.bind(_checked_params(plan, params)).run(values, seed, folder, None)
+    return _run_compiled(plan, values, params, seed, folder)
+
+
+@exact
+def _run_compiled(plan: Plan, inputs: Env, params: Mapping[str, Any] | None, seed: int | None, folder: Folder) -> Env:
     weights = plan.prepare(_placed_params(plan, params))
-    return delivered(plan.run(plan.drivers[1], values, weights, seed, folder), options.device, False)
+    return delivered(plan.run(plan.drivers[1], inputs, weights, seed, folder), plan.options.device, False)
 
 
 @exact
@@ -145,13 +126,20 @@ def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any
 
 
 @functools.lru_cache(64)
-def options_for(device: Device, optimize: bool, precision: str) -> Options:
-    return Options(device, optimize, precision)
+def options_for(device: Device, optimize: bool, precision: str, executor: str = "compiled") -> Options:
+    """The executor "auto" becomes the one that suits the device."""
+    if executor == "auto":
+        executor = "direct" if device.is_host else "compiled"
+    return Options(device, optimize, precision, executor)
+
+
+def _checked_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:
+    require_mapping(params := {} if params is None else params, "params")
+    return check_params(plan.source.params, params)
 
 
 def _placed_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:
-    require_mapping(params := {} if params is None else params, "params")
-    checked = check_params(plan.source.params, params)  # An executable moves a NumPy argument itself, and faster.
+    checked = _checked_params(plan, params)  # An executable moves a NumPy argument itself, and faster.
     return {
         name: v if type(v) is np.ndarray else plan.options.device.place(untraced(name, v))
         for name, v in checked.items()

@@ -71,7 +71,12 @@ class Scope:
         return functools.reduce(lambda key, n: jax.random.fold_in(key, jnp.asarray(n).astype("uint32")), self.path, key)
 
     def _site(self) -> np.uint32:
-        return np.uint32(zlib.crc32(ascii(self.current and self.current.outputs).encode()))
+        return site_number(self.current)
+
+
+def site_number(op: Op | None) -> np.uint32:
+    """What sets an op's random numbers apart from those of the others."""
+    return np.uint32(zlib.crc32(ascii(op and op.outputs).encode()))
 
 
 @functools.lru_cache(256)

@@ -36,18 +36,21 @@ class Weights:
         if previous is not None:
             moved = dict(previous._placed).items()
             self._placed = {name: array for name, array in moved if previous.values[name] is self.values[name]}
-        self._prepared: LRU[Env] = LRU(PREPARED_COPIES)
+        self._prepared: LRU[Any] = LRU(PREPARED_COPIES)
 
     def holds(self, params: Mapping[str, Any]) -> bool:
         """Whether `params` is still these very arrays, and none has been deleted."""
         same = [*params] == self._names and all(map(operator.is_, params.values(), self._arrays))
         return same and not (self._donatable and any(array.is_deleted() for array in self._donatable))
 
-    def for_plan(self, plan: Plan) -> Env:
-        """The arguments that the plan's main program takes besides its inputs. Call it where x64 is on."""
+    def for_plan(self, plan: Plan) -> Any:
+        """For a direct plan, its bound program. For a compiled one, what its main program takes besides its inputs:
+        call it where x64 is on."""
         return self._prepared.get(plan, self._prepare, plan)
 
-    def _prepare(self, plan: Plan) -> Env:
+    def _prepare(self, plan: Plan) -> Any:
+        if plan.direct:
+            return plan.bind(self.values)
         names = [param.name for param in plan.program.params]
         placed = {n: self._placed[n] if n in self._placed else self._device.place(self.values[n]) for n in names}
         prepared = plan.prepare(placed)
