@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import jax
 import numpy as np
@@ -13,12 +12,12 @@ PROGRAM, PARAMS = dense()
 X = np.random.default_rng(1).normal(size=(5, 3)).astype(np.float32)
 
 
-def prepared_model():
+def prepared_model(**options):
     """exp(w) depends only on a parameter, so it is computed once."""
     b = graphrt.Builder()
     b.output("y", b.op("mul", b.input("x", [3], "float32"), b.op("exp", b.param("w", [3], "float32"))))
     w = np.zeros(3, np.float32)
-    return graphrt.Model(b.build(), {"w": w}), w
+    return graphrt.Model(b.build(), {"w": w}, **options), w
 
 
 def test_a_changed_weight_never_meets_a_stale_copy():
@@ -93,7 +92,7 @@ def test_apply_follows_the_callers_x64_flag():
 
 
 def test_warm_up_compiles_ahead(compiles):
-    model = graphrt.Model(PROGRAM, PARAMS)
+    model = graphrt.Model(PROGRAM, PARAMS, executor="compiled")
     model.warm_up([{"batch": 2}, {"x": (5, 3)}])
     count = len(compiles)
     model.run({"x": X})
@@ -104,7 +103,7 @@ def test_warm_up_compiles_ahead(compiles):
 
 
 def test_buckets_pad_inputs_and_crop_outputs(compiles):
-    model = graphrt.Model(PROGRAM, PARAMS, buckets={"batch": [4]})
+    model = graphrt.Model(PROGRAM, PARAMS, executor="compiled", buckets={"batch": [4]})
     model.run({"x": X[:4]})
     count = len(compiles)
     for rows in (1, 2, 3, 5):
@@ -160,7 +159,7 @@ def test_a_run_under_the_callers_jit_leaves_the_model_usable():
 
 
 def test_a_donated_weight_is_named():
-    model, _ = prepared_model()
+    model, _ = prepared_model(executor="compiled")
     model.params["w"] = jax.numpy.ones(3)
     model.run({"x": np.ones(3)})
     updated = jax.jit(lambda w: w - 1, donate_argnums=0)(model.params["w"])
@@ -190,7 +189,8 @@ def test_a_copy_keeps_its_own_weights(copier):
     [
         (lambda model: model.run({"x": X}, 0), "`fetch` must be a list of names"),
         (lambda model: model.warm_up(8), "shapes must be a dict"),
-        (pickle.dumps, "cannot be pickled"),
+        (lambda _: graphrt.Model(PROGRAM, PARAMS, executor="fast"), "executor='fast'"),
+        (lambda _: graphrt.Model(PROGRAM, PARAMS, threads=0), "threads=0"),
         (lambda _: graphrt.Model(PROGRAM, PARAMS, pad_values={"x": 1}), "no effect without `buckets`"),
         (lambda _: graphrt.Model(PROGRAM, PARAMS, buckets={"batch": [4]}, pad_values={"x": "a"}), "'x' is not a reg"),
         (lambda _: graphrt.Builder().constant(300, "uint8"), "fit its dtype"),

@@ -147,7 +147,7 @@ def _converted(label: str, array: Any, wanted: str, plain: bool) -> Any:
         allowed = (is_integer(found) and (default or wanted != "bool")) or (
             plain and (found == "bool" or not array.size)
         )
-    if isinstance(array, jax.Array) and array.dtype == dtype_for(target):
+    if isinstance(array, jax.core.Tracer) and array.dtype == dtype_for(target):
         return array  # Under `apply` with x64 off, int32 stands for int64.
     if not allowed:
         raise GraphrtError(f"{label} must be {wanted}, but is {found}. If that is meant, pass x.astype({wanted!r}).")

@@ -84,7 +84,7 @@ def test_the_applications_strict_settings_do_not_reach_the_program():
 
 def test_threads_share_a_model(compiles):
     program, _ = one_op("add", np.zeros(1, np.int64), 2**40)
-    model, barrier = graphrt.Model(program), threading.Barrier(6)
+    model, barrier = graphrt.Model(program, executor="compiled"), threading.Barrier(6)
 
     def work(thread):
         barrier.wait()
@@ -247,7 +247,7 @@ def test_the_seed_decides_random_numbers():
 
 
 def test_one_warning_names_the_dim_that_keeps_changing(compiles):
-    model = graphrt.Model(PROGRAM, PARAMS)
+    model = graphrt.Model(PROGRAM, PARAMS, executor="compiled")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for rows in range(1, 11):
