@@ -22,6 +22,7 @@ __all__ = [  # noqa: F405
     "Program",
     "RecompileWarning",
     "Static",
+    "edit",
     "export_weights",
     "kernel",
     "load",

@@ -1,5 +1,6 @@
 """The public names, which `graphrt` hands out on first use."""
 
+import graphrt.edit as edit  # noqa: F401
 import graphrt.kernels  # noqa: F401  Registers the built-in ops.
 from graphrt.convert.custom import lowering as lowering
 from graphrt.convert.load import export_weights as export_weights

@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
-    *("__main__", "cli", "onnx_backend", "__init__", "api", "plugins", "training", "model", "convert"),
+    *("__main__", "cli", "onnx_backend", "__init__", "api", "plugins", "training", "edit", "model", "convert"),
     *("runtime", "passes", "kernels", "native", "formats", "ir", "extras", "errors"),
 ]
 

@@ -1,6 +1,7 @@
-"""Write a copy of a Paddle model that holds other weights. Only the tensors' data changes, so all else stays exact."""
+"""Write a copy of a Paddle model that holds other weights. All else stays exact, but the shapes of a resized head."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from graphrt.convert.fitting import fitted
 from graphrt.convert.paddle.importer import Source, open_source
 from graphrt.convert.paddle.locate import combined_weights
+from graphrt.convert.paddle.patching import patched_program, patched_settings, record_header
+from graphrt.convert.paddle.resized import resizing_for
 from graphrt.convert.paddle.weights import Record
 from graphrt.convert.sniff import find_program_file
 from graphrt.errors import GraphrtError
@@ -20,14 +23,19 @@ from graphrt.formats.together import is_same_file, refuse_changed, replacing_mod
 _CHUNK = 1 << 24
 
 
-def export_weights(params: Mapping[str, Any], source: PathLike, destination: PathLike) -> None:
+def export_weights(
+    params: Mapping[str, Any], source: PathLike, destination: PathLike, metadata: Mapping[str, str] | None = None
+) -> None:
     """`destination` is the program's new file, or else what `source` is: a folder or a prefix.
 
     Tensors that `params` leaves out keep their values. A model at `destination` is replaced as one.
+    The lists of classes in the YAML files beside the model are rewritten from `labels` or `character` in `metadata`.
     """
     before = identity(find_program_file(source))
     model = open_source(source)
     slots = {record.name: (record.shape, record.dtype) for listed in model.records.values() for record in listed}
+    resizing = resizing_for(params, model.path, model.graph, {name: shape for name, (shape, _) in slots.items()})
+    slots |= {name: (shape, slots[name][1]) for name, shape in resizing.shapes.items()}
     arrays = {name: fitted(name, value, slots) for name, value in params.items()}
     target = _destination(model.path, as_path(source), as_path(destination))
     seen, copies = _copies(model, target), _copies(model, target_of(target))  # They differ where `target` is a link.
@@ -44,10 +52,21 @@ def export_weights(params: Mapping[str, Any], source: PathLike, destination: Pat
     with replacing_model(target, format_at(model.path) or LEGACY) as draft:
         for old, new in copies.items():
             if old != model.path:
+                pieces: Iterable[bytes | memoryview] = _pieces(old, model.records.get(old, []), arrays)
+                if old.suffix in (".yml", ".yaml") and (resizing.heads or metadata):
+                    pieces = [_settings(b"".join(pieces), new, metadata or {}, resized=bool(resizing.heads))]
                 with draft.beside(new.name, seen[old].name) as file:
-                    file.writelines(_pieces(old, model.records.get(old, []), arrays))
-        draft.file.writelines(_pieces(model.path, [], arrays))
+                    file.writelines(pieces)
+        program = b"".join(_pieces(model.path, [], arrays))
+        draft.file.write(patched_program(program, model.graph.format, resizing) if resizing.heads else program)
         refuse_changed(model.path, before)
+
+
+def _settings(data: bytes, path: Path, metadata: Mapping[str, str], *, resized: bool) -> bytes:
+    text, unknown = patched_settings(data.decode(errors="surrogateescape"), metadata, clear=resized)
+    if resized and unknown:
+        warnings.warn(f"The head has other classes now, so {unknown[0]} in {path} is empty. Fill it in.", stacklevel=4)
+    return text.encode(errors="surrogateescape")
 
 
 def _refuse_other_weights(model: Source, copies: Mapping[Path, Path]) -> None:
@@ -94,8 +113,12 @@ def _pieces(path: Path, records: list[Record], arrays: Mapping[str, np.ndarray])
     with reading(path) as file:
         for record in records:
             if record.name in arrays:
-                while chunk := file.read(min(record.offset - file.tell(), _CHUNK)):
+                shape = arrays[record.name].shape
+                end = record.offset if shape == record.shape else record.start
+                while chunk := file.read(min(end - file.tell(), _CHUNK)):
                     yield chunk
+                if shape != record.shape:
+                    yield record_header(record, shape)
                 yield np.ascontiguousarray(arrays[record.name]).reshape(-1).view(np.uint8).data
                 file.seek(record.offset + record.size)
         while chunk := file.read(_CHUNK):

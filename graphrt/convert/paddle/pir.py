@@ -56,6 +56,13 @@ def read_pir(data: bytes) -> Graph:
     return Graph("pir", main, tuple(str(node.attrs["name"]) for node in fetches), reader.weights)
 
 
+def value_names(document: Any) -> dict[int, str]:
+    """The name that `read_pir` gives each value of a program that it accepts, by the value's id."""
+    reader = _Reader()
+    reader.block(document["program"]["regions"][0], 0)
+    return reader.names
+
+
 class _Reader:
     """Gives values names: a parameter or an input has its own, and any other is called like `conv2d_236`."""
 

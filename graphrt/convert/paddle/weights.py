@@ -25,6 +25,7 @@ class Record(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
+    start: int = 0  # Of its header.
 
     @property
     def size(self) -> int:
@@ -80,6 +81,7 @@ def _next_record(file: BinaryIO, end: int, name: str, expected: TensorType) -> R
         file.seek(skip(count))
         return file.read(count)
 
+    first = file.tell()
     version, levels = struct.unpack("<IQ", read(12))
     if version or levels > 8:
         raise GraphrtError(f"No tensor record starts at byte {file.tell() - 12:,}.")
@@ -92,7 +94,7 @@ def _next_record(file: BinaryIO, end: int, name: str, expected: TensorType) -> R
     shape = tuple(n for n in found.shape or () if isinstance(n, int))
     if found.dtype is None or shape != found.shape or not _fits(found, expected):
         raise GraphrtError(f"The file holds {found}, but the program needs {expected}.")
-    record = Record(name, DTYPES[found.dtype], shape, file.tell())
+    record = Record(name, DTYPES[found.dtype], shape, file.tell(), first)
     skip(record.size)
     return record
 

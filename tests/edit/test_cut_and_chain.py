@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+import graphrt
+from graphrt import GraphrtError
+from graphrt.edit import chain, cut
+from tests.convert.onnx.graphs import normal, onnxruntime_outputs, parsed
+from tests.edit.models import close, convnet, labelled, perceptron, run
+
+
+def test_the_two_sides_of_a_cut_chain_to_the_whole():
+    proto, x = perceptron(), normal(3, 6)
+    model = graphrt.load(proto)
+    front, back = cut(model, outputs=["hidden"]), cut(model, inputs=["hidden"])
+    assert (list(front.params), list(back.params)) == (["w1", "b1"], ["w2", "b2"])
+    assert str(back.program.inputs[0].type) == str(front.program.outputs[0].type) == "float32[n, 16]"
+    close(run(front, x=x), np.maximum(x @ model.params["w1"].T + model.params["b1"], 0))
+    whole = chain(front, back)
+    assert whole.trainable == model.trainable
+    close(run(whole, x=x), onnxruntime_outputs(proto, {"x": x})[0])
+
+
+def test_an_edit_keeps_the_options_and_the_metadata_that_still_holds():
+    model = labelled(perceptron(), device="cpu:1", optimize=False, buckets={"n": [4]})
+    model.params["b1"] = np.zeros(16, np.float32)
+    front = cut(model, outputs=["hidden"])
+    assert (front.device, front._options, front.metadata) == (model.device, model._options, {"author": "someone"})
+    assert front._buckets is not None and not front.params["b1"].any()
+    assert cut(model, outputs=["scores"]).metadata == model.metadata
+    assert chain(front, cut(model, inputs=["hidden"])).metadata == model.metadata
+
+
+def test_a_cut_at_one_of_several_results_or_at_a_weight():
+    text = "g (float[4] x) => (float[2] y) { a, b = Split <num_outputs=2> (x) \n c = Mul(a, w) \n y = Sub(c, b) }"
+    part = cut(graphrt.load(parsed(text, w=normal(2))), inputs=["x", "a", "w"])
+    assert not part.params
+    assert run(part, x=[0, 0, 1, 2], a=[3, 4], w=[10, 10]).tolist() == [29, 38]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"outputs": ["poled"]}, "no value named 'poled'.*Nearest names: 'pooled'"),
+        ({"inputs": ["c2"]}, "leaves 'r1' without a source.*input 'x'"),
+        ({"inputs": ["flat"], "outputs": ["c1"]}, "leaves 'c1' without a source"),
+        ({"outputs": []}, "`outputs` is empty"),
+        ({"inputs": [3]}, "must be a list of names"),
+    ],
+)
+def test_a_wrong_cut_is_named(arguments, message):
+    with pytest.raises(GraphrtError, match=message):
+        cut(graphrt.load(convnet()), **arguments)
+
+
+def test_a_model_chains_with_itself():
+    model = graphrt.load(parsed("g (float[n, 3] x) => (float[n, 3] y) { y = MatMul(x, w) }", w=normal(3, 3)))
+    twice, x, w = chain(model, model), normal(2, 3), model.params["w"]
+    assert twice.trainable == ["w", "w_2"]
+    close(twice.run({"x": x})["y"], x @ w @ w)
+
+
+def test_hand_built_programs_go_before_and_after_and_share_an_input():
+    model = graphrt.load(parsed("g (float[n, 3] x, float[n, 1] mask) => (float[n, 3] y) { y = Add(x, mask) }"))
+    b = graphrt.Builder()
+    b.output("x", b.op("cast", b.input("pixels", ["n", 3], "uint8"), dtype="float32"))
+    before = b.build()
+    b = graphrt.Builder()
+    b.output("y", b.op("mul", b.input("values", ["rows", 3], "float32"), b.input("mask", ["rows", 1], "float32")))
+    whole = chain(chain(before, model), b.build())
+    assert [item.name for item in whole.program.inputs] == ["pixels", "mask"]
+    assert run(whole, pixels=np.array([[1, 2, 3]], np.uint8), mask=[[2]]).tolist() == [[6, 8, 10]]
+
+
+def test_a_wrong_joint_is_named():
+    model = graphrt.load(perceptron())
+    both, back = cut(model, outputs=["hidden", "y"]), cut(model, inputs=["sums"])
+    for arguments, message in [
+        ((model, model), r"'y' of the first model is float32\[n, 4\], but input 'x' .* float32\[n, 6\]"),
+        ((both, back), "Nothing joins the two"),
+        ((both, back, {"sum": "hidden"}), "no input named 'sum'. Nearest names: 'sums'"),
+        ((both, back, {"sums": "hiden"}), "no output or value named 'hiden'. Nearest names: 'hidden'"),
+        ((both, back, {"sums": "y"}), r"\['hidden'\] would fit"),
+        ((model.program, back), "without their values"),
+        (("m.onnx", back), "must be a Model or a Program"),
+    ]:
+        with pytest.raises(GraphrtError, match=message):
+            chain(*arguments)
