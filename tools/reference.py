@@ -55,6 +55,8 @@ def public_api() -> Iterator[str]:
     for name in sorted(graphrt.__all__):
         item = getattr(graphrt, name)
         yield name + (_parameters(item) if inspect.isfunction(item) else "")
+        if name == "edit":
+            yield from (f"edit.{member}{_parameters(getattr(item, member))}" for member in item.__all__)
         for member, value in sorted(vars(item).items()) if name in ("Builder", "Model") else ():
             if member == "__init__" or not member.startswith("_"):
                 yield f"{name}.{member}" + (_parameters(value) if inspect.isfunction(value) else "")

@@ -168,7 +168,7 @@ class _Floats(Draft):
     def _weight(self, codes: str, array: np.ndarray) -> str:
         """Store the floats under the name that the weight had before it was quantised."""
         root = self.root(codes)
-        name = re.sub(r"(_quantized|_Q[248]|_Bnb4)$", "", root) or root
+        name = re.sub(r"(_quantized|(_DQ)?_Q[248]|_Bnb4)$", "", root) or root
         is_own = codes in self.flow.params and len(self.flow.readers[codes]) == 1 and codes not in self.flow.outputs
         if name == codes and is_own:
             self.overwrite(name, array, trainable=True)

@@ -54,7 +54,7 @@ def tied_language_model():
         columns = Transpose <perm=[1, 0]> (table)
         y = MatMul(hidden, columns)
     }"""
-    return parsed(text, table=normal(20, 16), w=normal(16, 16) / 4)
+    return parsed(text, table=normal(20, 32), w=normal(32, 32) / 6)
 
 
 def labelled(proto, **options):

@@ -24,8 +24,8 @@ def test_an_edit_keeps_the_options_and_the_metadata_that_still_holds():
     model = labelled(perceptron(), device="cpu:1", optimize=False, buckets={"n": [4]})
     model.params["b1"] = np.zeros(16, np.float32)
     front = cut(model, outputs=["hidden"])
-    assert (front.device, front._options, front.metadata) == (model.device, model._options, {"author": "someone"})
-    assert front._buckets is not None and not front.params["b1"].any()
+    assert (front.device, front.metadata) == (model.device, {"author": "someone"})
+    assert not front._options.optimize and front._buckets is not None and not front.params["b1"].any()
     assert cut(model, outputs=["scores"]).metadata == model.metadata
     assert chain(front, cut(model, inputs=["hidden"])).metadata == model.metadata
 

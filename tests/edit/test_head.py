@@ -58,9 +58,9 @@ def test_a_tied_head_gets_weights_of_its_own():
     proto, ids = tied_language_model(), np.array([[19, 3]])
     resized = resize_head(graphrt.load(proto), 2, [5, 1])
     assert {name: array.shape for name, array in resized.params.items()} == {
-        "table": (20, 16),
-        "w": (16, 16),
-        "table.head": (16, 2),
+        "table": (20, 32),
+        "w": (32, 32),
+        "table.head": (32, 2),
     }
     assert "table.head" in resized.trainable and resized.program.outputs[0].type.shape == ("n", "t", 2)
     close(run(resized, ids=ids), onnxruntime_outputs(proto, {"ids": ids})[0][..., [5, 1]])
