@@ -37,7 +37,10 @@ def binary(function: Callable[[Array, Array], Array], name: str = "") -> Callabl
     def body(x: Array, y: Array, *, axis: int = -1) -> Array:
         if x.dtype != y.dtype:
             same_dtype(x, y)
-        return function(x, y) if axis == -1 else function(*aligned(x, y, axis))
+        result = function(x, y) if axis == -1 else function(*aligned(x, y, axis))
+        if x.dtype.kind == "V" and result.dtype != bool:  # NumPy widens where it has no loop for a narrow type.
+            return xp.astype(result, x.dtype)
+        return result
 
     body.__name__, body.__doc__ = name or function.__name__, function.__doc__
     return op(folds=True)(body)

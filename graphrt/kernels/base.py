@@ -142,7 +142,7 @@ def collecting(checks: Checks | None) -> Iterator[None]:
 def require(ok: Any, message: str) -> None:
     """Fail the run unless all of `ok` is true. Under the caller's transforms nothing can be raised, so nothing is."""
     if not isinstance(ok, jax.core.Tracer):
-        if not np.asarray(ok).all():
+        if np.count_nonzero(ok := np.asarray(ok)) < ok.size:
             raise GraphrtError(message)
     elif (checks := CHECKS.get()) is not None:
         checks.messages.append(f"{checks.where}: {message}")

@@ -8,6 +8,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
 from graphrt.kernels.arrays import ON_NUMPY, at, lax, xp
+from graphrt.kernels.arrays.basics import FEW
 from graphrt.kernels.base import Array, DType, Static, axis_of, dtype_for, require, widened
 from graphrt.kernels.table import op
 
@@ -20,7 +21,8 @@ def in_range(indices: Array, size: int) -> Array:
         raise GraphrtError(f"Indices must be integers, but these are {indices.dtype}.")
     if indices.dtype.itemsize < 4 or indices.dtype.kind == "u":
         indices = indices.astype(dtype_for("int64"))
-    if not (ON_NUMPY.get() and indices.size == 1 and -size <= indices.item() < size):  # The commonest case, quickly.
+    few = indices.ravel().tolist() if ON_NUMPY.get() and indices.size <= FEW else None
+    if not (few and -size <= min(few) and max(few) < size):
         require((indices >= -size) & (indices < size), f"An index is out of range for an axis of size {size}.")
     return indices
 
@@ -28,7 +30,11 @@ def in_range(indices: Array, size: int) -> Array:
 @op(folds=True)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     """As numpy.take: the dims of `indices` replace `axis`."""
-    return xp.take(x, in_range(indices, x.shape[axis_of(axis, x.ndim)]), axis)
+    axis = axis_of(axis, x.ndim)
+    indices = in_range(indices, x.shape[axis])
+    if not x.shape[axis]:  # JAX's `take` loses dims here.
+        return xp.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    return xp.take(x, indices, axis)
 
 
 def _along(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:

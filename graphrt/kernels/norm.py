@@ -57,7 +57,8 @@ def batch_norm(
 def channel_moments(x: Array, *, layout: Layout = "nchw") -> tuple[Array, Array]:
     """Each channel's mean and biased variance, in at least float32: the statistics of a batch."""
     axes = tuple(axis for axis in range(x.ndim) if axis != channel_axis(x.ndim, layout))
-    return widened(x).mean(axes), widened(x).var(axes)
+    mean = xp.mean(widened(x), axes, keepdims=True)
+    return mean.squeeze(axes), xp.mean(xp.square(widened(x) - mean), axes)
 
 
 @op
@@ -78,7 +79,7 @@ def rms_norm(x: Array, scale: Array | None = None, *, axis: int = -1, epsilon: f
     """Divide by the root mean square over the axes from `axis` on. Also gives its inverse."""
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
     wide = widened(x)
-    inverse = lax.rsqrt(xp.square(wide).mean(axes, keepdims=True) + epsilon)
+    inverse = lax.rsqrt(xp.mean(xp.square(wide), axes, keepdims=True) + epsilon)
     return _affine(wide * inverse, scale, None, axes).astype(x.dtype), inverse
 
 
@@ -116,8 +117,8 @@ def group_norm(
 @op
 def standardize(x: Array, *, axes: Ints | None = None, epsilon: float = 1e-9) -> Array:
     """(x - mean) / (standard deviation + epsilon), over `axes` (by default all)."""
-    centred = widened(x) - widened(x).mean(axes, keepdims=True)
-    return (centred / (root(xp.square(centred).mean(axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
+    centred = widened(x) - xp.mean(widened(x), axes, keepdims=True)
+    return (centred / (root(xp.mean(xp.square(centred), axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
 
 
 @op
@@ -162,9 +163,9 @@ def _log_softmax(x: Array, axis: int) -> Array:
 
 
 def _normalize(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
-    mean = x.mean(axes, keepdims=True)
+    mean = xp.mean(x, axes, keepdims=True)
     centred = x - mean
-    inverse = lax.rsqrt(xp.square(centred).mean(axes, keepdims=True) + epsilon)
+    inverse = lax.rsqrt(xp.mean(xp.square(centred), axes, keepdims=True) + epsilon)
     return centred * inverse, mean, inverse
 
 

@@ -128,7 +128,7 @@ def global_pool(x: Array, *, mode: Literal["avg", "max", "lp"], p: float = 2, la
     if mode == "max":
         return x.max(axes, keepdims=True)
     if mode == "avg":
-        return widened(x).mean(axes, keepdims=True).astype(x.dtype)
+        return xp.mean(widened(x), axes, keepdims=True).astype(x.dtype)
     return root((xp.abs(widened(x)) ** p).sum(axes, keepdims=True), p).astype(x.dtype)
 
 

@@ -52,7 +52,7 @@ def _floating(x: Array) -> Array:
 
 @folding_reduction
 def reduce_sum(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return x.sum(axes, keepdims=keepdims)
+    return xp.sum(x, axes, keepdims=keepdims)
 
 
 @folding_reduction
@@ -84,20 +84,20 @@ def reduce_any(x: Array, axes: Ints, keepdims: bool) -> Array:
 def reduce_mean(x: Array, axes: Ints, keepdims: bool) -> Array:
     """The mean of integers rounds toward zero."""
     if is_inexact(x.dtype):
-        return x.mean(axes, keepdims=keepdims)
-    total = x.sum(axes, keepdims=keepdims)
+        return xp.mean(x, axes, keepdims=keepdims)
+    total = xp.sum(x, axes, keepdims=keepdims)
     return lax.div(total, xp.asarray(max(x.size // max(total.size, 1), 1), total.dtype))
 
 
 @reduction
 def reduce_l1(x: Array, axes: Ints, keepdims: bool) -> Array:
-    return abs_(x).sum(axes, keepdims=keepdims)
+    return xp.sum(abs_(x), axes, keepdims=keepdims)
 
 
 @reduction
 def reduce_l2(x: Array, axes: Ints, keepdims: bool) -> Array:
     """The gradient of a zero norm is 0."""
-    squares = xp.square(_floating(x)).sum(axes, keepdims=keepdims)
+    squares = xp.sum(xp.square(_floating(x)), axes, keepdims=keepdims)
     return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
 

@@ -226,7 +226,7 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         widths[axis_of(axis, x.ndim)] = before, after
-    fill = xp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
+    fill = np.zeros((), x.dtype) if value is None or not value.size else xp.astype(value.reshape(()), x.dtype)
     if mode == "constant":
         return lax.pad(x, fill, [(before, after, 0) for before, after in widths])
     if min(amounts, default=0) < 0:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from graphrt.kernels.arrays.basics import sum
+
 __all__ = [
     *("elu", "leaky_relu", "log_sigmoid", "logsumexp", "mish", "one_hot", "relu", "sigmoid", "silu", "soft_sign"),
     *("softmax", "softplus"),
@@ -50,14 +52,14 @@ def soft_sign(x: np.ndarray) -> np.ndarray:
 
 def softmax(x: np.ndarray, axis: int) -> np.ndarray:
     y = np.exp(x - x.max(axis, keepdims=True))
-    y /= y.sum(axis, keepdims=True)
+    y /= sum(y, axis, keepdims=True)
     return y
 
 
 def logsumexp(x: np.ndarray, axis: tuple[int, ...], *, keepdims: bool) -> np.ndarray:
     top = x.real.max(axis, keepdims=True, initial=-np.inf)
     top = np.where(np.isfinite(top), top, 0)
-    y = np.log(np.exp(x - top).sum(axis, keepdims=True)) + top
+    y = np.log(sum(np.exp(x - top), axis, keepdims=True)) + top
     return y if keepdims else y.squeeze(axis)
 
 

@@ -1,5 +1,6 @@
 """The functions of jax.numpy that NumPy lacks, means otherwise, or is slow at."""
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,16 +9,18 @@ import ml_dtypes
 import numpy as np
 
 __all__ = [
-    *("argsort", "astype", "broadcast_to", "einsum", "fft", "linalg", "matmul", "moveaxis", "pad", "split", "stack"),
-    *("take", "unstack", "where"),
+    *("argsort", "astype", "broadcast_to", "einsum", "fft", "linalg", "matmul", "mean", "moveaxis", "pad", "split"),
+    *("stack", "sum", "take", "unstack", "where"),
 ]
 
+FEW = 16  # Python goes through so many numbers sooner than NumPy starts a reduction.
 _ALL = slice(None)
 _NARROW_FLOATS = frozenset(
     np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))
 ) | {np.dtype(np.float16)}
 _NUMBERS = (int, float)
 _COPY_LIMIT = 1024  # Filling so few elements is quicker than making a view that repeats them.
+_SHORT_SUM = 256
 
 
 def wide(x: np.ndarray) -> np.ndarray:
@@ -41,7 +44,8 @@ def astype(x: np.ndarray, dtype: Any) -> np.ndarray:
         return x.astype(dtype, copy=False)
     x, bits = wide(x), 8 * dtype.itemsize
     low, end = (0, 1 << bits) if dtype.kind == "u" else (-1 << bits - 1, 1 << bits - 1)
-    if not x.size or (low <= x.item() < end if x.size == 1 else low <= x.min().item() and x.max().item() < end):
+    extremes = x.ravel().tolist() if x.size <= FEW else [x.min().item(), x.max().item()]
+    if all(low <= value < end for value in extremes):
         return x.astype(dtype)
     inside = np.where((x >= float(low)) & (x < float(end)), x, 0).astype(dtype)
     return np.where(x >= float(end), end - 1, np.where(x < float(low), low, inside))
@@ -117,9 +121,8 @@ def pad(x: np.ndarray, widths: Sequence[Any], mode: str = "constant", constant_v
         if before or after:
             size = x.shape[axis]
             if mode == "reflect" and max(before, after) < size:
-                mirrored = x[along(axis, slice(None, None, -1))]
-                first, last = slice(size - 1 - before, size - 1), slice(1, 1 + after)
-                x = np.concatenate([mirrored[along(axis, first)], x, mirrored[along(axis, last)]], axis)
+                first, last = slice(before, 0, -1), slice(-2, -2 - after, -1)
+                x = np.concatenate([x[along(axis, first)], x, x[along(axis, last)]], axis)
             else:
                 x = x.take(np.pad(np.arange(size), (before, after), mode), axis)  # type: ignore[call-overload]
     return x
@@ -127,18 +130,18 @@ def pad(x: np.ndarray, widths: Sequence[Any], mode: str = "constant", constant_v
 
 def framed(x: np.ndarray, fill: Any, widths: Sequence[Any]) -> np.ndarray:
     """`x` with `fill` before and after each axis. A negative width crops."""
-    shape, inside, kept = [], [], []
-    for size, (before, after) in zip(x.shape, widths, strict=True):
-        start, end = -before if before < 0 else 0, size + after if after < 0 else size
-        shape.append(before + size + after)
-        kept.append(slice(start, end) if start < end else slice(0))
-        inside.append(slice(before + start, before + end) if start < end else slice(0))
-    part = x[(*kept, ...)]
-    if list(part.shape) == shape:
-        return part
+    shape, inside = [], []
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        shape.append(total := before + size + after)
+        if before < 0 or after < 0:
+            x = x[along(axis, slice(max(-before, 0), max(size + min(after, 0), 0)))]
+            before, size = max(before, 0), x.shape[axis]
+        inside.append(_ALL if size == total else slice(before, before + size))
+    if x.shape == tuple(shape):
+        return x
     y = np.empty(shape, x.dtype)
     y[...] = fill
-    y[tuple(inside)] = part
+    y[tuple(inside)] = x
     return y
 
 
@@ -148,6 +151,23 @@ def argsort(x: np.ndarray, axis: int = -1, *, stable: bool = True, descending: b
     if not descending:
         return keys.argsort(axis, "stable")
     return x.shape[axis] - 1 - np.flip(np.flip(keys, axis).argsort(axis, "stable"), axis)
+
+
+def sum(x: np.ndarray, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> np.ndarray:
+    """NumPy adds in pairs only along memory. Across it a long float32 sum would drift, so it gets 64 bits."""
+    if x.dtype == np.float32 and x.size > _SHORT_SUM:
+        axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+        count = math.prod(x.shape[at] for at in axes)
+        trailing = x.flags.c_contiguous and count == math.prod(x.shape[min((at % x.ndim for at in axes), default=0) :])
+        if count > _SHORT_SUM and not trailing:
+            return np.add.reduce(x, axis, np.float64, keepdims=keepdims).astype(np.float32)
+    return np.add.reduce(x, axis, keepdims=keepdims)
+
+
+def mean(x: np.ndarray, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> np.ndarray:
+    """That of no elements is NaN, without a warning."""
+    total = sum(x, axis, keepdims=keepdims)
+    return total / (x.size // max(total.size, 1))
 
 
 def matmul(a: np.ndarray, b: np.ndarray, *, preferred_element_type: Any = None) -> np.ndarray:
