@@ -153,7 +153,7 @@ def argsort(x: np.ndarray, axis: int = -1, *, stable: bool = True, descending: b
     return x.shape[axis] - 1 - np.flip(np.flip(keys, axis).argsort(axis, "stable"), axis)
 
 
-def sum(x: np.ndarray, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> np.ndarray:
+def sum(x: np.ndarray, axis: int | tuple[int, ...] | None = None, *, keepdims: Any = False) -> np.ndarray:
     """NumPy adds in pairs only along memory. Across it a long float32 sum would drift, so it gets 64 bits."""
     if x.dtype == np.float32 and x.size > _SHORT_SUM:
         axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -80,7 +81,7 @@ def _erf_inv(x: float) -> float:
 def _erf_inv_fit() -> list[float]:
     """erf_inv(x) / x as a polynomial in sqrt(-log(1 - x * x)) / 2 - 1, which for a float32 lies from -1 to 1."""
 
-    def ratio(places: np.ndarray) -> np.ndarray:
+    def ratio(places: np.ndarray) -> Any:
         x = np.sqrt(-np.expm1(-np.square(2 * places + 2)))
         return _each(_erf_inv, x) / x
 

@@ -81,10 +81,11 @@ def _scattered(x: np.ndarray, filters: np.ndarray, pads: Pads, spread: Ints, dil
     spans = [max((size - 1) * step + 1, 0) for size, step in zip(sizes, spread, strict=True)]
     y = np.zeros((batch, groups, channels, *map(sum, zip(spans, reaches, strict=True))), x.dtype)
     columns = np.ascontiguousarray(x).reshape(batch, groups, depth, math.prod(sizes))
+    whole: list[Any] = [slice(None)] * 3
     for tap in itertools.product(*map(range, kernel)):
         starts = [reach - k * dilation for reach, k, dilation in zip(reaches, tap, dilations, strict=True)]
         reached = [slice(start, start + span, step) for start, span, step in zip(starts, spans, spread, strict=True)]
-        y[..., *reached] += (np.ascontiguousarray(filters[..., *tap]) @ columns).reshape(*y.shape[:3], *sizes)
+        y[(*whole, *reached)] += (np.ascontiguousarray(filters[(*whole, *tap)]) @ columns).reshape(*y.shape[:3], *sizes)
     edges = [(before - reach, after - reach) for (before, after), reach in zip(pads, reaches, strict=True)]
     return framed(y, 0, [(0, 0)] * 3 + edges)
 
