@@ -66,9 +66,10 @@ PADDLE_3 = paddlepaddle==3.3.1 setuptools
 models: $(VENV)/.bench
 	$(BIN)/python -m pytest -q -s tools/models -k '$(ONLY)'
 
+EXECUTOR ?= direct
 .PHONY: conformance
 conformance: $(VENV)/.dev
-	$(BIN)/python -m tools.onnx_conformance -k '$(CASES)'
+	$(BIN)/python -m tools.onnx_conformance -k '$(CASES)' --executor $(EXECUTOR)
 
 # FUZZ takes parsers' names and --seconds, as in: make fuzz FUZZ="onnx --seconds 60"
 .PHONY: fuzz checkpoint-bench scale

@@ -27,13 +27,15 @@ def _device(name: str) -> str:
     return name.lower().replace("cuda", "gpu")
 
 
-def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+def prepare(model: onnx.ModelProto, device: str = "CPU", executor: str = "auto", **kwargs: Any) -> PreparedModel:
     """The test runner passes its tolerances as `kwargs`, which mean nothing here."""
-    return PreparedModel(graphrt.load(model, device=_device(device)))
+    return PreparedModel(graphrt.load(model, device=_device(device), executor=executor))
 
 
-def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
-    return prepare(model, device).run(inputs, **kwargs)
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", executor: str = "auto", **kwargs: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, executor).run(inputs, **kwargs)
 
 
 def supports_device(device: str) -> bool:

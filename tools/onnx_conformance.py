@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -49,11 +49,11 @@ def compare(expected, outputs, case):
             Runner.assert_similar_outputs([want], [got], case.rtol, case.atol)
 
 
-def outcome(name):
+def outcome(name, executor):
     """("passes", "refused", "differs" or "crashes", the message)."""
     case = cases()[name]
     try:
-        prepared = onnx_backend.prepare(case.model)
+        prepared = onnx_backend.prepare(case.model, executor=executor)
         for inputs, expected in case.data_sets:
             compare(expected, prepared.run(list(map(as_array, inputs))), case)
     except graphrt.GraphrtError as error:
@@ -115,6 +115,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", metavar="REGEX", help="run only the cases whose name matches")
     parser.add_argument("-j", type=int, default=2, metavar="N", help="processes")
+    parser.add_argument("--executor", choices=["direct", "compiled"], default="direct")
     parser.add_argument("--onnxruntime", action="store_true", help="count what onnxruntime passes instead")
     args = parser.parse_args()
     os.environ["GRAPHRT_CACHE"] = "off"
@@ -124,14 +125,15 @@ def main():
         return 0
     counts, surprises = Counter(), 0
     with ProcessPoolExecutor(args.j, multiprocessing.get_context("spawn")) as pool:
-        for name, (kind, message) in zip(names, pool.map(outcome, names, chunksize=8), strict=True):
+        outcomes = pool.map(partial(outcome, executor=args.executor), names, chunksize=8)
+        for name, (kind, message) in zip(names, outcomes, strict=True):
             expected, text = listed.get(name, ("passes", ""))
             counts[kind] += 1
             if kind != expected or text not in message:
                 surprises += 1
                 print(f"{name} {kind}, against the list: {message[:400]}", flush=True)
     summary = ", ".join(f"{kind}: {count:,}" for kind, count in counts.most_common())
-    print(f"onnx {onnx.__version__}, {len(names):,} cases. {summary}. Not as listed: {surprises}.")
+    print(f"onnx {onnx.__version__}, {len(names):,} cases, {args.executor}. {summary}. Not as listed: {surprises}.")
     return 1 if surprises or not names else 0
 
 
