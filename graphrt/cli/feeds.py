@@ -50,12 +50,9 @@ def shapes_from(sizes: Sizes, program: Program) -> dict[str, tuple[Dim, ...]]:
     shapes = {name: list(type_.shape) for name, type_ in types.items() if type_.shape is not None}
 
     def fix(name: str, axis: int, size: int) -> None:
-        for other, other_axis in places.get(f"{name}:{axis}", [(name, axis)]):
-            if isinstance(before := shapes[other][other_axis], int) and before != size:
-                raise GraphrtError(
-                    f"Axis {other_axis} of input {other!r} ({types[other]}) cannot be both {before} and {size}."
-                )
-            shapes[other][other_axis] = size
+        if isinstance(before := shapes[name][axis], int) and before != size:
+            raise GraphrtError(f"Axis {axis} of input {name!r} ({types[name]}) cannot be both {before} and {size}.")
+        shapes[name][axis] = size
 
     for name, shape in sizes:
         if name in types:
@@ -64,9 +61,15 @@ def shapes_from(sizes: Sizes, program: Program) -> dict[str, tuple[Dim, ...]]:
             for axis, size in enumerate(shape):
                 fix(name, axis, size)
         elif len(shape) == 1:
-            fix(*places[name][0], *shape)
+            for place in places[name]:
+                fix(*place, *shape)
         else:
             raise GraphrtError(f"{name!r} is a dim, so it takes one size, not {list(shape)}.")
+    for alike in places.values():  # Dims of one name may differ in size, but those left open follow the others.
+        given = [shapes[name][axis] for name, axis in alike if isinstance(shapes[name][axis], int)]
+        for name, axis in alike:
+            if given and not isinstance(shapes[name][axis], int):
+                shapes[name][axis] = given[0]
     return {name: tuple(shape) for name, shape in shapes.items()}
 
 

@@ -20,8 +20,7 @@ def require_mapping(value: Any, what: str) -> None:
 
 
 def check_inputs(declared: Sequence[Input], given: Mapping[str, Any]) -> dict[str, Value]:
-    """The declared inputs, as arrays of their dtypes."""
-    sizes: dict[str, tuple[int, str]] = {}
+    """The declared inputs, as arrays of their dtypes. Exporters reuse dims' names, so a name promises no size."""
     checked: dict[str, Value] = {}
     for name, type_ in declared:
         value = given.get(name)
@@ -30,9 +29,9 @@ def check_inputs(declared: Sequence[Input], given: Mapping[str, Any]) -> dict[st
                 raise GraphrtError(f"Input {name!r} ({type_}) is missing. Given: {_names(given)}.")
             checked[name] = None
         elif not type_.sequence:
-            checked[name] = _tensor("Input", name, value, type_, sizes)
+            checked[name] = _tensor("Input", name, value, type_)
         elif isinstance(value, list | tuple):
-            checked[name] = [_tensor("Input", name, item, type_, {}) for item in value]
+            checked[name] = [_tensor("Input", name, item, type_) for item in value]
         else:
             raise GraphrtError(f"Input {name!r} must be a {type_}, but got a {type(value).__name__}.")
     return checked
@@ -42,7 +41,7 @@ def check_params(declared: Sequence[Param], given: Mapping[str, Any]) -> dict[st
     """The declared parameters, as arrays of their dtypes."""
     if missing := [param.name for param in declared if param.name not in given]:
         raise GraphrtError(f"{len(missing)} of the program's parameters are missing: {_names(missing)}.")
-    return {name: _tensor("Parameter", name, given[name], type_, {}) for name, type_, _ in declared}
+    return {name: _tensor("Parameter", name, given[name], type_) for name, type_, _ in declared}
 
 
 def refuse_unknown(what: str, given: Mapping[str, Any], known: Sequence[str]) -> None:
@@ -91,34 +90,19 @@ def _names(names: Any) -> str:
     return (", ".join(map(repr, names[:10])) or "none") + (", ..." if len(names) > 10 else "")
 
 
-def _tensor(what: str, name: str, value: Any, type_: TensorType, sizes: dict[str, tuple[int, str]]) -> Any:
+def _tensor(what: str, name: str, value: Any, type_: TensorType) -> Any:
     array = value
     if not (type(value) is np.ndarray and type_.dtype and value.dtype is DTYPES[type_.dtype]):
         array = as_array(f"{what} {name!r}", value)
         if type_.dtype and array.dtype != DTYPES[type_.dtype]:
             array = _converted(f"{what} {name!r}", array, type_.dtype, plain=not hasattr(value, "dtype"))
-    if type_.shape is None or array.shape == type_.shape:
+    if type_.shape is None or array.shape == type_.shape or _fits(array.shape, type_.shape):
         return array
-    if (named := _named_sizes(array.shape, type_.shape)) is None:
-        hint = _shape_hint(array.shape, type_.shape)
-        raise GraphrtError(f"{what} {name!r} must be {type_}, but has shape {list(array.shape)}.{hint}")
-    for dim, size in named:
-        if sizes.setdefault(dim, (size, name))[0] != size:
-            raise GraphrtError(
-                f"The dim {dim!r} is {sizes[dim][0]} in input {sizes[dim][1]!r}, but {size} in input {name!r}. "
-                "Dims with one name must have one size."
-            )
-    return array
+    hint = _shape_hint(array.shape, type_.shape)
+    raise GraphrtError(f"{what} {name!r} must be {type_}, but has shape {list(array.shape)}.{hint}")
 
 
 @functools.lru_cache(1024)
-def _named_sizes(shape: tuple[int, ...], declared: tuple[Any, ...]) -> list[tuple[str, int]] | None:
-    """The size of each named dim, or None if the shape does not fit."""
-    return (
-        [pair for pair in zip(declared, shape, strict=True) if type(pair[0]) is str] if _fits(shape, declared) else None
-    )
-
-
 def _fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
     return len(shape) == len(declared) and all(
         type(d) is not int or d == n for n, d in zip(shape, declared, strict=True)

@@ -152,7 +152,6 @@ def test_names_and_dims_are_checked():
     program, a = b.build(), np.zeros((1, 3, 2, 2))
     for inputs, message in [
         ({"a": a, "b": a, "c": a}, "no input 'c'. It has: 'a', 'b'"),
-        ({"a": a, "b": np.zeros((2, 3, 2, 2))}, "'n' is 1 in input 'a', but 2 in input 'b'"),
         ({"a": np.zeros((1, 8, 8, 3)), "b": a}, "looks like NHWC"),
         ({"a": a[0], "b": a}, "batch of one"),
         ([a, a], "must be a dict"),
