@@ -1,5 +1,6 @@
 """Pad a dim of the inputs to one of a few sizes, so that few shapes are ever compiled. Only on request."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,15 +9,16 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Input, Program, TensorType
+from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, refuse_unknown, require_mapping
-from graphrt.runtime.introspect import describe
 from graphrt.runtime.lru import LRU
+from graphrt.runtime.padding import Place, followers, quantises_by_range, unpadded_sizes
 from graphrt.runtime.plan import Plan
 from graphrt.runtime.recompiles import dim_names
 from graphrt.runtime.trace import Env
 
-Changes = dict[str, tuple[int, int]]
-"""Each dim that was padded, with its size before and after."""
+Changes = dict[Place, tuple[int, int]]
+"""Each axis of an input that was padded, with its size before and after."""
 
 
 def dynamic_dims(program: Program) -> dict[str, list[tuple[str, int]]]:
@@ -43,7 +45,14 @@ class Buckets:
         self._fill = check_inputs([Input(name, TensorType((), types[name].dtype)) for name in fill], fill)
         declared = {tuple(places): dim for dim, places in reversed(self._places.items())}
         self._sizes = {declared[tuple(self._places[dim])]: _checked_sizes(dim, item) for dim, item in sizes.items()}
-        self._followers: LRU[dict[tuple[str, int], str]] = LRU(64)
+        if quantises_by_range(program, {name for dim in self._sizes for name, _ in self._places[dim]}):
+            self._sizes = {}
+        self._followers: LRU[dict[Place, frozenset[Place]]] = LRU(64)
+        self._unpadded: LRU[dict[Place, int | str]] = LRU(1024)
+
+    def __bool__(self) -> bool:
+        """Whether anything is ever padded."""
+        return bool(self._sizes)
 
     def pad(self, inputs: Env) -> tuple[Env, Changes]:
         """Checked `inputs`, padded at the end of each dim."""
@@ -54,35 +63,32 @@ class Buckets:
                     size = array.shape[axis]
                     if (padded := next((n for n in sizes if n >= size), size)) > size:
                         widths = [(0, padded - size if i == axis else 0) for i in range(array.ndim)]
-                        pad: Any = jax.numpy.pad if isinstance(array, jax.Array) else np.pad
+                        pad: Any = exact(jax.numpy.pad) if isinstance(array, jax.Array) else np.pad
                         inputs[name] = pad(array, widths, constant_values=self._fill.get(name, 0))
-                        changes[dim] = size, padded
+                        changes[name, axis] = size, padded
         return inputs, changes
 
     def crop(self, plan: Plan, inputs: Env, results: Env, changes: Changes) -> None:
         """Cut the padding off each axis of a result that has a padded dim's size. `inputs` are without padding."""
-        alike = {change: dim for dim, change in changes.items()}  # Dims that change alike cannot be told apart.
-        key = plan.source.digest, *((dim, alike[change]) for dim, change in changes.items())
-        followers = self._followers.get(key, _followers, plan, inputs, results, alike)
-        for name, array in results.items():
-            if isinstance(array, jax.Array | np.ndarray):
-                pairs = (changes.get(followers.get((name, axis), ""), (n, n)) for axis, n in enumerate(array.shape))
-                index = [
-                    slice(size if padded == n else n) for (size, padded), n in zip(pairs, array.shape, strict=True)
-                ]
-                results[name] = array[tuple(index) or ...]
-
-
-def _followers(plan: Plan, inputs: Env, results: Env, dims: Mapping[Any, str]) -> dict[tuple[str, int], str]:
-    """(result, axis) -> the dim whose size it has: as found by tracing without padding, or else as declared."""
-    shapes = {name: value.shape for name, value in inputs.items() if hasattr(value, "shape")}
-    traced, followers = describe(plan.source, shapes, plan.options.device).types, {}
-    for name, value, declared in plan.source.outputs:
-        padded = getattr(results[name], "shape", ())
-        plain = traced.get(value, declared).shape or ()
-        for axis, (size, n) in enumerate(zip(plain, padded, strict=True) if len(plain) == len(padded) else ()):
-            followers[name, axis] = size if isinstance(size, str) else dims.get((size, n), "")
-    return followers
+        program, grown = plan.source, {after for _, after in changes.values()}
+        arrays = {name: array for name, array in results.items() if isinstance(array, jax.Array | np.ndarray)}
+        axes = [(name, axis) for name, array in arrays.items() for axis, n in enumerate(array.shape) if n in grown]
+        shapes = {name: value.shape for name, value in inputs.items() if hasattr(value, "shape")}
+        known = self._followers.get(program.digest, followers, program)
+        sizes: dict[Place, int | str] = {
+            place: max(shapes[name][axis] for name, axis in known[place]) for place in axes if known.get(place)
+        }
+        if open_ := tuple(place for place in axes if place not in known):
+            key = program.digest, tuple(shapes.items()), open_  # All that the answer depends on.
+            sizes |= self._unpadded.get(key, unpadded_sizes, program, shapes, open_, plan.options.device)
+        for (name, axis), size in sizes.items():
+            padded = arrays[name].shape[axis]
+            if isinstance(size, str):  # Of the inputs' dims of that name, the largest loses no real row.
+                pairs = [changes.get((n, a), (shapes[n][a],) * 2) for n, a in self._places.get(size, ()) if n in shapes]
+                size = max((before for before, after in pairs if after == padded), default=padded)
+            if (size, padded) in changes.values():
+                cut = operator.itemgetter((slice(None),) * axis + (slice(size),))
+                results[name] = (exact(cut) if isinstance(results[name], jax.Array) else cut)(results[name])
 
 
 def _checked_sizes(dim: str, listed: Any) -> list[int]:
