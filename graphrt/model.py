@@ -12,7 +12,7 @@ from graphrt.errors import GraphrtError
 from graphrt.formats.bundle import save_model
 from graphrt.ir import Program, verify
 from graphrt.runtime.buckets import Buckets, sample_inputs
-from graphrt.runtime.devices import DeviceLike, resolve, to_host
+from graphrt.runtime.devices import DeviceLike, detached, resolve, to_host
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, check_params, require_mapping
 from graphrt.runtime.plan import Plan, delivered, plan_for
@@ -173,16 +173,16 @@ class Model:
 
     @exact
     def _run_compiled(self, plan: Plan, inputs: Env, seed: Any, folder: Any, keep_on_device: bool, watch: bool) -> Env:
+        inputs = detached(inputs) if keep_on_device else inputs
         results = plan.run(plan.drivers[1], inputs, self._current_weights().for_plan(plan), seed, folder, watch)
         return delivered(results, self._options.device, keep_on_device)
 
     def _current_weights(self) -> Weights:
         weights = self._weights
         if not weights.holds(self.params):
-            given = dict(self.params)
-            weights = self._weights = Weights(self._program, given, self._options.device, weights)
-            # Writable arrays were copied. Show the copies, so that a later write fails instead of being missed.
-            self.params.update({n: value for n, value in weights.values.items() if self.params.get(n) is given[n]})
+            with weights.changing:
+                if not (weights := self._weights).holds(self.params):
+                    weights = self._weights = weights.succeeded_by(self.params)
         return weights
 
 

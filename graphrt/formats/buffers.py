@@ -2,13 +2,15 @@
 
 import ctypes
 import math
-import mmap
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 ALIGNMENT = 64  # XLA's CPU client shares a host buffer only at this alignment.
+
+_FROZEN: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # The owners of memory, by id.
 
 
 def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -19,23 +21,27 @@ def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
 
 
 def freeze(array: np.ndarray) -> np.ndarray:
-    """Make an array that we own read-only, with all that it is a view of."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray):
+    """Make an array that we own, and of which nobody else has a view, read-only with all that it is a view of."""
+    owner = array
+    while isinstance(owner.base, np.ndarray):
         owner.flags.writeable = False
         owner = owner.base
+    owner.flags.writeable = False
+    if owner.base is None:
+        _FROZEN[id(owner)] = owner
     return array
 
 
 def is_frozen(array: np.ndarray) -> bool:
-    """Whether neither the array nor anything it is a view of can be written to."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray):
-        if owner.flags.writeable:
-            return False
-        owner = owner.base
-    owner = owner.obj if isinstance(owner, memoryview) else owner
-    return owner is None or (isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly)
+    """Whether the data can never change: it came through `freeze`, or lies in a `bytes`.
+
+    Being read-only is not enough. A mapped file can be rewritten, and a caller may unlock it or have other views.
+    """
+    while not array.flags.writeable:
+        if not isinstance(array.base, np.ndarray):
+            return type(array.base) is bytes or _FROZEN.get(id(array)) is array
+        array = array.base
+    return False
 
 
 def frozen_copy(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Checkpoints to and from devices, meshes and several processes."""
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from graphrt.errors import GraphrtError
 from graphrt.formats import checkpoint
 from graphrt.runtime.devices import DeviceLike, put, resolve, to_host
+
+MAPPED: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+"""The JAX arrays that may be views of a file, and so can change after all, by id."""
 
 
 def load_combine(
@@ -29,9 +33,12 @@ def load_combine(
     def place(name: str, array: np.ndarray) -> jax.Array:
         sharding = _where_it_fits(where, array.shape) if isinstance(where, Sharding) else where(name, array.shape)
         try:
-            return put(array, sharding).block_until_ready()
+            placed = put(array, sharding).block_until_ready()
         except ValueError as error:
             raise GraphrtError(f"{path}: tensor {name!r} cannot be placed under {sharding}: {error}") from error
+        if mmap and placed.is_fully_addressable and any(item.platform == "cpu" for item in placed.devices()):
+            MAPPED[id(placed)] = placed
+        return placed
 
     with jax.enable_x64(True):
         return checkpoint.read_checkpoint(path, names, mmap=mmap, place=place)

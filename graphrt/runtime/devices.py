@@ -2,7 +2,11 @@
 
 import functools
 import importlib.util
+import os
+import pkgutil
 import re
+import warnings
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -48,6 +52,10 @@ class Device:
     def platform(self) -> str:
         return self.jax_devices[0].platform if self.place_of_copies else "cpu"
 
+    def as_default(self) -> AbstractContextManager[Any]:
+        """Within this, what JAX computes at once from NumPy arrays, as in folding, is computed here."""
+        return jax.default_device(next(item for item in self.jax_devices if item.process_index == jax.process_index()))
+
     def place(self, value: Any) -> Any:
         """A whole copy of `value` here. An aligned NumPy array is shared with a CPU, not copied."""
         return jax.tree.map(lambda leaf: put(leaf, self.sharding), value)
@@ -60,6 +68,8 @@ class Device:
 
 _FIRST_CPU = Device("cpu", ("cpu", ANY))
 REGISTERED: dict[str, Device] = {}
+_START_FAILURES: list[str] = []  # JAX reports one only once, and then goes on with the back ends that did start.
+_NVIDIA_NODES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
 
 
 def register_device(name: str, device: Any, *, fallback: str | None = ANY) -> None:
@@ -94,13 +104,14 @@ def resolve(device: DeviceLike) -> Device:
 
 def available() -> list[Device]:
     """This process's devices, the default first, and then the registered ones."""
+    resolve(None)  # Warns of a GPU that failed to start.
     return [resolve(device) for kind in ("gpu", "cpu") for device in _local(kind)] + list(REGISTERED.values())
 
 
 @functools.lru_cache(64)
 def _built_in(device: DeviceLike) -> Device:
-    if device is None:  # Starting JAX takes time and threads, and a GPU can only come from a plugin.
-        return _built_in("gpu" if importlib.util.find_spec("jax_plugins") and _local("gpu") else "cpu")
+    if device is None:
+        return _built_in(_default())
     if isinstance(device, str) and device.lower() in ("cpu", "cpu:0"):
         return _FIRST_CPU
     if isinstance(device, Mesh):
@@ -120,15 +131,56 @@ def _built_in(device: DeviceLike) -> Device:
     advice = "Add one with graphrt.register_device."
     if device.lower().startswith(("gpu", "cuda")):
         advice = "A GPU is named 'gpu' or 'gpu:1', and needs a driver and the 'cuda' extra."
+        if not _local("gpu") and (failure := _gpu_failure()):
+            raise GraphrtError(f"There is no device {device!r}. {failure} Mend that, or pass device='cpu'.")
     names = ", ".join(item.name for item in available())
     raise GraphrtError(f"There is no device {device!r}. Available: {names}. {advice}")
+
+
+def _default() -> str:
+    """Starting JAX takes time and threads, so it is asked for a GPU only if a plugin or the application names one."""
+    platforms = _chosen_platforms()
+    if not (platforms - {"cpu"} if platforms else importlib.util.find_spec("jax_plugins")):
+        return "cpu"
+    if _local("gpu"):
+        return "gpu"
+    if failure := _gpu_failure():
+        warnings.warn(
+            f"graphrt is running on the CPU. {failure} If the CPU is what you want, pass device='cpu'.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return "cpu"
+
+
+def _chosen_platforms() -> set[str]:
+    return set(filter(None, (jax.config.jax_platforms or "").split(",")))  # type: ignore[attr-defined]
+
+
+def _gpu_failure() -> str | None:
+    """Why JAX has no GPU, if it should have one."""
+    _local("cuda")  # A failure that JAX kept quiet about comes out only under this name.
+    if _START_FAILURES:
+        return f"JAX could not start a GPU: {_START_FAILURES[0].rstrip('.')}."
+    platforms, plugins = _chosen_platforms(), importlib.util.find_spec("jax_plugins")
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (platforms and not platforms & {"cuda", "gpu"})
+    if plugins and not hidden and any(map(os.path.exists, _NVIDIA_NODES)):
+        for module in pkgutil.iter_modules(plugins.submodule_search_locations or []):
+            if "cuda" in module.name:  # JAX only logs a plugin's error, and goes on as if it were not installed.
+                return f"There is an NVIDIA driver, but JAX's plugin {module.name} did not start. JAX's log says why."
+    return None
 
 
 def _local(platform: str) -> list[Any]:
     try:
         return jax.local_devices(backend=platform)
-    except RuntimeError:  # JAX has no such back end.
-        return []
+    except RuntimeError as error:
+        if str(error).startswith("Unknown backend") or str(error) in _START_FAILURES:
+            return []
+        _START_FAILURES.append(str(error))
+    with suppress(RuntimeError):  # The failure may have been another back end's.
+        return jax.local_devices(backend=platform)
+    return []
 
 
 def put(array: Any, sharding: Sharding) -> jax.Array:
@@ -137,6 +189,14 @@ def put(array: Any, sharding: Sharding) -> jax.Array:
         return jax.device_put(array, sharding)
     whole = np.asarray(array)
     return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+
+def detached(values: dict[str, Any]) -> dict[str, Any]:
+    """`values` with copies of its NumPy arrays, for a call that returns before the device is done.
+
+    A GPU reads an array some time after it was handed over, and a CPU shares it, so the caller's may change first.
+    """
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, values)
 
 
 def to_host(array: Any) -> np.ndarray:

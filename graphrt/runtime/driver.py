@@ -113,9 +113,7 @@ class Driver:
         return None if value is None else Tensor.of(self._scope().known(value))
 
     def _run_on_host(self, positions: Sequence[int], env: Env, scope: Scope) -> None:
-        device = self.compiler.device
-        local = next(item for item in device.jax_devices if item.process_index == jax.process_index())
-        with jax.default_device(local), semantics(self.compiler.precision), collecting(None):
+        with self.compiler.device.as_default(), semantics(self.compiler.precision), collecting(None):
             for op in (self.program.ops[i] for i in positions):
                 step(op, [env.get(name) for name in op.inputs], env, scope, frozenset())
 
@@ -140,7 +138,7 @@ class Driver:
         function = segment_function(self.program, stage, given, device.targets, cut, on_compile is not None)
 
         def segment(*args: Value) -> list[Any]:
-            with semantics(precision):
+            with device.as_default(), semantics(precision):
                 return function(*args)
 
         if on_compile:

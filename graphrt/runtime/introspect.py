@@ -86,7 +86,7 @@ def _describe(program: Program, arguments: dict[str, TensorType], device: Device
                 found.types[name] = TensorType(value.shape, dtype_name(value.dtype))
 
     abstract = {name: jax.ShapeDtypeStruct(t.shape, DTYPES[str(t.dtype)]) for name, t in arguments.items()}
-    with jax.enable_x64(True), semantics("float32"), collecting(None):
+    with resolve(device).as_default(), jax.enable_x64(True), semantics("float32"), collecting(None):
         jax.eval_shape(visit, abstract)
     return found
 

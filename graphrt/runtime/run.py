@@ -109,7 +109,7 @@ def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any
         seed = seed_data(seed)
 
     def function(seed: Any, *args: Value) -> list[Value]:
-        with semantics(plan.options.precision), collecting(None):
+        with plan.options.device.as_default(), semantics(plan.options.precision), collecting(None):
             return on_device(trace(plan.program, args, Scope(plan.options.device.targets, "apply", seed)))
 
     try:

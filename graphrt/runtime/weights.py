@@ -1,6 +1,8 @@
 """A model's parameters on its device, and what was prepared from them."""
 
+import itertools
 import operator
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from graphrt.formats.buffers import frozen_copy, is_frozen
 from graphrt.ir import Program
+from graphrt.runtime.checkpoints import MAPPED
 from graphrt.runtime.devices import Device
 from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping, untraced
 from graphrt.runtime.lru import LRU
@@ -31,7 +34,8 @@ class Weights:
         self.values = {name: _immutable(untraced(name, checked[name])) for name in params}
         self._names, self._arrays = list(self.values), list(self.values.values())
         self._donatable = [array for array in self._arrays if isinstance(array, jax.Array)]
-        self._device = device
+        self._program, self._device = program, device
+        self.changing: threading.RLock = previous.changing if previous else threading.RLock()
         self._placed: Env = {}
         if previous is not None:
             moved = dict(previous._placed).items()
@@ -42,6 +46,24 @@ class Weights:
         """Whether `params` is still these very arrays, and none has been deleted."""
         same = [*params] == self._names and all(map(operator.is_, params.values(), self._arrays))
         return same and not (self._donatable and any(array.is_deleted() for array in self._donatable))
+
+    def succeeded_by(self, params: dict[str, Any]) -> "Weights":
+        """The weights that `params` holds now. Call it under `changing`.
+
+        Arrays that could change are copied, and `params` gets the copies, so that a later write fails instead of being
+        missed. Another thread may be assigning to it meanwhile, and no such assignment is undone.
+        """
+        given = dict(params)
+        weights = Weights(self._program, given, self._device, self)
+        copies = {name: value for name, value in weights.values.items() if value is not given[name]}
+        _exchange(params, given, copies)
+        for param in self._program.params:  # An array may have been refilled, and assigned again, since it was copied.
+            if (name := param.name) in copies:
+                with jax.enable_x64(True):
+                    now = check_params([param], given)[name]
+                if not np.array_equal(_bytes_of(now), _bytes_of(copies[name])):
+                    _exchange(params, copies, {name: given[name]})
+        return weights
 
     def for_plan(self, plan: Plan) -> Any:
         """For a direct plan, its bound program. For a compiled one, what its main program takes besides its inputs:
@@ -59,4 +81,18 @@ class Weights:
 
 
 def _immutable(array: Any) -> Any:
-    return frozen_copy(array) if isinstance(array, np.ndarray) and not is_frozen(array) else array
+    can_change = not is_frozen(array) if isinstance(array, np.ndarray) else MAPPED.get(id(array)) is array
+    return frozen_copy(np.asarray(array)) if can_change else array
+
+
+def _exchange(params: dict[str, Any], expected: Mapping[str, Any], new: dict[str, Any]) -> None:
+    """Set each entry of `new` where `params` still has the `expected` object.
+
+    The iterators are lazy and written in C, so no other thread gets the interpreter between a check and its store.
+    """
+    unchanged = map(operator.is_, map(params.get, new), [expected[name] for name in new])
+    params.update(itertools.compress(list(new.items()), unchanged))
+
+
+def _bytes_of(array: Any) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

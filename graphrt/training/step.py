@@ -78,7 +78,7 @@ class Step:
             }
             return _scalar(self.loss(outputs, targets, **_asked_for(self.loss, offered))), code
 
-        with semantics(self.options.precision):
+        with self.options.device.as_default(), semantics(self.options.precision):
             (loss, code), gradients = jax.value_and_grad(objective, has_aux=True)(state.weights)
             gradients = jax.tree.map(jnp.conj, gradients)  # For a complex weight, descent is against the conjugate.
             for_line_search = {"value": loss, "grad": gradients, "value_fn": lambda weights: objective(weights)[0]}
