@@ -16,7 +16,7 @@ _FROZEN: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDiction
 def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
