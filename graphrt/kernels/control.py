@@ -5,6 +5,7 @@ rest `run` drives the sub-programs from the host, so shapes may differ between b
 transforms have no host: there the rest becomes `lax.cond` or a while loop, or is unrolled.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,8 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Output, Program
-from graphrt.kernels.arrays import xp
+from graphrt.ir.schema import has_effects
+from graphrt.kernels.arrays import ON_NUMPY, xp
 from graphrt.kernels.base import Array, Context, NeedsValue, Value, dtype_for, on_device, report, with_checks
 from graphrt.kernels.reversible import reversible_while
 from graphrt.kernels.table import op
@@ -95,7 +97,8 @@ def loop(
             if not holds(keep_going):
                 break
             keep_going, current, more = step(np.array(i, np.int64), current)
-            rows.append(more)
+            if more:
+                rows.append(more)
         return (*current, *_stacked(rows, body.outputs[carried + 1 :]))
 
     return _first_that_works(
@@ -123,6 +126,10 @@ def scan(ctx: Context, *args: Value, body: Program, carried: int, scanned: int) 
         return _scan(step, state, tensors, length)
 
     def stepwise() -> tuple[Value, ...]:
+        if not length and ON_NUMPY.get() and _is_harmless(body):  # One step on zeros shows the results' shapes.
+            with contextlib.suppress(GraphrtError):
+                _, more = step(0, state, [np.zeros(tensor.shape[1:], tensor.dtype) for tensor in tensors])
+                return (*state, *(np.empty((0, *row.shape), row.dtype) for row in more))
         current, rows = state, []
         for i in range(length):
             current, more = step(i, current, [tensor[i, ...] for tensor in tensors])
@@ -139,6 +146,11 @@ def _first_that_works(ways: Sequence[Callable[[], tuple[Value, ...]]]) -> tuple[
         except NeedsValue:
             continue
     return ways[-1]()
+
+
+def _is_harmless(program: Program) -> bool:
+    """Whether it can be tried on any data: it touches no file, and it ends."""
+    return not any(op.kind == "loop" or has_effects(op) for op in program.walk())
 
 
 def _known_count(ctx: Context, count: Array) -> int:

@@ -35,6 +35,7 @@ def calls(n):
     yield row("if", np.array(False), x, y, then=product, otherwise=difference, want=x - y)
     yield row("loop", 3, None, x, y, body=loop_body, carried=1, want=lambda _, __, x, y: repeated(x, [y] * 3))
     yield row("scan", x, normal(4, n), body=scan_body, carried=1, scanned=1, want=repeated)
+    yield row("scan", x, normal(0, n), body=scan_body, carried=1, scanned=1, want=(x, np.zeros((0, n))))
     yield row("run_program", x, y, program=product, want=lambda x, y: np.sin(x) * y)
     yield row(
         "run_program_grad", x, y, normal(n), program=product, want=lambda x, y, g: (g * np.cos(x) * y, g * np.sin(x))
