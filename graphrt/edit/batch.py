@@ -132,10 +132,7 @@ class _Freeing(Batching):
 
     def _step(self, op: Op, may_loop: bool) -> None:
         has_data = not self.from_data.isdisjoint(data_inputs(op))
-        if op.kind == "constant":
-            first = {op.outputs[0]: op.attrs["value"].array}
-        else:
-            first = run_ops([op], self.single)
+        first = {op.outputs[0]: op.attrs["value"].array} if op.kind == "constant" else run_ops([op], self.single)
         self.single |= first
         self.other |= run_ops([op], self.other) if has_data else first
         if not has_data and all(self.is_unmoved(name) for name in op.inputs if name):

@@ -77,7 +77,7 @@ def unchanged(b: Batching, op: Op) -> bool:
 
 
 def repeated(b: Batching, op: Op) -> bool:
-    """Repeat for each sample the operands that were made for the fixed batch, such as a class token or a first state."""
+    """Repeat for each sample the operands that were made for the fixed batch: a class token, or a first state."""
     batched = next((name for name in data_inputs(op) if name in b.places), None)
     if batched is None:
         return False
@@ -97,7 +97,7 @@ def repeated(b: Batching, op: Op) -> bool:
 
 
 def narrowed(b: Batching, op: Op) -> bool:
-    """Expand one sample's part of a constant that was made for the fixed batch, where the shape follows the real one."""
+    """Expand one sample's part of a constant that was made for the fixed batch, to a shape that has the real one."""
     if op.kind != "expand" or not b.is_unmoved(op.inputs[0]):
         return False
     x, shape = op.inputs
@@ -109,7 +109,7 @@ def narrowed(b: Batching, op: Op) -> bool:
 
 
 def looked_up(b: Batching, op: Op) -> bool:
-    """A lookup along the batch's axis, by indices that were made for the fixed batch. Use the first sample's for each."""
+    """A lookup along the batch's axis, by indices made for the fixed batch. The first sample's serve for each."""
     if op.kind not in ("gather", "gather_nd") or any(op.attrs.values()) or not b.is_unmoved(op.inputs[1]):
         return False
     x, indices = op.inputs
