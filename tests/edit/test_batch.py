@@ -9,7 +9,10 @@ from tests.edit.models import close, perceptron, run
 
 
 def class_token(n):
-    body = "joined = Concat <axis=1> (token, x) \n rows = Reshape(joined, flat) \n p = MatMul(rows, w) \n y = Reshape(p, s)"
+    body = """joined = Concat <axis=1> (token, x)
+        rows = Reshape(joined, flat)
+        scores = MatMul(rows, w)
+        y = Reshape(scores, s)"""
     return body, {"token": normal(1, 1, 8).repeat(n, 0), "w": normal(8, 3), "flat": [n * 5, 8], "s": [n, -1]}
 
 
