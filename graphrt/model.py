@@ -7,9 +7,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from graphrt.convert.load import read_model
+from graphrt.convert.load import read_model, write_model
 from graphrt.errors import GraphrtError
-from graphrt.formats.bundle import save_model
 from graphrt.ir import Program, verify
 from graphrt.runtime.buckets import Buckets, sample_inputs
 from graphrt.runtime.devices import DeviceLike, detached, resolve, to_host
@@ -129,9 +128,9 @@ class Model:
         for sizes in shapes if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping) else [shapes]:
             self._run(sample_inputs(self._program, sizes), fetch, 0, None, self.executor == "compiled", watch=False)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program to `path`, and its checkpoint beside it."""
-        save_model(self.program, self._current_weights().values, path)
+    def save(self, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
+        """Write the program to `path`, and its checkpoint beside it. A name that ends in .onnx gets an ONNX model."""
+        write_model(self.program, self._current_weights().values, path, opset)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._program.inputs)

@@ -1,18 +1,22 @@
-"""Read a model of any format, and write weights back. Each importer is imported when it is first needed."""
+"""Read a model of any format, and write it or its weights. Each format is imported when it is first needed."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphrt.convert.sniff import find_model, find_program_file
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
-from graphrt.formats.bundle import load_model
-from graphrt.formats.reading import PathLike
+from graphrt.formats.bundle import load_model, save_model
+from graphrt.formats.durable import target_of
+from graphrt.formats.reading import PathLike, as_path
 from graphrt.formats.together import read_whole
 from graphrt.ir import Program
+
+if TYPE_CHECKING:
+    from graphrt.convert.onnx.writer import OnnxModel
 
 
 def read_model(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
@@ -34,6 +38,28 @@ def _read(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
     from graphrt.convert.paddle import import_paddle
 
     return import_paddle(source)
+
+
+def is_onnx_name(path: PathLike) -> bool:
+    """Whether a model that is saved to `path` is written as ONNX."""
+    return ".onnx" in (as_path(path).suffix.lower(), target_of(path).suffix.lower())
+
+
+def as_onnx(program: Program, params: Mapping[str, Any], opset: int | None = None) -> "OnnxModel":
+    require("onnx", extra="convert")
+    from graphrt.convert.onnx.writer import to_onnx
+
+    return to_onnx(program, params, opset)
+
+
+def write_model(program: Program, params: Mapping[str, Any], path: PathLike, opset: int | None = None) -> None:
+    """Write ONNX if the name ends in .onnx, and else a .grt with its checkpoint."""
+    if is_onnx_name(path):
+        as_onnx(program, params, opset).save(path)
+    elif opset is not None:
+        raise GraphrtError(f"Only an ONNX file has an opset, and {path} would be a .grt. End its name in .onnx.")
+    else:
+        save_model(program, params, path)
 
 
 def export_weights(params: Mapping[str, Any], source: Any, destination: PathLike) -> None:

@@ -31,8 +31,8 @@ def save_model(program: Program, params: Mapping[str, Any], path: PathLike) -> N
     target = target_of(path)
     if target.suffix.lower() in (".onnx", ".pdmodel", ".pdiparams", ".pdparams", ".json", ".safetensors"):
         raise GraphrtError(
-            f"Cannot write {path}: a model is saved in graphrt's own format, so name it {target.stem}.grt. "
-            "`export_weights` writes an ONNX or Paddle model, and `save_combine` writes weights alone."
+            f"Cannot write {path}: a model is saved in graphrt's own format or as ONNX, so name it {target.stem}.grt "
+            f"or {target.stem}.onnx. `export_weights` writes a Paddle model, and `save_combine` writes weights alone."
         )
     refuse_replacing(path, ".grt")
     with drafting(path) as weights, drafting(path) as model:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
+
+from graphrt.ir import Program
 
 if TYPE_CHECKING:
     import onnx
@@ -29,3 +32,20 @@ def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]
 def _text(value: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def describe(model: onnx.ModelProto, program: Program) -> None:
+    """Put the program's strings into `model`. Its producer is graphrt."""
+    about = dict(program.about) | {"producer_name": "graphrt", "producer_version": ""}
+    for message, fields in ((model, _MODEL_FIELDS), (model.graph, _GRAPH_FIELDS)):
+        for key in fields.keys() & about.keys():
+            setattr(message, fields[key], about[key])
+    if re.fullmatch(r"-?[0-9]{1,19}", version := about.get("version", "")) and abs(int(version)) < 2**63:
+        model.model_version = int(version)
+    for key, value in program.metadata:
+        model.metadata_props.add(key=key, value=value)
+
+
+def domains_of(program: Program) -> list[str]:
+    """The domains that the program's source imported."""
+    return [item.rpartition(":")[0] for item in dict(program.about).get("onnx_opsets", "").split()]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SPELLINGS = {name.replace("_", "").upper(): name for name in DTYPES}
 _SPELLINGS |= {"FLOAT": "float32", "DOUBLE": "float64", "FLOAT8E8M0": "float8_e8m0fnu", "FLOAT4E2M1": "float4_e2m1fn"}
 _DTYPES = {code: _SPELLINGS[name] for code, name in enumerate(ELEMENT_TYPES) if name in _SPELLINGS}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _OTHER_TYPES = ("sequence_type", "optional_type", "map_type", "sparse_tensor_type", "opaque_type")
 _PLACEHOLDER = re.compile(r"[\W\d_]*|none|null|unk|unknown|dynamic|any", re.IGNORECASE)  # Such as "?" and "-1".
 
@@ -26,6 +27,11 @@ def dtype_of(code: int) -> str:
     if code not in _DTYPES:
         raise GraphrtError(f"The element type {dict(enumerate(ELEMENT_TYPES)).get(code, code)} is not supported.")
     return _DTYPES[code]
+
+
+def code_of(dtype: str) -> int:
+    """The `TensorProto.DataType` of one of our dtypes."""
+    return _CODES[dtype]
 
 
 def input_type(value: onnx.ValueInfoProto) -> TensorType:

@@ -1,0 +1,109 @@
+"""Write a branch or a loop whose subgraphs are Python functions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graphrt.convert.onnx.types import code_of
+from graphrt.convert.onnx.writer.graph import Graph
+from graphrt.convert.onnx.writer.values import Body, Value, either
+from graphrt.ir import TensorType
+
+STEP, CONDITION = TensorType((), "int64"), TensorType((), "bool")
+
+
+def conformed(value: Value, type_: TensorType) -> Value:
+    """`value` as the optional or the sequence that `type_` is. An empty one gets its dtype here."""
+    g, plain = value.g, replace(type_, dtype=type_.dtype or "float32", optional=False)
+    if type_.optional:
+        g.require(16, "An optional value")
+    if not value.dtype and value.type.optional:
+        return g.add("Optional", [], [replace(plain, optional=True)], {"type": plain})[0]
+    if not value.dtype:
+        (value,) = g.add("SequenceEmpty", [], [plain], {"dtype": code_of(str(plain.dtype))})
+    if type_.optional and not value.type.optional:
+        (value,) = g.add("Optional", [value], [replace(value.type, optional=True)], {})
+    return value
+
+
+def subgraph(g: Graph, types: Sequence[TensorType], function: Callable[..., Sequence[Value]]) -> Body:
+    with g.inside(Body([g.value(type_) for type_ in types])) as body:
+        body.outputs = list(function(*body.inputs))
+    return body
+
+
+def close(g: Graph, body: Body, types: Sequence[TensorType]) -> None:
+    """Give the body's outputs these types. Each must be a result of the body's own, and of no other output."""
+    with g.inside(body):
+        outputs = [conformed(y, type_) for y, type_ in zip(body.outputs, types, strict=True)]
+        own, body.outputs = {y for node in body.nodes for y in node.outputs}, []
+        for y in outputs:
+            if y.type.sequence:
+                g.require(14, "A subgraph that gives a sequence")
+            body.outputs.append(y if y in own else g.add("Identity", [y], [y.type], {})[0])
+            own.discard(y)
+
+
+def branch(condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]) -> Any:
+    g = condition.g
+    if condition.data is not None:
+        return then() if condition.data.item() else otherwise()
+    first, second = subgraph(g, [], then), subgraph(g, [], otherwise)
+    types = [_settled(either(a.type, b.type)) for a, b in zip(first.outputs, second.outputs, strict=True)]
+    close(g, first, types)
+    close(g, second, types)
+    return g.add("If", [condition.cast("bool")], types, {"then_branch": first, "else_branch": second})
+
+
+def loop(
+    g: Graph, count: Value | None, condition: Value | None, state: Sequence[Value], step: Callable[..., Sequence[Value]]
+) -> list[Value]:
+    """`step` maps (number, *state) to (condition, *state, *more). Gives the last state, and `more` stacked."""
+
+    def function(number: Value, _: Value, *current: Value) -> list[Value]:
+        keep_going, *results = step(number, *current)
+        return [keep_going.scalar().cast("bool"), *results]
+
+    body, types = settled_body(g, [STEP, CONDITION], state, [], function, skipped=1)
+    limits = [count and count.scalar().cast("int64"), condition and condition.scalar().cast("bool")]
+    state = [conformed(x, type_) for x, type_ in zip(state, types, strict=True)]
+    stacked = [stacked_type(y.type, None) for y in body.outputs[1 + len(state) :]]
+    return g.add("Loop", [*limits, *state], [*types, *stacked], {"body": body})
+
+
+def repeat(count: Value, state: Sequence[Value], step: Callable[..., Sequence[Value]]) -> list[Value]:
+    """A loop without a condition: `step` maps (number, *state) to (*state, *more)."""
+    g = count.g
+    return loop(g, count, g.constant(True), state, lambda *args: [g.constant(True), *step(*args)])
+
+
+def settled_body(
+    g: Graph,
+    before: Sequence[TensorType],
+    state: Sequence[Value],
+    after: Sequence[TensorType],
+    function: Callable[..., Sequence[Value]],
+    skipped: int = 0,
+) -> tuple[Body, list[TensorType]]:
+    """A loop's body and the types of its state. It is written again until those types hold for every step.
+
+    The state lies between the inputs `before` and `after`, and follows the first `skipped` outputs.
+    """
+    types = [x.type for x in state]
+    while True:
+        body = subgraph(g, [*before, *types, *after], function)
+        looser = [either(type_, y.type) for type_, y in zip(types, body.outputs[skipped:], strict=False)]
+        if looser == types and (looser := list(map(_settled, types))) == types:
+            results = [y.type for y in body.outputs]
+            close(g, body, [*results[:skipped], *types, *results[skipped + len(types) :]])
+            return body, types
+        types = looser
+
+
+def stacked_type(item: TensorType, length: Any) -> TensorType:
+    return replace(item, shape=None if item.shape is None else (length, *item.shape))
+
+
+def _settled(type_: TensorType) -> TensorType:
+    """What stays empty on every path may have any dtype."""
+    return type_ if type_.dtype else replace(type_, dtype="float32")

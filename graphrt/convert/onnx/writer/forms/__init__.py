@@ -1,0 +1,26 @@
+"""The ONNX form of each op, one family a file. Importing this package fills the table."""
+
+from graphrt.convert.onnx.writer.forms import (  # noqa: F401
+    arithmetic,
+    attention,
+    boxes,
+    control,
+    conv,
+    decoding,
+    index,
+    linalg,
+    norm,
+    packing,
+    pool,
+    quantize,
+    reduce,
+    resize,
+    rnn,
+    selection,
+    shape,
+    signal,
+    slices,
+    special,
+    unary,
+    vision,
+)

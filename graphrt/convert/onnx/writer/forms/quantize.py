@@ -1,0 +1,157 @@
+"""Quantised tensors and integer products, in the forms that onnxruntime runs on its integer kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+
+from graphrt.convert.onnx.writer.forms.conv import conv_arguments
+from graphrt.convert.onnx.writer.forms.windows import per_channel
+from graphrt.convert.onnx.writer.graph import Graph
+from graphrt.convert.onnx.writer.table import writes
+from graphrt.convert.onnx.writer.values import Value
+from graphrt.ir import DTYPES, is_float, is_integer
+
+
+def _is_single(values: Value) -> bool:
+    return (dims := values.fixed()) is not None and math.prod(dims) == 1
+
+
+def _scalar_if_single(values: Value | None) -> Any:
+    return values.scalar() if values and _is_single(values) and not values.has_rank(1) else values
+
+
+def _spread(values: Value, x: Value, axis: int, block_size: int) -> Value:
+    """Scales or zero points, made to broadcast against `x`."""
+    if _is_single(values):
+        return values.scalar()
+    if block_size:
+        return values.take(x.g.count(x.dim(axis)) / block_size, x.axis(axis))
+    return values.unsqueeze(*range(1, x.rank - x.axis(axis))) if values.rank == 1 else values
+
+
+def _arguments(scale: Value, zero: Value | None, axis: int, block_size: int) -> tuple[list[Any], Any] | None:
+    """The scale, zero point and attributes for QuantizeLinear or DequantizeLinear, if those take these shapes."""
+    if _is_single(scale) and (zero is None or _is_single(zero)):
+        return [scale.scalar(), zero and zero.scalar()], {}
+    if not (block_size or scale.has_rank(1)) or _is_single(scale):
+        return None
+    zero = zero.scalar().expand(scale.dims()) if zero and _is_single(zero) else zero
+    return [scale, zero], {"axis": axis, "block_size": block_size or None}
+
+
+@writes("quantize")
+def quantize(
+    g: Graph,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int,
+    block_size: int,
+    dtype: str | None,
+    saturate: bool,
+    precision: str | None,
+) -> Value:
+    target = zero.dtype if zero else dtype or "uint8"
+    if zero and (y := _qlinear_matmul(x, scale, zero) or _qlinear_conv(x, scale, zero)):
+        return y
+    if precision in (None, "float32") and (found := _arguments(scale.cast("float32"), zero, axis, block_size)):
+        (scale, zero), attrs = found
+        zero = zero or (None if target == "uint8" else g.constant(0, target).expand(scale.dims()))
+        if target in ("int16", "uint16"):
+            g.require(21, f"ONNX's QuantizeLinear to {target}")
+        saturates = int(saturate) if target.startswith("float8") else None
+        if DTYPES[target].itemsize <= 2 and target not in ("float16", "bfloat16"):
+            return g.node("QuantizeLinear", x.cast("float32"), scale, zero, saturate=saturates, **attrs)
+    inner = precision or "float32"
+    y = (x.cast(inner) / _spread(scale.cast(inner), x, axis, block_size)).widened()
+    y = y.apply("round") if is_integer(target) else y
+    y = y + _spread(y.like(zero), x, axis, block_size) if zero else y
+    if is_integer(target):
+        return y.apply("clip", int(ml_dtypes.iinfo(target).min), int(ml_dtypes.iinfo(target).max)).cast(target)
+    return g.op("saturating_cast", y, g.constant(0, target), saturate=saturate)
+
+
+def _qlinear_matmul(x: Value, scale: Value, zero: Value) -> Value | None:
+    """An integer product that is scaled and quantised again."""
+    call = x.made_by.get("integer_matmul")
+    if call is None or len(call.operands) < 6 or not all(call.operands) or not _is_single(scale):
+        return None
+    a, b, a_zero, b_zero, a_scale, b_scale = call.operands
+    if zero.dtype not in ("int8", "uint8") or not _is_single(a_scale):
+        return None
+    a_scale, b_scale, scale = (item.cast("float32") for item in (a_scale, b_scale, scale))
+    return x.g.node("QLinearMatMul", a, a_scale, a_zero, b, b_scale, b_zero, scale, zero)
+
+
+def _qlinear_conv(x: Value, scale: Value, zero: Value) -> Value | None:
+    """An integer convolution whose sums are scaled by (x_scale * w_scale) / y_scale, and rounded."""
+    scaled = x.made_by.get("dequantize")
+    if scaled is None or any(scaled.operands[2:]) or scaled.attrs["axis"] != 1 or scaled.attrs["block_size"]:
+        return None
+    call, ratio = scaled.operands[0].made_by.get("integer_conv"), scaled.operands[1].made_by.get("div")
+    product = ratio and ratio.operands[0].made_by.get("mul")
+    if not (call and ratio and product) or scale.data != 1 or zero.dtype not in ("int8", "uint8"):
+        return None
+    image, w, image_zero, w_zero, bias = (*call.operands, None, None, None)[:5]
+    (image_scale, w_scale), y_scale = product.operands, ratio.operands[1]
+    if not (image_zero and w_zero and all(map(_is_single, (image_scale, y_scale, zero)))) or y_scale.dtype != "float32":
+        return None
+    image, attrs = conv_arguments(image, w, image_zero, **call.attrs)
+    return x.g.node("QLinearConv", image, image_scale, image_zero, w, w_scale, w_zero, y_scale, zero, bias, **attrs)
+
+
+@writes("dequantize")
+def dequantize(
+    g: Graph, x: Value, scale: Value, zero: Value | None = None, *, axis: int, block_size: int, dtype: str | None
+) -> Value:
+    target = dtype or ("float32" if DTYPES[scale.dtype].itemsize == 1 else scale.dtype)
+    is_code = DTYPES[x.dtype].itemsize <= (1 if is_float(x.dtype) else 2) or (x.dtype == "int32" and zero is None)
+    fits = is_code and x.dtype != "bool" and scale.dtype != "float64" and (zero is None or zero.dtype == x.dtype)
+    if fits and (found := _arguments(scale.cast("float32"), zero, axis, block_size)):
+        if x.dtype in ("int16", "uint16"):
+            g.require(21, f"ONNX's DequantizeLinear of {x.dtype}")
+        return g.node("DequantizeLinear", x, *found[0], **found[1]).cast(target)
+    y = x.cast("float32")
+    y = y - _spread(y.like(zero), x, axis, block_size) if zero else y
+    return (scale.widened().like(y) * _spread(scale.widened(), x, axis, block_size)).cast(target)
+
+
+@writes("dynamic_quantize")
+def dynamic_quantize(g: Graph, x: Value) -> Sequence[Value]:
+    codes, scale, zero = g.nodes("DynamicQuantizeLinear", x.cast("float32"), outputs=3)
+    return codes, x.like(scale), zero
+
+
+@writes("integer_matmul")
+def integer_matmul(
+    g: Graph,
+    a: Value,
+    b: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    a_scale: Value | None = None,
+    b_scale: Value | None = None,
+) -> Value:
+    y = g.node("MatMulInteger", a, b, _scalar_if_single(a_zero), _scalar_if_single(b_zero))
+    if a_scale is None or b_scale is None:
+        return y
+    a_scale = a_scale.scalar() if _is_single(a_scale) else a_scale.unsqueeze(1) if a_scale.rank == 1 else a_scale
+    return y.cast("float32") * (a_scale.cast("float32") * _scalar_if_single(b_scale).cast("float32"))
+
+
+@writes("integer_conv")
+def integer_conv(
+    g: Graph,
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    bias: Value | None = None,
+    **attrs: Any,
+) -> Value:
+    x, attrs = conv_arguments(x, w, x_zero, **attrs)
+    y = g.node("ConvInteger", x, w, _scalar_if_single(x_zero), _scalar_if_single(w_zero), **attrs)
+    return y if bias is None else y + per_channel(bias, w.rank)

@@ -1,0 +1,118 @@
+"""Write models as ONNX, check the files, and compare what onnxruntime computes from them with the recorded results.
+
+usage: python -m tools.writer_check.cases corpus|paddle [-k REGEX] [--opset N] [--paddle2onnx PYTHON]
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import graphrt
+from tools.paddle_check import recorded
+
+PADDLE_SHARE = 0.9
+TRUNCATED = {"casts_legacy": (0, 1, 2)}  # The outputs that Paddle 2.6 truncates to 16 bits, where all else rounds.
+
+
+def session_of(model):
+    """With the optimisations that users get."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def difference(got, want, tolerance):
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"{got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
+    if want.dtype.kind in "biu":
+        wrong = got != want
+    else:
+        scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+        wrong = ~np.isclose(got, want, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True)
+    return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {want[wrong][:3]}" if wrong.any() else ""
+
+
+def tolerance_for(case, index, dtype):
+    if index in TRUNCATED.get(case.name, ()):
+        return 2**-7
+    return 4e-3 if dtype == np.float16 else 1e-3 if case.name.startswith("ppocr") else 1e-4
+
+
+def check_file(path, case):
+    """Raise unless the file is valid, and gives each of the case's recorded results."""
+    onnx.checker.check_model(str(path), full_check=True)
+    session = session_of(str(path))
+    taken = {item.name for item in session.get_inputs() + session.get_overridable_initializers()}
+    for run in sorted(case.glob("io_*.npz")):
+        arrays = dict(np.load(run))
+        outputs = session.run(None, {name: arrays[f"in.{name}"] for name in taken if f"in.{name}" in arrays})
+        wanted = [arrays[f"out.{index}"] for index in range(sum(name.startswith("out.") for name in arrays))]
+        for index, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
+            if text := difference(got, want, tolerance_for(case, index, want.dtype)):
+                raise AssertionError(f"{run.stem} output {index}: {text}")
+
+
+def problem_with(case, write, scratch):
+    """What goes wrong when `write` converts the case, or ""."""
+    path = Path(scratch, f"{case.name}.onnx")
+    try:
+        write(case, path)
+        check_file(path, case)
+    except Exception as error:  # onnxruntime has no base class for its errors.
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    finally:
+        path.unlink(missing_ok=True)
+    return ""
+
+
+def with_graphrt(opset=None):
+    return lambda case, path: graphrt.load(case).save(path, opset=opset)
+
+
+def with_paddle2onnx(python, opsets):
+    """It gets several opsets to choose from, and a case counts if any of them passes."""
+
+    def write(case, path):
+        for opset in opsets:
+            script = Path(__file__).with_name("paddle2onnx_export.py")
+            done = subprocess.run([python, script, case, path, str(opset)], capture_output=True, text=True, check=False)
+            if not done.returncode and path.exists():
+                return
+        raise RuntimeError((done.stdout + done.stderr)[-300:])
+
+    return write
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=["corpus", "paddle"])
+    parser.add_argument("-k", default="", metavar="REGEX", help="run only the cases whose name matches")
+    parser.add_argument("--opset", type=int)
+    parser.add_argument("--paddle2onnx", metavar="PYTHON", help="count what the paddle2onnx in this Python passes")
+    args = parser.parse_args()
+    write = with_paddle2onnx(args.paddle2onnx, [args.opset or 19]) if args.paddle2onnx else with_graphrt(args.opset)
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.suite == "corpus":
+            cases = sorted(run.parent for run in Path(os.environ["GRAPHRT_CORPUS"]).rglob("io_0.npz"))
+            cases = [case for case in cases if re.search(args.k, case.name)]
+        else:
+            cases = [recorded.unpack(name, scratch) for name in recorded.names() if re.search(args.k, name)]
+        passed = 0
+        for case in cases:
+            if problem := problem_with(case, write, scratch):
+                print(f"{case.name}: {problem}", flush=True)
+            passed += not problem
+    print(f"{'paddle2onnx' if args.paddle2onnx else 'graphrt'}: {passed} of {len(cases)} {args.suite} cases pass.")
+    return not cases or (not args.paddle2onnx and passed < len(cases) * (PADDLE_SHARE if args.suite == "paddle" else 1))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
