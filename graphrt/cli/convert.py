@@ -1,4 +1,4 @@
-"""Convert an ONNX or Paddle model to a .grt, or a Paddle state dict to a checkpoint."""
+"""Convert a model to a .grt or to ONNX, or a Paddle state dict to a checkpoint."""
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -12,10 +12,17 @@ from graphrt.errors import GraphrtError
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=f"{options.MODEL_HELP}; or a .pdparams file")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="OUT", help="NAME.grt, or NAME.safetensors for a state dict"
+        "-o", "--output", required=True, metavar="OUT", help="NAME.grt, NAME.onnx, or NAME.safetensors for a state dict"
     )
-    group = parser.add_argument_group("comparing with the source's runtime; any of these turns it on")
-    group.add_argument("--verify", action="store_true", help="compare with onnxruntime or Paddle before writing")
+    parser.add_argument(
+        "--opset", type=options.natural, metavar="N", help="of an ONNX file (default: 17, or later if an op needs it)"
+    )
+    group = parser.add_argument_group("comparing with another runtime; any of these turns it on")
+    group.add_argument(
+        "--verify",
+        action="store_true",
+        help="first compare with the source's runtime, or run an ONNX result in onnxruntime",
+    )
     group.add_argument(
         "--tolerance", type=_share, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
     )
@@ -23,12 +30,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from graphrt.convert.load import is_onnx_name
     from graphrt.formats.reading import kind_at
 
     options.refuse_overwrite(args.output, [args.source])
     args.verify = args.verify or bool(args.inputs or args.shape) or args.tolerance is not None
+    if args.opset is not None and not is_onnx_name(args.output):
+        raise GraphrtError(f"Only an ONNX file has an opset. Leave out --opset, or end {args.output} in .onnx.")
     if kind_at(args.source) == "pickle":
         _convert_state_dict(args)
+    elif is_onnx_name(args.output):
+        _convert_to_onnx(args)
     else:
         _convert_model(args)
 
@@ -54,6 +66,27 @@ def _convert_model(args: Namespace) -> None:
     size = size_of(sum(array.nbytes for array in params.values()))
     weights = f"{counted(len(params), 'tensor')} ({size}) in a checkpoint beside it" if params else "no weights"
     show(f"Wrote {args.output}: {counted(sum(1 for _ in program.walk()), 'op')}, and {weights}.")
+
+
+def _convert_to_onnx(args: Namespace) -> None:
+    from graphrt.cli.verify import verify_written
+    from graphrt.convert.load import as_onnx, read_model
+    from graphrt.convert.sniff import find_model
+
+    path = find_model(args.source).path
+    options.refuse_overwrite(args.output, [path])
+    with progress("Converting"):
+        program, params = read_model(path)
+        model = as_onnx(program, params, args.opset)
+    if args.verify:
+        verify_written(args, model, program, params)
+    with progress("Saving"):
+        model.save(args.output)
+    size = size_of(sum(array.nbytes for array in model.arrays.values()))
+    place = f" in {os.path.realpath(args.output).rpartition(os.sep)[2]}.data" if model.is_large else ""
+    domains = "".join(f" and {item.domain}" for item in model.outline.opset_import[1:])
+    nodes = counted(len(model.outline.graph.node), "node")
+    show(f"Wrote {args.output}: {nodes} of opset {model.opset}{domains}, and {size} of tensors{place}.")
 
 
 def _convert_state_dict(args: Namespace) -> None:

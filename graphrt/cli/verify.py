@@ -1,19 +1,24 @@
-"""`graphrt convert --verify`: compare a converted model with its source's own runtime."""
+"""`graphrt convert --verify`: compare a converted model with its source's own runtime, or its ONNX form with it."""
 
+import tempfile
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from graphrt.cli.feeds import inputs_from
 from graphrt.cli.terminal import printable, progress, show, show_table
-from graphrt.convert.references import Reference
+from graphrt.convert.references import OnnxRuntime, Reference
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, is_inexact
 from graphrt.ir.schema import is_random
 from graphrt.model import Model
 from graphrt.passes.prune import fetching, prune
+
+if TYPE_CHECKING:
+    from graphrt.convert.onnx.writer import OnnxModel
 
 # How far a float may be off, as a share of its tensor's largest magnitude, by the model's narrowest float.
 TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3, "complex64": 1e-3}
@@ -47,6 +52,15 @@ def verify(args: Namespace, reference: Reference, program: Program, params: Mapp
         )
     show(f"Matches {reference.name}, with a tolerance of {tolerance:g}:")
     show_table([(name, results[name].text if name in results else "random, not compared") for name in found], (), "  ")
+
+
+def verify_written(args: Namespace, model: "OnnxModel", program: Program, params: Mapping[str, Any]) -> None:
+    """Run the ONNX form of the program in onnxruntime, from a scratch folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        reference = OnnxRuntime(Path(folder, "model.onnx"))
+        with progress("Writing a copy to run"):
+            model.save(reference.path)
+        verify(args, reference, program, params)
 
 
 def compare(found: Any, expected: Any, tolerance: float) -> Comparison:

@@ -48,7 +48,7 @@ def test_a_state_dict_becomes_a_checkpoint(cli):
     [
         ("convert m.onnx -o m.onnx", "this command reads it"),
         ("convert m.onnx -o w.bin", "w.bin exists and is not a graphrt program"),
-        ("convert m.onnx -o other.onnx", "name it other.grt"),
+        ("convert m.onnx -o other.pdmodel", "name it other.grt or other.onnx"),
         ("convert model.pdparams -o m.onnx", "m.onnx exists and is not a checkpoint"),
         ("convert model.pdparams -o w.safetensors --verify", "nothing to run"),
         ("convert dense.grt -o m.grt --verify", "no other runtime runs it"),

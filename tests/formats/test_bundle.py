@@ -190,7 +190,7 @@ def test_no_writer_replaces_a_file_of_another_format(tmp_path):
         write(tmp_path / name)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     for own, write in [*writers.items(), ("m.grt", lambda path: graphrt.save_program(model.program, path))]:
-        for name in {*writers, "m.pdiparams"} - {own}:
+        for name in {*writers, "m.pdiparams"} - {own, "m.onnx" if write == model.save else ""}:  # That is ONNX then.
             with pytest.raises(GraphrtError, match=f"Cannot write .*{name}"):
                 write(tmp_path / name)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -51,7 +51,8 @@ class Graph:
 
     def vector(self, *parts: Any) -> Value:
         """Numbers, lists and values, joined into one vector of int64."""
-        values = [x if isinstance(x, Value) else self.constant(np.ravel(x), "int64") for x in parts or [[]]]
+        values = [x if isinstance(x, Value) else self.constant(np.ravel(x), "int64") for x in parts]
+        values = values or [self.constant([])]
         return self.op("concat", *(value.flat().cast("int64") for value in values))
 
     def count(self, size: Any) -> Value:

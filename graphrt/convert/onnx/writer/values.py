@@ -25,6 +25,10 @@ class Call(NamedTuple):
     attrs: Mapping[str, Any]
     results: tuple[Any, ...]
 
+    def first(self, count: int) -> tuple[Any, ...]:
+        """So many operands, with None for those that are left off."""
+        return (*self.operands, *[None] * count)[:count]
+
 
 @dataclass(eq=False)
 class Node:

@@ -78,7 +78,7 @@ def packed_product(x: Value, w: Value) -> Value | None:
     call = w.made_by.get("dequantize_packed")
     if call is None or x.dtype not in ("float32", "float16") or x.type.shape is None:
         return None
-    (codes, scales, zeros), attrs = (*call.operands, None)[:3], call.attrs
+    (codes, scales, zeros), attrs = call.first(3), call.attrs
     rows, columns, bits, block_size = (attrs[name] for name in ("rows", "columns", "bits", "block_size"))
     shape = [rows, -(-columns // block_size), block_size * bits // 8]
     if not _takes_blocks(bits, block_size) or codes.dtype != "uint8" or codes.fixed() != shape:

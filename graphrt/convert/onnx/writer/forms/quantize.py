@@ -95,7 +95,7 @@ def _qlinear_conv(x: Value, scale: Value, zero: Value) -> Value | None:
     product = ratio and ratio.operands[0].made_by.get("mul")
     if not (call and ratio and product) or scale.data != 1 or zero.dtype not in ("int8", "uint8"):
         return None
-    image, w, image_zero, w_zero, bias = (*call.operands, None, None, None)[:5]
+    image, w, image_zero, w_zero, bias = call.first(5)
     (image_scale, w_scale), y_scale = product.operands, ratio.operands[1]
     if not (image_zero and w_zero and all(map(_is_single, (image_scale, y_scale, zero)))) or y_scale.dtype != "float32":
         return None
