@@ -13,6 +13,7 @@ from graphrt.kernels import (  # noqa: F401
     detection,
     dynamic,
     embedding,
+    epilogue,
     gguf,
     index,
     linalg,
@@ -34,3 +35,6 @@ from graphrt.kernels import (  # noqa: F401
     signal,
     unary,
 )
+
+# isort: split
+from graphrt.kernels import native  # noqa: F401  Its rows need their ops.

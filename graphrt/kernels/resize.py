@@ -32,6 +32,13 @@ class _Axis(NamedTuple):
     scale: np.floating  # Not always new / old: a scale that was given is kept, though the size is rounded down.
 
 
+class Stage(NamedTuple):
+    axis: int
+    indices: np.ndarray  # Each output's sources, which may lie beyond the edges: [outputs], or [outputs, taps].
+    weights: np.ndarray | None
+    places: np.ndarray
+
+
 @op
 def resize(
     x: Array,
@@ -56,36 +63,67 @@ def resize(
     `axes`, `scales`, `sizes` and `roi` are in channels-first order whatever the layout of `x`. With `by_ratio`,
     positions are multiplied by old / new, as in Paddle, rather than divided by the scale: float32 rounds them apart.
     """
-    order = list(range(x.ndim)) if layout == "nchw" else [0, x.ndim - 1, *range(1, x.ndim - 1)]
-    chosen = order if axes is None else [order[axis_of(axis, x.ndim)] for axis in axes]
-    real = np.float64 if x.dtype == np.float64 and mode != "nearest" else np.float32
-    plans = _plan([x.shape[axis] for axis in chosen], scales, sizes, aspect, real)
-    cropping = coordinates == "tf_crop_and_resize"
-    if not cropping and all(plan.old == plan.new for plan in plans):
-        return x  # Even for a scale a little over 1, as in onnxruntime, Paddle and PyTorch.
-    spans: Any = [(0, 1)] * len(chosen)
-    if cropping and roi is not None and roi.size:
-        spans = roi.astype(real).reshape(2, -1).T
+    sampling = coordinates, nearest, aspect, antialias, cubic_a, exclude_outside, by_ratio, layout
+    if not (found := stages(x.shape, x.dtype, scales, sizes, roi, axes, mode, *sampling)):
+        return x
     y = x if mode == "nearest" else widened(x) if is_inexact(x.dtype) else x.astype(np.float32)
     outside = np.zeros((1,) * x.ndim, bool)
-    # The last axis is the dearest to gather along, so it goes first, while an enlarged tensor is still small.
-    for axis, plan, span in sorted(zip(chosen, plans, spans, strict=True), key=lambda item: -item[0]):
-        if plan.new == 0:
+    for axis, indices, weights, places in found:
+        if not len(indices):
             y = lax.slice_in_dim(y, 0, 0, axis=axis)
-        elif plan.old != plan.new or plan.scale != 1 or tuple(span) != (0, 1):
-            places = _positions(plan, coordinates, span, by_ratio, from_sizes=sizes is not None and sizes.size > 0)
-            if mode == "nearest":
-                y = _pick(y, axis, _round(places, nearest, plan.scale))
-            else:
-                width = min(float(plan.scale), 1.0) if antialias else 1.0
-                y = _blend(y, axis, *_filter(places, plan.old, mode, width, cubic_a, exclude_outside))
-            if cropping:
-                outside = outside | _on_axis((places < 0) | (places > plan.old - 1), axis, x.ndim)
+            continue
+        y = _pick(y, axis, indices) if weights is None else _blend(y, axis, indices, weights)
+        if coordinates == "tf_crop_and_resize":
+            outside = outside | _on_axis((places < 0) | (places > x.shape[axis] - 1), axis, x.ndim)
     if outside.any():
         y = xp.where(outside, np.array(extrapolation).astype(y.dtype), y)
     if y.dtype != x.dtype and is_integer(x.dtype):
         y = xp.round(y)
     return xp.astype(y, x.dtype)
+
+
+def stages(
+    shape: Ints,
+    dtype: Any,
+    scales: np.ndarray | None,
+    sizes: np.ndarray | None,
+    roi: np.ndarray | None,
+    axes: Ints | None,
+    mode: Mode,
+    coordinates: Coordinates,
+    nearest: Nearest,
+    aspect: Aspect,
+    antialias: bool,
+    cubic_a: float,
+    exclude_outside: bool,
+    by_ratio: bool,
+    layout: Layout,
+) -> list[Stage]:
+    """What `resize` does to each axis that changes, in turn."""
+    rank = len(shape)
+    order = list(range(rank)) if layout == "nchw" else [0, rank - 1, *range(1, rank - 1)]
+    chosen = order if axes is None else [order[axis_of(axis, rank)] for axis in axes]
+    real = np.float64 if dtype == np.float64 and mode != "nearest" else np.float32
+    plans = _plan([shape[axis] for axis in chosen], scales, sizes, aspect, real)
+    cropping = coordinates == "tf_crop_and_resize"
+    if not cropping and all(plan.old == plan.new for plan in plans):
+        return []  # Even for a scale a little over 1, as in onnxruntime, Paddle and PyTorch.
+    spans: Any = [(0, 1)] * len(chosen)
+    if cropping and roi is not None and roi.size:
+        spans = roi.astype(real).reshape(2, -1).T
+    found = []
+    # The last axis is the dearest to gather along, so it goes first, while an enlarged tensor is still small.
+    for axis, plan, span in sorted(zip(chosen, plans, spans, strict=True), key=lambda item: -item[0]):
+        if plan.new == 0:
+            found.append(Stage(axis, np.zeros(0, np.int32), None, np.zeros(0)))
+        elif plan.old != plan.new or plan.scale != 1 or tuple(span) != (0, 1):
+            places = _positions(plan, coordinates, span, by_ratio, from_sizes=sizes is not None and sizes.size > 0)
+            if mode == "nearest":
+                found.append(Stage(axis, _round(places, nearest, plan.scale), None, places))
+            else:
+                width = min(float(plan.scale), 1.0) if antialias else 1.0
+                found.append(Stage(axis, *_filter(places, plan.old, mode, width, cubic_a, exclude_outside), places))
+    return found
 
 
 def cubic_weight(distance: Any, near: bool, a: float = -0.75) -> Any:

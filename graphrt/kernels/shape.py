@@ -222,17 +222,23 @@ def pad(
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Array:
     """`pads` lists the amounts before each axis, then those after. A negative amount crops."""
-    chosen, amounts = range(x.ndim) if axes is None else ints(axes), ints(pads)
-    widths = [(0, 0)] * x.ndim
-    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        widths[axis_of(axis, x.ndim)] = before, after
+    widths = pad_widths(x.ndim, pads, axes)
     fill = np.zeros((), x.dtype) if value is None or not value.size else xp.astype(value.reshape(()), x.dtype)
     if mode == "constant":
         return lax.pad(x, fill, [(before, after, 0) for before, after in widths])
-    if min(amounts, default=0) < 0:
+    if pads.min(initial=0) < 0:
         x = lax.pad(x, fill, [(min(before, 0), min(after, 0), 0) for before, after in widths])
         widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     return xp.pad(x, widths, mode) if x.ndim else x
+
+
+def pad_widths(rank: int, pads: np.ndarray, axes: np.ndarray | None) -> list[tuple[int, int]]:
+    """The amounts before and after each axis."""
+    chosen, amounts = range(rank) if axes is None else ints(axes), ints(pads)
+    widths = [(0, 0)] * rank
+    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        widths[axis_of(axis, rank)] = before, after
+    return widths
 
 
 @op

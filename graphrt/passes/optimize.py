@@ -6,6 +6,7 @@ from functools import partial
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program, verify
+from graphrt.passes.epilogues import attach_epilogues
 from graphrt.passes.fences import place_fences
 from graphrt.passes.layout import keep_channels_last
 from graphrt.passes.products import lower_products
@@ -46,7 +47,7 @@ def optimize_for_direct(program: Program, opaque: Collection[str] = ()) -> Progr
     """`optimize` for the direct executor, whose kernels see to layouts and packing themselves."""
     again = partial(optimize_for_direct, opaque=opaque)
     program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
-    for rewrite in (drop_identities,):
+    for rewrite in (drop_identities, attach_epilogues):
         program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
     return program
 

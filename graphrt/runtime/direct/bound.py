@@ -37,6 +37,7 @@ class BoundProgram:
     """Several threads may run it at once."""
 
     def __init__(self, program: Program, params: Mapping[str, Any], settings: Settings) -> None:
+        native.warn_if_missing()
         self._context = _surroundings()
         self._inputs = [item.name for item in program.inputs]
         self._outputs = [item.name for item in program.outputs]

@@ -20,7 +20,7 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Output, Program
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.kernels.base import Value
-from graphrt.kernels.native import LATER, Absorbing
+from graphrt.kernels.native import LATER, UNSUITABLE, Absorbing
 from graphrt.kernels.table import KERNELS, NATIVE, Key
 from graphrt.passes.prune import prune
 from graphrt.runtime.direct.host import Host
@@ -187,8 +187,12 @@ def _is_pure(op: Op) -> bool:
 def _native(op: Op, operands: list[Value]) -> Any:
     """The native kernel, bound to this op's attributes and constant operands, if it has one that suits them."""
     for key, kernel in KERNELS[op.kind].items():
-        if key.target == NATIVE and (call := kernel(operands, attributes_of(op))) is not None:
-            return call
+        if key.target == NATIVE:
+            try:
+                if (call := kernel.function(*operands, **attributes_of(op))) is not None:
+                    return call
+            except UNSUITABLE:
+                continue
     return None
 
 

@@ -1,0 +1,135 @@
+"""Reductions, pools, softmax and the normalisations."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from graphrt.kernels.base import ints
+from graphrt.kernels.native.binding import LATER, Call, Operand, channels_first, planned
+from graphrt.kernels.native.chains import Step, chain_of
+from graphrt.kernels.pool import window_counts
+from graphrt.kernels.table import native_kernel
+from graphrt.kernels.window import Window, place_window
+from graphrt.native import kernels
+
+_REDUCTIONS = {"sum": 0, "mean": 1, "avg": 1, "max": 2}
+
+
+def _register_reduction(name: str) -> None:
+    def reduce(x: Operand, axes: Operand = None, *, keepdims: bool, empty_axes: str) -> Call:
+        if axes is not None and axes is not LATER and axes.size:
+            along = functools.partial(kernels.reduce, _REDUCTIONS[name], ints(axes), keepdims)
+            return lambda x, _: along(x)
+
+        def plan(shape: tuple[int, ...], axes: np.ndarray | None = None) -> Call:
+            everything = axes is None or (not axes.size and empty_axes == "all")
+            listed = list(range(len(shape))) if axes is None or everything else ints(axes)
+            return functools.partial(kernels.reduce, _REDUCTIONS[name], listed, keepdims)
+
+        return planned(plan)
+
+    native_kernel(f"reduce_{name}")(reduce)
+
+
+def _register_pool(mode: str) -> None:
+    def pool(x: Operand, *, layout: str, count_padding: bool = False, **attrs: Any) -> Call:
+        def plan(shape: tuple[int, ...]) -> Call:
+            return _pooling(mode, shape[2:], place_window(shape[2:], **attrs), count_padding)
+
+        return channels_first(planned(plan), layout)
+
+    native_kernel(f"{mode}_pool")(pool)
+
+
+def _pooling(mode: str, sizes: tuple[int, ...], window: Window, count_padding: bool) -> Call:
+    axes, counts = [], []
+    for size, *fields in zip(sizes, *window, strict=True):
+        kernel, stride, dilation, (before, _), _, outputs = fields
+        axes.append((kernel, stride, dilation, before, outputs))
+        if mode == "avg":
+            count = window_counts((size,), Window(*((field,) for field in fields)), count_padding)
+            counts.append(np.full(outputs, count, np.float32))
+    return functools.partial(kernels.pool, _REDUCTIONS[mode], axes, tuple(counts))
+
+
+for _name in ("sum", "mean", "max"):
+    _register_reduction(_name)
+for _name in ("avg", "max"):
+    _register_pool(_name)
+
+
+@native_kernel("global_pool")
+def global_pool(x: Operand, *, mode: str, p: float, layout: str) -> Call:
+    reduction = _REDUCTIONS[mode]
+
+    def call(x: np.ndarray) -> Any:
+        return kernels.reduce(reduction, range(2, x.ndim), True, x) if x.ndim > 2 else NotImplemented
+
+    return channels_first(call, layout)
+
+
+@native_kernel("adaptive_pool")
+def adaptive_pool(x: Operand, size: Operand, *, mode: str, layout: str) -> Call:
+    def plan(shape: tuple[int, ...], size: np.ndarray) -> Call | None:
+        sizes, cells = shape[2:], ints(size)
+        if not sizes or any(n % count for n, count in zip(sizes, cells, strict=True)):
+            return None
+        if set(cells) == {1}:
+            return functools.partial(kernels.reduce, _REDUCTIONS[mode], range(2, len(shape)), True)
+        kernel = tuple(n // count for n, count in zip(sizes, cells, strict=True))
+        return _pooling(mode, sizes, place_window(sizes, kernel, kernel), False)
+
+    return channels_first(planned(plan), layout)
+
+
+def _softmax(logarithm: bool, axis: int, flatten: bool) -> Call:
+    along = functools.partial(kernels.softmax, logarithm, axis)
+    if not flatten or axis == -1:
+        return along
+
+    def flattened(x: np.ndarray) -> Any:
+        if not (x.size and -x.ndim <= axis < x.ndim):
+            return NotImplemented
+        y = kernels.softmax(logarithm, -1, x.reshape(*x.shape[:axis], -1))
+        return y if y is NotImplemented else y.reshape(x.shape)
+
+    return flattened
+
+
+@native_kernel("softmax")
+def softmax(x: Operand, *, axis: int, flatten: bool) -> Call:
+    return _softmax(False, axis, flatten)
+
+
+@native_kernel("log_softmax")
+def log_softmax(x: Operand, *, axis: int, flatten: bool) -> Call:
+    return _softmax(True, axis, flatten)
+
+
+@native_kernel("layer_norm")
+def layer_norm(*_: Operand, axis: int, epsilon: float) -> Call:
+    return functools.partial(kernels.normalize, True, axis, epsilon)
+
+
+@native_kernel("rms_norm")
+def rms_norm(*_: Operand, axis: int, epsilon: float) -> Call:
+    return functools.partial(kernels.normalize, False, axis, epsilon)
+
+
+@native_kernel("group_norm")
+def group_norm(
+    x: Operand, scale: Operand = None, bias: Operand = None, *, groups: int | None, epsilon: float, layout: str
+) -> Call:
+    affine = chain_of([Step(name, axis=1) for name, given in (("mul", scale), ("add", bias)) if given is not None]).run
+
+    def call(x: np.ndarray, *vectors: np.ndarray | None) -> Any:
+        given = [vector for vector in vectors if vector is not None]
+        if x.ndim < 2 or not x.size or any(vector.shape != x.shape[1:2] for vector in given):
+            return NotImplemented
+        if (count := x.shape[1] if groups is None else groups) < 1 or x.shape[1] % count:
+            return NotImplemented
+        y = kernels.normalize(True, -1, epsilon, kernels.reshape(False, x, np.array([len(x), count, -1], np.int64)))
+        return y if y is NotImplemented else affine(y.reshape(x.shape), *given)
+
+    return channels_first(call, layout)

@@ -1,0 +1,160 @@
+#include "base/memory.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <new>
+#include <set>
+
+namespace graphrt {
+namespace {
+
+#if defined(__SANITIZE_ADDRESS__)  // It must see every block's true end.
+constexpr size_t kSmallest = SIZE_MAX;
+constexpr size_t kSlack = 0;
+#else
+constexpr size_t kSmallest = 4096;  // malloc is good at less.
+constexpr size_t kSlack = 64;
+#endif
+constexpr size_t kLine = 64, kSmallHeader = 16, kHugePage = 2 << 20, kRegion = 256 << 20, kTooLarge = size_t{1} << 46;
+constexpr size_t kMostIdle = size_t{2} << 30;  // Beyond this, a block's pages go back to the system when it is freed.
+
+// Best fit over large mappings, with neighbours merged when they are freed. Whatever the sequence of shapes, the
+// pages that were ever touched stay close to the most that were needed at once.
+class Arena {
+ public:
+  Arena() {
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static Arena& instance() {
+    static Arena* arena = new Arena;  // Arrays may outlive static destructors.
+    return *arena;
+  }
+
+  char* take(size_t bytes) {
+    std::lock_guard lock(mutex_);
+    auto fit = by_size_.lower_bound({bytes, nullptr});
+    if (fit == by_size_.end()) {
+      if (!map_region(bytes)) return nullptr;
+      fit = by_size_.lower_bound({bytes, nullptr});
+    }
+    const auto [size, start] = *fit;
+    erase(start, size);
+    if (size > bytes) insert(start + bytes, size - bytes);
+    idle_ -= std::min(idle_, bytes);
+    return start;
+  }
+
+  void give(char* start, size_t bytes) {
+    std::lock_guard lock(mutex_);
+    if (auto next = by_start_.find(start + bytes); next != by_start_.end()) {
+      const size_t more = next->second;
+      erase(start + bytes, more);
+      merge_with_previous(start, bytes + more);
+    } else {
+      merge_with_previous(start, bytes);
+    }
+    if ((idle_ += bytes) > kMostIdle) discard_idle_pages();
+  }
+
+  void trim() {
+    std::lock_guard lock(mutex_);
+    discard_idle_pages();
+  }
+
+ private:
+  static void unlock() { instance().mutex_.unlock(); }
+
+  bool map_region(size_t bytes) {
+    const size_t size = std::max<size_t>(kRegion, round_up(bytes, kHugePage));
+    void* region = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (region == MAP_FAILED) return false;
+#if defined(MADV_HUGEPAGE)
+    madvise(region, size, MADV_HUGEPAGE);
+#endif
+    insert(static_cast<char*>(region), size);
+    return true;
+  }
+
+  void merge_with_previous(char* start, size_t bytes) {
+    if (auto after = by_start_.lower_bound(start); after != by_start_.begin()) {
+      if (const auto [previous, size] = *std::prev(after); previous + size == start) {
+        erase(previous, size);
+        return insert(previous, size + bytes);
+      }
+    }
+    insert(start, bytes);
+  }
+
+  void discard_idle_pages() {
+    for (const auto& [start, size] : by_start_) {
+      const auto at = reinterpret_cast<uintptr_t>(start);
+      const uintptr_t first = round_up(at, kHugePage), last = (at + size) / kHugePage * kHugePage;
+      if (first < last) madvise(start + (first - at), last - first, MADV_DONTNEED);
+    }
+    idle_ = 0;
+  }
+
+  void insert(char* start, size_t size) {
+    by_start_.emplace(start, size);
+    by_size_.emplace(size, start);
+  }
+
+  void erase(char* start, size_t size) {
+    by_start_.erase(start);
+    by_size_.erase({size, start});
+  }
+
+  std::mutex mutex_;
+  std::map<char*, size_t> by_start_;  // The free ranges, twice.
+  std::set<std::pair<size_t, char*>> by_size_;
+  size_t idle_ = 0;  // Freed since the last discard, and not taken again.
+};
+
+// A block's size is stored just before it.
+size_t& size_of(void* block) { return static_cast<size_t*>(block)[-1]; }
+size_t span_of(size_t bytes) { return round_up(bytes, kLine) + kLine; }
+
+}  // namespace
+
+void* allocate(size_t bytes) noexcept {
+  if (bytes >= kTooLarge) return nullptr;
+  const bool small = bytes < kSmallest;
+  char* start = small ? static_cast<char*>(std::malloc(bytes + kSmallHeader)) : Arena::instance().take(span_of(bytes));
+  if (!start) return nullptr;
+  void* block = start + (small ? kSmallHeader : kLine);
+  size_of(block) = bytes;
+  return block;
+}
+
+void* reallocate(void* block, size_t bytes) noexcept {
+  void* moved = allocate(bytes);
+  if (moved && block) {
+    std::memcpy(moved, block, std::min(bytes, size_of(block)));
+    release(block);
+  }
+  return moved;
+}
+
+void release(void* block) noexcept {
+  if (!block) return;
+  if (size_of(block) < kSmallest) return std::free(static_cast<char*>(block) - kSmallHeader);
+  Arena::instance().give(static_cast<char*>(block) - kLine, span_of(size_of(block)));
+}
+
+void trim() noexcept { Arena::instance().trim(); }
+
+Buffer::Buffer(Index count, Index itemsize) {
+  if (count < 0 || static_cast<size_t>(count) >= kTooLarge) throw std::bad_alloc();
+  block_.reset(allocate(count * itemsize + kSlack));
+  if (!block_) throw std::bad_alloc();
+  const auto at = reinterpret_cast<uintptr_t>(block_.get());
+  start_ = static_cast<char*>(block_.get()) + (kSlack ? -at % kLine : 0);
+}
+
+}  // namespace graphrt

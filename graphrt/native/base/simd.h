@@ -1,0 +1,142 @@
+// The one vector type under every kernel. Its width follows the instruction set that this build is for.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace graphrt {
+
+using Index = std::ptrdiff_t;
+
+// GRAPHRT_WIDE gives any machine AVX-512's lanes and tiles, so that it can test them.
+#if defined(__AVX512F__) || defined(GRAPHRT_WIDE)
+constexpr Index kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr Index kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr Index kLanes = 4, kRegisters = 32;
+#else
+constexpr Index kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
+using BitsVec = uint32_t __attribute__((vector_size(kLanes * 4)));
+using UnalignedVec = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
+
+INLINE IntVec lanes_below(Index count) {
+  IntVec lanes;
+  UNROLL
+  for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+  return lanes < static_cast<int32_t>(count);
+}
+
+// The first `count` lanes, from 1 to kLanes; the others are 0. No byte past them is touched. (AddressSanitizer cannot
+// see into a masked load, so it gets the loop.)
+INLINE Vec load_some(const float* from, Index count) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1u << count) - 1), from);
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE) && !defined(__SANITIZE_ADDRESS__)
+  return _mm256_maskload_ps(from, reinterpret_cast<__m256i>(lanes_below(count)));
+#else
+  Vec v{};
+  for (Index lane = 0; lane < count; lane++) v[lane] = from[lane];
+  return v;
+#endif
+}
+
+INLINE void store_some(float* to, Vec v, Index count) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1u << count) - 1), v);
+#else  // AVX2 has a masked store too, but it is slow on AMD's cores.
+  const char* from = reinterpret_cast<const char*>(&v);
+  UNROLL
+  for (Index piece = kLanes; piece > 0; piece /= 2) {
+    if (count & piece) {
+      std::memcpy(to, from, piece * 4);
+      to += piece, from += piece * 4;
+    }
+  }
+#endif
+}
+
+// These take as many lanes as are left, which may be more than a vector holds.
+INLINE Vec load(const float* from, Index left) { return left >= kLanes ? load(from) : load_some(from, left); }
+INLINE void store(float* to, Vec v, Index left) { left >= kLanes ? store(to, v) : store_some(to, v, left); }
+INLINE Vec keep(Vec v, Index left, float others) { return left >= kLanes ? v : lanes_below(left) ? v : splat(others); }
+
+// Call `body(index, lanes)` along `count` elements. It is inlined twice, so that whole vectors pay for no check.
+template <class Body>
+INLINE void for_vectors(Index count, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, count - i);
+}
+
+// A NaN in `x` stays, and one in the bound is ignored.
+INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
+INLINE Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
+INLINE Vec clamp(Vec x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+
+// A NaN on either side stays.
+INLINE Vec maximum(Vec x, Vec y) { return y != y ? y : at_least(x, y); }
+INLINE Vec minimum(Vec x, Vec y) { return y != y ? y : at_most(x, y); }
+
+INLINE Vec abs(Vec x) { return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(x) & 0x7FFFFFFFu); }
+INLINE Vec with_sign_of(Vec magnitude, Vec x) {
+  return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(abs(magnitude)) |
+                               (reinterpret_cast<BitsVec>(x) & 0x80000000u));
+}
+
+// Combine the lanes pairwise, with a function of two vectors.
+template <class Combine>
+INLINE float fold_lanes(Vec v, Combine combine) {
+  UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Vec partners;
+    UNROLL
+    for (int lane = 0; lane < kLanes; lane++) partners[lane] = v[lane ^ distance];
+    v = combine(v, partners);
+  }
+  return v[0];
+}
+
+INLINE float sum_lanes(Vec v) {
+  return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
+}
+
+// While this lives, subnormal numbers count as zero on this thread. Trained weights hold many, and on Intel's cores
+// each one slows a product a hundredfold.
+class FlushSubnormals {
+#if defined(__SSE2__)
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#else
+ public:
+  FlushSubnormals() {}
+#endif
+};
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
+
+}  // namespace graphrt

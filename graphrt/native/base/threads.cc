@@ -1,0 +1,170 @@
+#include "base/threads.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+namespace graphrt {
+namespace {
+
+constexpr auto kSpin = std::chrono::microseconds(1000);
+
+std::atomic<int> default_threads = 1;
+thread_local int chosen_threads = 0;
+thread_local bool inside_job = false;
+
+void relax() {
+#if defined(__SSE2__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+// All that a helper must know to join a job, in one atomic word. No helper joins a job of width 0.
+struct State {
+  uint32_t job;
+  uint16_t width, helpers_inside;
+};
+
+class Pool {
+ public:
+  static Pool& instance() {
+    static Pool* pool = [] {
+      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });  // A child has none of the threads.
+      return new Pool;
+    }();
+    return *pool;
+  }
+
+  bool try_run(Index count, int width, void (*task)(const void*, Index), const void* context) {
+    if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    width_ = hire(width - 1) + 1, task_ = task, context_ = context;
+    for (int i = 0; i < width_; i++) {
+      seats_[i].next.store(count * i / width_, std::memory_order_relaxed);
+      seats_[i].end = count * (i + 1) / width_;
+    }
+    open();
+    work(0);
+    close();
+    std::exception_ptr error = std::exchange(error_, nullptr);
+    busy_.store(false, std::memory_order_release);
+    if (error) std::rethrow_exception(error);
+    return true;
+  }
+
+ private:
+  struct alignas(64) Seat {
+    std::atomic<Index> next;
+    Index end;
+    alignas(64) std::atomic<bool> asleep;
+    std::condition_variable wake;
+  };
+
+  // Start helpers until there are `wanted`, or the system has no more. Signals stay with the application's threads.
+  int hire(int wanted) {
+    if (helpers_ >= wanted) return wanted;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    try {
+      for (; helpers_ < wanted; helpers_++) std::thread(&Pool::serve, this, helpers_ + 1).detach();
+    } catch (const std::system_error&) {
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return helpers_;
+  }
+
+  void open() {
+    state_.store({++jobs_, static_cast<uint16_t>(width_), 0});
+    for (int i = 1; i < width_; i++) {
+      if (seats_[i].asleep.exchange(false)) {
+        std::lock_guard lock(mutex_);
+        seats_[i].wake.notify_one();
+      }
+    }
+  }
+
+  // Wait only for the helpers that have begun.
+  void close() {
+    State state = state_.load();
+    while (!state_.compare_exchange_weak(state, {state.job, 0, state.helpers_inside})) relax();
+    for (int spins = 0; state_.load().helpers_inside; spins++) spins < 4096 ? relax() : std::this_thread::yield();
+  }
+
+  // A thread's own stretch first, then what is left of the others.
+  void work(int seat) {
+    inside_job = true;
+    try {
+      for (int turn = 0; turn < width_; turn++) {
+        Seat& owner = seats_[(seat + turn) % width_];
+        for (Index i; (i = owner.next.fetch_add(1, std::memory_order_relaxed)) < owner.end;) task_(context_, i);
+      }
+    } catch (...) {
+      std::lock_guard lock(mutex_);
+      error_ = std::current_exception();
+    }
+    inside_job = false;
+  }
+
+  void serve(int seat) {
+    for (uint32_t done = 0;;) {
+      State state = await_job(seat, done);
+      if (!state_.compare_exchange_weak(state, {state.job, state.width, uint16_t(state.helpers_inside + 1)})) continue;
+      work(seat);
+      done = state.job;
+      state = state_.load();
+      while (!state_.compare_exchange_weak(state, {state.job, state.width, uint16_t(state.helpers_inside - 1)}))
+        relax();
+    }
+  }
+
+  State await_job(int seat, uint32_t done) {
+    auto wanted = [&](State state) { return state.job != done && seat < state.width; };
+    for (;;) {
+      const auto until = std::chrono::steady_clock::now() + kSpin;
+      do {
+        for (int spins = 0; spins < 64; spins++, relax()) {
+          if (State state = state_.load(std::memory_order_relaxed); wanted(state)) return state;
+        }
+      } while (std::chrono::steady_clock::now() < until);
+      std::unique_lock lock(mutex_);
+      seats_[seat].asleep.store(true);
+      seats_[seat].wake.wait(lock, [&] { return !seats_[seat].asleep.load() || wanted(state_.load()); });
+      seats_[seat].asleep.store(false);
+    }
+  }
+
+  alignas(64) std::atomic<State> state_{};
+  int width_ = 0;
+  void (*task_)(const void*, Index) = nullptr;
+  const void* context_ = nullptr;
+  alignas(64) std::atomic<bool> busy_ = false;
+  int helpers_ = 0;
+  uint32_t jobs_ = 0;
+  std::exception_ptr error_;
+  std::mutex mutex_;
+  Seat seats_[kMostThreads];
+};
+
+}  // namespace
+
+void use_threads(int count) { chosen_threads = std::clamp(count, 0, kMostThreads); }
+void set_default_threads(int count) { default_threads = std::clamp(count, 1, kMostThreads); }
+int thread_count() { return inside_job ? 1 : chosen_threads ? chosen_threads : default_threads.load(); }
+
+void run_job(Index count, void (*task)(const void*, Index), const void* context) {
+  if (Pool::instance().try_run(count, static_cast<int>(std::min<Index>(count, thread_count())), task, context)) return;
+  for (Index i = 0; i < count; i++) task(context, i);
+}
+
+}  // namespace graphrt

@@ -1,0 +1,21 @@
+// softmax(q k * scale + mask) v, a few queries at a time, so that the scores never leave the cache.
+#pragma once
+
+#include "base/tensor.h"
+
+namespace graphrt {
+
+// All tensors have the same leading dims. The last of `q` and of `y` has unit stride, and that of `mask` 1 or 0.
+struct Attention {
+  Tensor q;                    // [..., queries, width]
+  Tensor k;                    // [..., width, keys]
+  Tensor v;                    // [..., keys, values]
+  std::optional<Tensor> mask;  // [..., queries, keys]
+  float scale;
+  bool replaces;  // Whether an element of the mask that is not 0 takes the score's place, and is not added.
+  bool zero_nan;  // Whether weights that are NaN, as those of a query that sees no key, count as 0.
+};
+
+void attend(const Attention& attention, const Tensor& y);
+
+}  // namespace graphrt

@@ -1,0 +1,213 @@
+// A convolution is a product whose rows are windows. They are not copied: the product gets a pointer to each run of
+// elements, and for padding a pointer to zeros.
+#include "kernels/conv.h"
+
+#include <numeric>
+#include <utility>
+
+#include "base/threads.h"
+
+namespace graphrt {
+namespace {
+
+// The windows of one convolution, as Rows.
+class Windows {
+ public:
+  Windows(const Image& x, const Window& window, Index channels) : x_(x), window_(window), channels_(channels) {
+    // A run of a few channels would be too short, so it takes in its neighbours along the last axis.
+    const bool adjacent = window[2].dilation == 1 && x.strides[2] == channels;
+    taps_in_run_ = adjacent && channels < 32 && window[2].kernel > 0 ? window[2].kernel : 1;
+    runs_ = window[0].kernel * window[1].kernel * (window[2].kernel / taps_in_run_);
+  }
+
+  // `count` outputs from `first` on, counting over the batch and all axes.
+  Rows rows(Index group, Index first, Index count) const {
+    thread_local Scratch<const float*> pointers;
+    thread_local Scratch<float> edges;
+    const Index length = taps_in_run_ * channels_, width = window_[2].count;
+    const float** starts = pointers.reserve(runs_ * count);
+    Edges room{edges.reserve(length * (1 + (taps_in_run_ > 1 ? runs_ * count : 0))), length};
+    for (Index done = 0; done < count;) {
+      const Index at = (first + done) % width, some = std::min(count - done, width - at);
+      point_at_line(Line(window_, (first + done) / width), group, at, some, starts + done, count, room);
+      done += some;
+    }
+    return {starts, count, runs_, length};
+  }
+
+ private:
+  // Runs that are all padding, or partly.
+  struct Edges {
+    const float* zeros() {
+      if (!std::exchange(cleared, true)) std::fill_n(start, length, 0.f);
+      return start;
+    }
+    float* fresh() { return std::fill_n(start + ++used * length, length, 0.f) - length; }
+
+    float* start;
+    Index length, used = 0;
+    bool cleared = false;
+  };
+
+  void point_at_line(Line line, Index group, Index first, Index count, const float** starts, Index pitch,
+                     Edges& edges) const {
+    const auto& [depth, height, width] = window_;
+    for (Index tap_z = 0; tap_z < depth.kernel; tap_z++) {
+      for (Index tap_y = 0; tap_y < height.kernel; tap_y++) {
+        const Index z = depth.start(line.z) + tap_z * depth.dilation,
+                    y = height.start(line.y) + tap_y * height.dilation;
+        const bool inside = depth.holds(z) && height.holds(y);
+        for (Index tap = 0; tap < width.kernel; tap += taps_in_run_, starts += pitch) {
+          if (inside) {
+            const float* row = x_.at(line.sample, z, y, 0) + group * channels_;
+            point_at_row(row, width.start(first) + tap * width.dilation, count, starts, edges);
+          } else {
+            std::fill_n(starts, count, edges.zeros());
+          }
+        }
+      }
+    }
+  }
+
+  void point_at_row(const float* row, Index place, Index count, const float** starts, Edges& edges) const {
+    const Index size = window_[2].size, stride = window_[2].stride, step = x_.strides[2], taps = taps_in_run_;
+    if (place >= 0 && place + (count - 1) * stride + taps <= size) {
+      for (Index i = 0; i < count; i++) starts[i] = row + (place + i * stride) * step;
+      return;
+    }
+    for (Index i = 0; i < count; i++, place += stride) {
+      const Index begin = std::max<Index>(place, 0), end = std::min(place + taps, size);
+      if (end - begin == taps) {
+        starts[i] = row + place * step;
+      } else if (end <= begin) {
+        starts[i] = edges.zeros();
+      } else {
+        float* run = edges.fresh();
+        std::copy(row + begin * step, row + end * step, run + (begin - place) * step);
+        starts[i] = run;
+      }
+    }
+  }
+
+  Image x_;
+  Window window_;
+  Index channels_, taps_in_run_, runs_;
+};
+
+// Outputs `part.row` onwards of a convolution go to rows `row`, `row + row_step` and so on of the result.
+void convolve_part(const Windows& windows, const Filter& filter, Index group, Tiling::Part part, const float* bias,
+                   const Epilogue& epilogue, float* y, Index row, Index row_step) {
+  const Index channels = filter.groups * filter.outputs, column = group * filter.outputs;
+  multiply(windows.rows(group, part.row, part.rows), filter.group(group), part.first, part.last,
+           bias ? bias + column : nullptr, y + row * channels + column, row_step * channels);
+  epilogue.apply(y, channels, row, part.rows, column + part.first, part.last - part.first, row_step);
+}
+
+// The taps t of a transposed convolution for which t * dilation leaves `phase` over a multiple of the stride.
+struct PhaseTaps {
+  PhaseTaps(const Axis& axis, Index phase) : step(axis.stride / std::gcd(axis.stride, axis.dilation)) {
+    for (Index tap = 0; tap < axis.kernel; tap++) {
+      if (tap * axis.dilation % axis.stride == phase) last = tap, count++;
+    }
+  }
+
+  Index step, last = 0, count = 0;
+};
+
+std::array<Index, 3> split_phase(const Window& window, Index phase) {
+  return {phase / window[2].stride / window[1].stride, phase / window[2].stride % window[1].stride,
+          phase % window[2].stride};
+}
+
+// A phase as a plain convolution, whose outputs are every stride-th of the whole from `origin` on.
+struct Phase {
+  Phase(const Window& whole, Index index) {
+    for (int i = 0; i < 3; i++) {
+      const Axis& axis = whole[i];
+      const Index phase = split_phase(whole, index)[i];
+      const PhaseTaps taps(axis, phase);
+      origin[i] = ((phase - axis.before) % axis.stride + axis.stride) % axis.stride;
+      const Index before = (taps.last * axis.dilation - origin[i] - axis.before) / axis.stride;
+      const Index count = ceil_div(std::max<Index>(axis.count - origin[i], 0), axis.stride);
+      window[i] = {axis.size, taps.count, 1, taps.step * axis.dilation / axis.stride, before, count};
+    }
+  }
+
+  Window window;
+  Index origin[3];
+};
+
+}  // namespace
+
+Filter::Filter(const Tensor& w, const float* factors)
+    : groups(w.shape[0]),
+      outputs(w.shape[1]),
+      inputs(w.shape[2]),
+      depth(inputs * w.shape[3] * w.shape[4] * w.shape[5]),
+      buffer(groups * Panels::size(depth, outputs)) {
+  const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
+  const Index panels = ceil_div(outputs, kPanel);
+  parallel_for(groups * panels, 2.0 * w.size(), [&](Index task) {
+    const Index index = task / panels;
+    for (Index tap = 0; tap < taps.size(); tap++) {
+      const Matrix b{w.floats() + index * w.strides[0] + taps.offset(tap, 3), inputs, outputs, w.strides[2],
+                     w.strides[1]};
+      pack_panel(b, factors ? factors + index * outputs : nullptr, group(index), tap * inputs, task % panels * kPanel);
+    }
+  });
+}
+
+void convolve(const Image& x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
+              float* y) {
+  const Windows windows(x, window, filter.inputs);
+  const Tiling tiling(Line::count(window, x.batch) * window[2].count, filter.depth, filter.outputs, filter.groups);
+  parallel_for(tiling.tasks() * filter.groups, tiling.cycles() * filter.groups, [&](Index task) {
+    const FlushSubnormals flush;
+    const Tiling::Part part = tiling.part(task / filter.groups);
+    convolve_part(windows, filter, task % filter.groups, part, bias, epilogue, y, part.row, 1);
+  });
+}
+
+TransposedFilter::TransposedFilter(const Tensor& w, const float* factors, const Window& window) {
+  for (Index phase = 0; phase < window[0].stride * window[1].stride * window[2].stride; phase++) {
+    Tensor chosen = w;
+    for (int i = 0; i < 3; i++) {
+      const PhaseTaps taps(window[i], split_phase(window, phase)[i]);
+      chosen = chosen.slice(3 + i, taps.last, taps.count, -taps.step);
+    }
+    phases_.emplace_back(chosen, factors);
+  }
+}
+
+// A task is a stretch of one line, in each phase in turn, since they read the same input and fill the same rows.
+void TransposedFilter::convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue,
+                                float* y) const {
+  std::vector<Phase> phases;
+  Window most = window;
+  Index depth = 0;
+  for (Axis& axis : most) axis.count = ceil_div(axis.count, axis.stride);
+  for (const Filter& filter : phases_)
+    phases.emplace_back(window, phases.size()), depth = std::max(depth, filter.depth);
+  const Index groups = phases_[0].groups, lines = Line::count(most, x.batch);
+  const Tiling tiling(most[2].count, depth, phases_[0].outputs, lines);
+  parallel_for(lines * tiling.tasks(), tiling.cycles() * lines * groups * phases.size(), [&](Index task) {
+    const FlushSubnormals flush;
+    const Line line(most, task / tiling.tasks());
+    for (size_t i = 0; i < phases.size(); i++) {
+      const auto& [own, origin] = phases[i];
+      Tiling::Part part = tiling.part(task % tiling.tasks());
+      part.rows = std::min(part.rows, own[2].count - part.row);
+      if (line.z >= own[0].count || line.y >= own[1].count || part.rows <= 0) continue;
+      const Index z = origin[0] + line.z * window[0].stride, height = origin[1] + line.y * window[1].stride;
+      const Index whole_line = (line.sample * window[0].count + z) * window[1].count + height;
+      const Index row = whole_line * window[2].count + origin[2] + part.row * window[2].stride;
+      part.row += ((line.sample * own[0].count + line.z) * own[1].count + line.y) * own[2].count;
+      const Windows windows(x, own, phases_[i].inputs);
+      for (Index group = 0; group < groups; group++) {
+        convolve_part(windows, phases_[i], group, part, bias, epilogue, y, row, window[2].stride);
+      }
+    }
+  });
+}
+
+}  // namespace graphrt

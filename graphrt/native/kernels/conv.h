@@ -1,0 +1,63 @@
+// Convolutions of channels-last images. Each result is dense: [batch, *space, channels].
+#pragma once
+
+#include <vector>
+
+#include "kernels/elementwise.h"
+#include "kernels/gemm.h"
+#include "kernels/window.h"
+
+namespace graphrt {
+
+// Packed weights: for each group a matrix, with a row for each tap and input channel.
+struct Filter {
+  // `w` is [groups, outputs, inputs, depth, height, width]. `factors`, one for each output, may be null.
+  Filter(const Tensor& w, const float* factors);
+
+  Panels group(Index index) const { return {buffer.data() + index * Panels::size(depth, outputs), depth, outputs}; }
+
+  Index groups, outputs, inputs, depth;  // Outputs and inputs are those of one group.
+  Buffer buffer;
+};
+
+// `bias` may be null, here and below.
+void convolve(const Image& x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
+              float* y);
+
+// A transposed convolution. The outputs that lie alike between the strides, a phase, see the same few taps. So each
+// phase is a plain convolution, and no zero is multiplied.
+class TransposedFilter {
+ public:
+  // `w` is as for Filter. Only the kernels, strides and dilations of `window` are read.
+  TransposedFilter(const Tensor& w, const float* factors, const Window& window);
+
+  // Input i adds its tap t to output i * stride + t * dilation - before.
+  void convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue, float* y) const;
+
+ private:
+  std::vector<Filter> phases_;
+};
+
+// One filter for each channel. `weights` is [taps, channels].
+void convolve_depthwise(const Image& x, const Window& window, const float* weights, const float* bias,
+                        const Epilogue& epilogue, float* y);
+
+// Winograd's F(4x4, 3x3): a quarter of the multiplications, for four times the weights. It turns exact zeros into
+// noise and spreads a NaN over a tile, so it is only for inner layers.
+class WinogradFilter {
+ public:
+  explicit WinogradFilter(const Filter& filter);
+
+  static bool pays(const Filter& filter, const Window& window, Index batch);
+  void convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue, float* y) const;
+
+ private:
+  Panels point(Index index) const {
+    return {buffer_.data() + index * Panels::size(inputs_, outputs_), inputs_, outputs_};
+  }
+
+  Index inputs_, outputs_;
+  Buffer buffer_;
+};
+
+}  // namespace graphrt

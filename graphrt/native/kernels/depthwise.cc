@@ -1,0 +1,132 @@
+// Depthwise convolution: a vector of channels at a time, for several neighbouring outputs.
+#include "base/threads.h"
+#include "kernels/conv.h"
+
+namespace graphrt {
+namespace {
+
+constexpr Index kOutputs = 8;
+
+struct InputRow {
+  const float* x;
+  const float* weights;  // Those of its first tap.
+};
+
+// What the outputs of one line share.
+struct Job {
+  std::span<const InputRow> rows;
+  Axis axis;
+  Index step, channels;  // Between neighbouring inputs, and between neighbouring outputs or taps.
+  const float* bias;
+};
+
+// Each input is loaded once, and added to all the outputs that see it. At an edge, `inside` has a bit for each input.
+template <int kTaps, int kStride, bool kAtEdge>
+INLINE void slide(const Job& job, Index start, Index channel, uint32_t inside, Vec (&sums)[kOutputs]) {
+  for (const InputRow& row : job.rows) {
+    Vec weights[kTaps];
+    UNROLL
+    for (int tap = 0; tap < kTaps; tap++) weights[tap] = load(row.weights + tap * job.channels + channel);
+    uintptr_t at = reinterpret_cast<uintptr_t>(row.x + channel) + start * job.step * 4;  // It may start in the padding.
+    UNROLL
+    for (int place = 0; place < (kOutputs - 1) * kStride + kTaps; place++, at += job.step * 4) {
+      if (kAtEdge && !(inside >> place & 1)) continue;
+      const Vec x = load(reinterpret_cast<const float*>(at));
+      UNROLL
+      for (int tap = 0; tap < kTaps; tap++) {
+        const int output = (place - tap) / kStride;
+        if (place >= tap && (place - tap) % kStride == 0 && output < kOutputs) sums[output] += x * weights[tap];
+      }
+    }
+  }
+}
+
+// The last vector of channels overlaps the one before it, so there must be at least one whole vector.
+template <int kTaps, int kStride, bool kAtEdge>
+void sliding_outputs(const Job job, Index start, uint32_t inside, Index count, float* y) {
+  for (Index next = 0; next < job.channels; next += kLanes) {
+    const Index channel = std::min(next, job.channels - kLanes);
+    Vec sums[kOutputs];
+    UNROLL
+    for (Vec& sum : sums) sum = job.bias ? load(job.bias + channel) : Vec{};
+    slide<kTaps, kStride, kAtEdge>(job, start, channel, inside, sums);
+    UNROLL
+    for (int i = 0; i < kOutputs; i++) {
+      if (!kAtEdge || i < count) store(y + i * job.channels + channel, sums[i]);
+    }
+  }
+}
+
+template <int kTaps, int kStride>
+void usual_outputs(const Job& job, Index first, Index count, float* y) {
+  constexpr Index kInputs = (kOutputs - 1) * kStride + kTaps;
+  const Index start = job.axis.start(first);
+  const Index begin = std::clamp<Index>(-start, 0, kInputs), end = std::clamp(job.axis.size - start, begin, kInputs);
+  if (count == kOutputs && end - begin == kInputs)
+    return sliding_outputs<kTaps, kStride, false>(job, start, 0, count, y);
+  sliding_outputs<kTaps, kStride, true>(job, start, (1u << end) - (1u << begin), count, y);
+}
+
+void any_outputs(const Job& job, Index first, Index count, float* y) {
+  const Axis axis = job.axis;
+  for_vectors(job.channels, [&](Index channel, Index lanes) __attribute__((always_inline)) {
+    Vec sums[kOutputs];
+    UNROLL
+    for (Vec& sum : sums) sum = job.bias ? load(job.bias + channel, lanes) : Vec{};
+    for (const InputRow& row : job.rows) {
+      for (Index tap = 0; tap < axis.kernel; tap++) {
+        const Vec weights = load(row.weights + tap * job.channels + channel, lanes);
+        UNROLL
+        for (int i = 0; i < kOutputs; i++) {
+          const Index place = axis.start(first + i) + tap * axis.dilation;
+          if (axis.holds(place)) sums[i] += load(row.x + place * job.step + channel, lanes) * weights;
+        }
+      }
+    }
+    UNROLL
+    for (int i = 0; i < kOutputs; i++) {
+      if (i < count) store(y + i * job.channels + channel, sums[i], lanes);
+    }
+  });
+}
+
+auto choose_outputs(const Axis& axis, Index channels) {
+  if (channels >= kLanes && axis.dilation == 1 && axis.stride <= 2) {
+    if (axis.kernel == 3) return axis.stride == 1 ? usual_outputs<3, 1> : usual_outputs<3, 2>;
+    if (axis.kernel == 5) return axis.stride == 1 ? usual_outputs<5, 1> : usual_outputs<5, 2>;
+    if (axis.kernel == 7) return axis.stride == 1 ? usual_outputs<7, 1> : usual_outputs<7, 2>;
+    if (axis.kernel == 9 && axis.stride == 1) return usual_outputs<9, 1>;
+  }
+  return any_outputs;
+}
+
+}  // namespace
+
+void convolve_depthwise(const Image& x, const Window& window, const float* weights, const float* bias,
+                        const Epilogue& epilogue, float* y) {
+  const Axis& axis = window[2];
+  const Index channels = x.channels, most_rows = window[0].kernel * window[1].kernel;
+  const Index stretch = round_up(ceil_div(2048, channels), kOutputs), stretches = ceil_div(axis.count, stretch);
+  const double cycles = std::min(stretch, axis.count) * ceil_div(channels, kLanes) * (4.0 + most_rows * axis.kernel);
+  const auto outputs = choose_outputs(axis, channels);
+  parallel_ranges(Line::count(window, x.batch) * stretches, cycles, [&](Index first_task, Index last_task) {
+    const FlushSubnormals flush;
+    thread_local Scratch<InputRow> room;
+    InputRow* rows = room.reserve(most_rows);
+    for (Index task = first_task; task < last_task; task++) {
+      const Index line = task / stretches, first = task % stretches * stretch;
+      const Index last = std::min(first + stretch, axis.count);
+      size_t found = 0;
+      each_input_row(x, window, Line(window, line), [&](const float* row, Index tap) {
+        rows[found++] = {row, weights + tap * axis.kernel * channels};
+      });
+      const Job job{{rows, found}, axis, x.strides[2], channels, bias};
+      for (Index at = first; at < last; at += kOutputs) {
+        outputs(job, at, std::min(kOutputs, last - at), y + (line * axis.count + at) * channels);
+      }
+      epilogue.apply(y, channels, line * axis.count + first, last - first, 0, channels);
+    }
+  });
+}
+
+}  // namespace graphrt

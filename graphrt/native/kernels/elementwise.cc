@@ -1,0 +1,179 @@
+#include "kernels/elementwise.h"
+
+#include "base/walk.h"
+#include "kernels/copy.h"
+#include "kernels/functions.h"
+
+namespace graphrt {
+namespace {
+
+// Rows that follow one another in memory are one long row.
+Block flattened(Block block, Plane operand) {
+  const Index columns = block.columns;
+  if (block.in_stride == columns && block.out_stride == columns &&
+      operand.row_stride == operand.column_stride * columns) {
+    block.columns *= block.rows, block.rows = 1;
+  }
+  return block;
+}
+
+template <auto function>
+void unary(const Block& given, Plane, float alpha, float beta) {
+  const Block block = flattened(given, {});
+  for (Index row = 0; row < block.rows; row++) {
+    const float* in = block.in + row * block.in_stride;
+    float* out = block.out + row * block.out_stride;
+    for_vectors(block.columns, [&](Index i, Index lanes) __attribute__((always_inline)) {
+      if constexpr (std::is_invocable_v<decltype(function), Vec>) {
+        store(out + i, function(load(in + i, lanes)), lanes);
+      } else {
+        store(out + i, function(load(in + i, lanes), alpha, beta), lanes);
+      }
+    });
+  }
+}
+
+template <auto function>
+void binary(const Block& given, Plane operand, float, float) {
+  const Block block = flattened(given, operand);
+  for (Index row = 0; row < block.rows; row++) {
+    const float *in = block.in + row * block.in_stride, *other = operand.data + row * operand.row_stride;
+    float* out = block.out + row * block.out_stride;
+    if (operand.column_stride) {
+      for_vectors(block.columns, [&](Index i, Index lanes) __attribute__((always_inline)) {
+        store(out + i, function(load(in + i, lanes), load(other + i, lanes)), lanes);
+      });
+    } else {
+      for_vectors(block.columns, [&, value = splat(*other)](Index i, Index lanes) __attribute__((always_inline)) {
+        store(out + i, function(load(in + i, lanes), value), lanes);
+      });
+    }
+  }
+}
+
+INLINE Vec add(Vec x, Vec y) { return x + y; }
+INLINE Vec sub(Vec x, Vec y) { return x - y; }
+INLINE Vec sub_from(Vec x, Vec y) { return y - x; }
+INLINE Vec mul(Vec x, Vec y) { return x * y; }
+INLINE Vec div(Vec x, Vec y) { return x / y; }
+INLINE Vec div_into(Vec x, Vec y) { return y / x; }
+INLINE Vec prelu(Vec x, Vec slope) { return x > 0.f ? x : x * slope; }
+INLINE Vec second(Vec, Vec y) { return y; }
+
+INLINE Vec neg(Vec x) { return -x; }
+INLINE Vec square(Vec x) { return x * x; }
+INLINE Vec reciprocal(Vec x) { return 1.f / x; }
+INLINE Vec rsqrt(Vec x) { return 1.f / sqrt(x); }
+INLINE Vec relu(Vec x) { return x <= 0.f ? Vec{} : x; }
+INLINE Vec affine(Vec x, float scale, float shift) { return x * scale + shift; }
+INLINE Vec leaky_relu(Vec x, float alpha, float) { return prelu(x, splat(alpha)); }
+INLINE Vec elu(Vec x, float alpha, float) { return x > 0.f ? x : alpha * expm1(at_most(x, Vec{})); }
+INLINE Vec hard_sigmoid(Vec x, float alpha, float beta) { return clamp(x * alpha + beta, 0, 1); }
+INLINE Vec hard_swish(Vec x, float alpha, float beta) { return x * hard_sigmoid(x, alpha, beta); }
+
+template <auto function>
+constexpr Step kBinary = {binary<function>, 0, 0, true, 2};
+template <auto function, int cycles = 1>
+constexpr Step kUnary = {unary<function>, 0, 0, false, cycles};
+
+constexpr std::pair<std::string_view, Step> kSteps[] = {
+    {"add", kBinary<add>},
+    {"sub", kBinary<sub>},
+    {"sub_from", kBinary<sub_from>},
+    {"mul", kBinary<mul>},
+    {"div", kBinary<div>},
+    {"div_into", kBinary<div_into>},
+    {"maximum", kBinary<maximum>},
+    {"minimum", kBinary<minimum>},
+    {"prelu", kBinary<prelu>},
+    {"affine", kUnary<affine>},
+    {"clip", kUnary<clamp>},
+    {"neg", kUnary<neg>},
+    {"abs", kUnary<abs>},
+    {"square", kUnary<square>},
+    {"reciprocal", kUnary<reciprocal, 4>},
+    {"sqrt", kUnary<sqrt, 5>},
+    {"rsqrt", kUnary<rsqrt, 9>},
+    {"exp", kUnary<exp, 8>},
+    {"erf", kUnary<erf, 16>},
+    {"tanh", kUnary<tanh, 10>},
+    {"relu", kUnary<relu>},
+    {"leaky_relu", kUnary<leaky_relu>},
+    {"elu", kUnary<elu, 8>},
+    {"sigmoid", kUnary<sigmoid, 8>},
+    {"silu", kUnary<silu, 8>},
+    {"mish", kUnary<mish, 10>},
+    {"gelu", kUnary<gelu, 14>},
+    {"gelu_tanh", kUnary<gelu_tanh, 10>},
+    {"hard_sigmoid", kUnary<hard_sigmoid, 2>},
+    {"hard_swish", kUnary<hard_swish, 2>},
+};
+
+// `x` broadcast to `y`, with a stride of 0 or 1 along the axis that is innermost in `y`.
+Held spread(const Tensor& x, const Tensor& y, const Order& order) {
+  const Tensor view = *broadcast_to(x, y.shape);
+  for (int axis = 0; axis < y.rank(); axis++) {
+    if (y.shape[axis] > 1 && y.strides[axis] == 1 && view.strides[axis] != 0 && view.strides[axis] != 1) {
+      Tensor own = view;  // Only its own elements are copied.
+      for (int i = 0; i < y.rank(); i++) own.shape[i] = view.strides[i] ? y.shape[i] : 1;
+      Held copied = dense(own, order);
+      static_cast<Tensor&>(copied) = *broadcast_to(copied, y.shape);
+      return copied;
+    }
+  }
+  return Held(view);
+}
+
+}  // namespace
+
+std::optional<Step> find_step(std::string_view name, float alpha, float beta) {
+  for (auto [known, step] : kSteps) {
+    if (known == name) return Step{step.function, alpha, beta, step.has_operand, step.cycles};
+  }
+  return {};
+}
+
+void run_chain(const Tensor& x, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
+               const Order& order) {
+  Tensor views[kMostSteps + 2];
+  Buffer copies[kMostSteps + 2];
+  size_t count = 0;
+  auto add_view = [&](Held held) { copies[count] = std::move(held.buffer), views[count++] = held; };
+  add_view(Held(y));
+  add_view(spread(x, y, order));
+  float cycles = 2;
+  for (size_t i = 0; i < steps.size(); i++) {
+    if (steps[i].has_operand) add_view(spread(operands[i], y, order));
+    cycles += steps[i].cycles;
+  }
+  const Walk walk(order, {views, count});
+  walk.each_block(2048, 2048, cycles / kLanes, [&](const Walk::Offsets& at, Index rows, Index columns) {
+    auto plane = [&](int t) { return Plane{views[t].floats() + at[t], walk.row_stride(t), walk.column_stride(t)}; };
+    float* out = y.floats() + at[0];
+    const Block in_place{out, walk.row_stride(0), out, walk.row_stride(0), rows, columns};
+    Block block{plane(1).data, walk.row_stride(1), out, walk.row_stride(0), rows, columns};
+    if (columns > 1 && walk.column_stride(1) == 0) binary<second>(block = in_place, plane(1), 0, 0);
+    int next = 2;
+    for (const Step& step : steps) {
+      step.function(block, step.has_operand ? plane(next++) : Plane{}, step.alpha, step.beta);
+      block = in_place;
+    }
+  });
+}
+
+void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, Index row_step) const {
+  const Index at_once = steps.size() > 1 ? ceil_div(2048, columns) : rows;
+  for (Index done = 0; done < rows; done += at_once) {
+    const Index first = row + done * row_step;
+    float* start = y + first * stride + column;
+    const Block block{start, stride * row_step, start, stride * row_step, std::min(at_once, rows - done), columns};
+    for (size_t i = 0; i < steps.size(); i++) {
+      Plane operand = operands[i];
+      if (operand.data) operand.data += first * operand.row_stride + column * operand.column_stride;
+      operand.row_stride *= row_step;
+      steps[i].function(block, operand, steps[i].alpha, steps[i].beta);
+    }
+  }
+}
+
+}  // namespace graphrt

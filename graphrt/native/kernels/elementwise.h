@@ -1,0 +1,52 @@
+// Chains of elementwise steps. A chain runs by itself, or as the epilogue of a product. Either way it is applied to
+// one block at a time, while that is in the cache.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "base/tensor.h"
+
+namespace graphrt {
+
+constexpr int kMostSteps = 10;
+
+// An operand within a block. Its column stride is 1, or 0 where it is broadcast.
+struct Plane {
+  const float* data = nullptr;
+  Index row_stride = 0, column_stride = 0;
+};
+
+struct Block {
+  const float* in;
+  Index in_stride;
+  float* out;  // May be `in`.
+  Index out_stride;
+  Index rows, columns;
+};
+
+struct Step {
+  void (*function)(const Block&, Plane operand, float alpha, float beta);
+  float alpha, beta;
+  bool has_operand;
+  float cycles;  // For each vector, roughly.
+};
+
+// The step of this name, if there is one.
+std::optional<Step> find_step(std::string_view name, float alpha, float beta);
+
+// y = steps(x). `x` and the steps' operands, listed by step, must broadcast to the shape of `y`, which is dense.
+void run_chain(const Tensor& x, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
+               const Order& order);
+
+// What becomes of a product before it leaves the cache. The result and the operands are seen as matrices, with a row
+// for each position and a column for each channel.
+struct Epilogue {
+  std::span<const Step> steps;
+  Plane operands[kMostSteps];
+
+  // Finish rows `row`, `row + row_step` and so on of the result, which starts at `y` and has `stride` columns.
+  void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, Index row_step = 1) const;
+};
+
+}  // namespace graphrt

@@ -1,0 +1,228 @@
+#include "kernels/gemm.h"
+
+#include <array>
+#include <utility>
+
+#include "base/threads.h"
+#include "kernels/copy.h"
+
+namespace graphrt {
+namespace {
+
+// So many rows of a panel are used by all of a block's tiles before the next ones are.
+constexpr Index kDepth = 384;
+
+struct Tile {
+  const float* const* starts;
+  Index pitch, runs;  // As in Rows, where the pitch is the count.
+  Index begin, end;   // The part of each run that is summed.
+  const float* b;
+  const float* initial;  // The bias, or the sums so far.
+  Index initial_stride;
+  float* c;
+  Index c_stride;
+  Index last_lanes;  // Of the last vector.
+  uintptr_t ahead;   // The next panel is fetched meanwhile, a share by each tile.
+  Index ahead_step;
+};
+
+template <int kRows, int kVectors>
+INLINE void accumulate(Vec (&sums)[kRows][kVectors], const float* const (&a)[kRows], Index k, const float* b) {
+  Vec weights[kVectors];
+  UNROLL
+  for (int v = 0; v < kVectors; v++) weights[v] = load(b + v * kLanes);
+  UNROLL
+  for (int row = 0; row < kRows; row++) {
+    const Vec x = splat(a[row][k]);
+    UNROLL
+    for (int v = 0; v < kVectors; v++) sums[row][v] += x * weights[v];
+  }
+}
+
+// A small tile keeps several sets of sums, since with one it would wait for each multiply-add to finish.
+template <int kRows, int kVectors, bool kPartial>
+void multiply_tile(const Tile& tile) {
+  constexpr int kSets = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 6 ? 2 : 1;
+  constexpr Index kWidth = kVectors * kLanes;
+  auto lanes_of = [&](int v) { return kPartial && v == kVectors - 1 ? tile.last_lanes : kLanes; };
+  Vec sums[kSets][kRows][kVectors] = {};
+  if (tile.initial) {
+    UNROLL
+    for (int row = 0; row < kRows; row++) {
+      UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        sums[0][row][v] = load(tile.initial + row * tile.initial_stride + v * kLanes, lanes_of(v));
+      }
+    }
+  }
+  const float* b = tile.b;
+  uintptr_t ahead = tile.ahead;
+  const Index end = tile.end, ahead_step = tile.ahead_step;
+  for (Index run = 0; run < tile.runs; run++) {
+    const float* a[kRows];
+    UNROLL
+    for (int row = 0; row < kRows; row++) a[row] = tile.starts[run * tile.pitch + row];
+    Index k = tile.begin;
+    for (; k + 4 <= end; k += 4, b += 4 * kWidth) {
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+        ahead += ahead_step;
+        accumulate(sums[i % kSets], a, k + i, b + i * kWidth);
+      }
+    }
+    for (; k < end; k++, b += kWidth) accumulate(sums[0], a, k, b);
+  }
+  float* const c = tile.c;
+  const Index c_stride = tile.c_stride;
+  UNROLL
+  for (int row = 0; row < kRows; row++) {
+    UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      UNROLL
+      for (int set = 1; set < kSets; set++) sums[0][row][v] += sums[set][row][v];
+      store(c + row * c_stride + v * kLanes, sums[0][row][v], lanes_of(v));
+    }
+  }
+}
+
+using TileFunction = void (*)(const Tile&);
+
+TileFunction tile_function(Index rows, Index columns) {
+  static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
+    return std::array{multiply_tile<i / 2 / kTileVectors + 1, i / 2 % kTileVectors + 1, i % 2 == 1>...};
+  }(std::make_index_sequence<kTileRows * kTileVectors * 2>());
+  return kFunctions[((rows - 1) * kTileVectors + (columns - 1) / kLanes) * 2 + (columns % kLanes != 0)];
+}
+
+// A stretch of the depth: several whole runs, or a part of one.
+struct Stretch {
+  Index run, runs, begin, end;
+};
+
+void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const float* bias,
+                      float* c, Index c_stride) {
+  const Index start = stretch.run * a.length + stretch.begin, depth = stretch.runs * (stretch.end - stretch.begin);
+  const Index tiles = ceil_div(a.count, kTileRows), step = std::min<Index>(64, ceil_div(kPanel * 4, tiles));
+  Tile tile{nullptr,
+            a.count,
+            stretch.runs,
+            stretch.begin,
+            stretch.end,
+            nullptr,
+            nullptr,
+            start ? c_stride : 0,
+            nullptr,
+            c_stride,
+            0,
+            0,
+            step};
+  for (Index column = first; column < last; column += kPanel) {
+    const Index columns = std::min(kPanel, last - column);
+    const bool more = column + kPanel < last, deeper = start + depth < b.depth;
+    tile.b = b.at(start, column);
+    tile.last_lanes = (columns - 1) % kLanes + 1;
+    tile.ahead = reinterpret_cast<uintptr_t>(more     ? b.at(start, column + kPanel)
+                                             : deeper ? b.at(start + depth, first)
+                                                      : b.at(b.depth, column));
+    const TileFunction whole = tile_function(kTileRows, columns);
+    for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += step * depth) {
+      tile.starts = a.starts + stretch.run * a.count + row;
+      tile.c = c + row * c_stride + column;
+      tile.initial = start ? tile.c : bias ? bias + column : nullptr;
+      (a.count - row >= kTileRows ? whole : tile_function(a.count - row, columns))(tile);
+    }
+  }
+}
+
+}  // namespace
+
+void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column) {
+  const Index width = panels.width_at(column), columns = std::min(width, b.columns - column);
+  const float* from = b.data + column * b.column_stride;
+  float* to = panels.at(first_row, column);
+  if (columns < width) std::fill_n(to, b.rows * width, 0.f);
+  if (b.column_stride == 1) {
+    for (Index row = 0; row < b.rows; row++) {
+      for_vectors(columns, [&](Index i, Index lanes) {
+        store(to + row * width + i, load(from + row * b.row_stride + i, lanes));
+      });
+    }
+  } else if (b.row_stride == 1) {
+    transpose(from, b.column_stride, to, width, b.rows, columns);
+  } else {
+    for (Index row = 0; row < b.rows; row++) {
+      for (Index i = 0; i < columns; i++) to[row * width + i] = from[row * b.row_stride + i * b.column_stride];
+    }
+  }
+  for (Index row = 0; factors && row < b.rows; row++) {
+    for_vectors(columns, [&](Index i, Index lanes) {
+      store(to + row * width + i, load(to + row * width + i) * load(factors + column + i, lanes));
+    });
+  }
+}
+
+void pack(const Matrix& b, const float* factors, const Panels& panels) {
+  parallel_ranges(ceil_div(b.columns, kPanel), 0.5 * b.rows * kPanel, [&](Index first, Index last) {
+    for (Index panel = first; panel < last; panel++) pack_panel(b, factors, panels, 0, panel * kPanel);
+  });
+}
+
+void multiply(const Rows& a, const Panels& b, Index first, Index last, const float* bias, float* c, Index c_stride) {
+  if (a.runs * a.length <= kDepth || a.count <= kTileRows) {
+    multiply_stretch(a, {0, a.runs, 0, a.length}, b, first, last, bias, c, c_stride);
+  } else if (a.length <= kDepth) {
+    const Index runs = ceil_div(a.runs, ceil_div(a.runs, kDepth / a.length));
+    for (Index run = 0; run < a.runs; run += runs) {
+      multiply_stretch(a, {run, std::min(runs, a.runs - run), 0, a.length}, b, first, last, bias, c, c_stride);
+    }
+  } else {
+    const Index length = round_up(ceil_div(a.length, ceil_div(a.length, kDepth)), 16);
+    for (Index run = 0; run < a.runs; run++) {
+      for (Index begin = 0; begin < a.length; begin += length) {
+        multiply_stretch(a, {run, 1, begin, std::min(begin + length, a.length)}, b, first, last, bias, c, c_stride);
+      }
+    }
+  }
+}
+
+void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index first, Index last, const float* bias,
+              float* c, Index c_stride) {
+  const float* starts[kMostBlockRows];
+  for (Index row = 0; row < rows; row++) starts[row] = a + row * a_stride;
+  multiply({starts, rows, 1, b.depth}, b, first, last, bias, c, c_stride);
+}
+
+// With few weights, a block's rows should stay in the first cache until the epilogue is done. With many, each panel
+// comes from far away, and should meet many rows.
+Tiling::Tiling(Index rows, Index depth, Index columns, Index alike) : rows_(rows), columns_(columns) {
+  cycles_ = (rows + 4.0) * (depth + 8) * round_up(columns, kLanes) / (2 * kLanes);
+  const bool few_weights = depth * columns <= 16384;
+  const Index block = few_weights ? std::clamp<Index>(4096 / (std::min(depth, kDepth) + columns), 24, 192) : 96;
+  const Index tiles = ceil_div(rows, kTileRows), panels = ceil_div(columns, kPanel), threads = thread_count();
+  down_ = ceil_div(tiles, block / kTileRows);
+  across_ = ceil_div(panels, 384 / kPanel);
+  if (threads == 1 || cycles_ * alike < kWorthSharing) return;
+  const Index wanted = ceil_div(threads * (cycles_ * alike > 4e5 ? 8 : 2), alike);
+  if (few_weights && tiles >= 2 * wanted) down_ = std::max(down_, wanted);
+  across_ = std::min(panels, std::max(across_, ceil_div(wanted, down_)));
+  down_ = std::min(tiles, std::max(down_, ceil_div(wanted, across_)));
+  if (tasks() < 4 * wanted && down_ % threads != 0) {  // Few tasks must come out even.
+    if (across_ > 1 && round_up(across_, threads) <= panels) {
+      across_ = round_up(across_, threads);
+    } else if (across_ % threads != 0) {
+      down_ = std::min(tiles, round_up(down_, threads));
+    }
+  }
+}
+
+// Each thread takes a stretch of the tasks, so the larger operand is the one that is divided among them.
+Tiling::Part Tiling::part(Index task) const {
+  const Index i = rows_ >= columns_ ? task / across_ : task % down_,
+              j = rows_ >= columns_ ? task % across_ : task / down_;
+  const Index tiles = ceil_div(rows_, kTileRows), panels = ceil_div(columns_, kPanel);
+  const Index row = tiles * i / down_ * kTileRows, end = std::min(rows_, tiles * (i + 1) / down_ * kTileRows);
+  return {row, end - row, panels * j / across_ * kPanel, std::min(columns_, panels * (j + 1) / across_ * kPanel)};
+}
+
+}  // namespace graphrt

@@ -1,0 +1,72 @@
+// The matrix product under every product and convolution: C = A B + bias, with B packed.
+#pragma once
+
+#include "base/memory.h"
+#include "base/tensor.h"
+
+namespace graphrt {
+
+// A tile of C stays in registers: so many rows, by so many vectors.
+constexpr Index kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
+constexpr Index kPanel = kTileVectors * kLanes;
+constexpr Index kMostBlockRows = 40 * kTileRows;
+
+// B as panels of kPanel columns, each row-major. The last is only as many vectors wide as it needs, filled with zeros.
+struct Panels {
+  float* data = nullptr;
+  Index depth = 0, columns = 0;
+
+  static Index size(Index depth, Index columns) { return depth * round_up(columns, kLanes); }
+  Index width_at(Index column) const { return std::min(kPanel, round_up(columns - column, kLanes)); }
+  float* at(Index row, Index column) const { return data + column * depth + row * width_at(column); }
+};
+
+// Panels that own their memory.
+struct Packed : Panels {
+  Packed() = default;
+  Packed(Index depth, Index columns) : Panels{nullptr, depth, columns}, buffer(size(depth, columns)) {
+    data = buffer.data();
+  }
+
+  Buffer buffer;
+};
+
+// Fill rows `first_row` onwards of the panel that starts at `column`, or of all panels. `factors` scale the columns.
+void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column);
+void pack(const Matrix& b, const float* factors, const Panels& panels);
+
+// A block of A. Each row is `runs` stretches of `length` elements that lie anywhere, as a convolution's window does.
+// Run r of row i starts at starts[r * count + i].
+struct Rows {
+  const float* const* starts;
+  Index count, runs, length;
+};
+
+// Columns `first` up to `last` of the product, where `first` starts a panel. `c` and `bias`, which may be null, point
+// at column 0.
+void multiply(const Rows& a, const Panels& b, Index first, Index last, const float* bias, float* c, Index c_stride);
+
+// The same for at most kMostBlockRows evenly spaced rows.
+void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index first, Index last, const float* bias,
+              float* c, Index c_stride);
+
+// How a product is divided into tasks that suit the caches and keep all threads busy.
+class Tiling {
+ public:
+  struct Part {
+    Index row, rows, first, last;
+  };
+
+  // `alike` is how many such products share the threads.
+  Tiling(Index rows, Index depth, Index columns, Index alike = 1);
+
+  Index tasks() const { return down_ * across_; }
+  double cycles() const { return cycles_; }
+  Part part(Index task) const;
+
+ private:
+  Index rows_, columns_, down_, across_;
+  double cycles_;
+};
+
+}  // namespace graphrt

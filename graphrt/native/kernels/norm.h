@@ -1,0 +1,18 @@
+// Softmax and the normalisations, along dense rows.
+#pragma once
+
+#include "base/simd.h"
+
+namespace graphrt {
+
+// y = exp(x - max(x)), which may be done in place. Gives the sum.
+float exponentiate_row(const float* x, Index length, float* y);
+
+void softmax(const float* x, Index rows, Index length, float* y);
+void log_softmax(const float* x, Index rows, Index length, float* y);
+
+// Layer norm, or without `centre` RMS norm. `scale` and `bias` have a value for each column, or are null.
+void normalize(const float* x, Index rows, Index length, bool centre, float epsilon, const float* scale,
+               const float* bias, float* y);
+
+}  // namespace graphrt

@@ -1,0 +1,93 @@
+#include "python/chain.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "kernels/copy.h"
+#include "python/module.h"
+
+namespace graphrt {
+namespace {
+
+// How many elements of its own a tensor has, which a broadcast does not add to.
+Index stored_size(const Tensor& x) {
+  Index size = 1;
+  for (int axis = 0; axis < x.rank(); axis++) size *= x.strides[axis] ? x.shape[axis] : 1;
+  return size;
+}
+
+}  // namespace
+
+Chain::Chain(const std::vector<Description>& descriptions, int least_rank) : least_rank_(least_rank) {
+  require(descriptions.size() <= kMostSteps, "The chain is too long.");
+  for (const auto& [name, alpha, beta, axis, constant] : descriptions) {
+    const auto step = find_step(name, alpha, beta);
+    require(step && axis >= -1 && axis <= kMaxRank, "There is no such step.");
+    steps_.push_back(*step), axes_.push_back(axis), constants_.push_back(constant);
+  }
+}
+
+bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) const {
+  if (shape.rank() < least_rank_) return false;
+  size_t used = 0;
+  for (size_t i = 0; i < steps_.size(); found.shapes[i++] = shape) {
+    if (!steps_[i].has_operand) continue;
+    if (constants_[i].is_none() && used == given.size()) return false;
+    auto operand = floats(constants_[i].is_none() ? nb::handle(given[used++]) : nb::handle(constants_[i]));
+    if (!operand || (axes_[i] >= 0 && axes_[i] + operand->rank() > shape.rank())) return false;
+    while (axes_[i] >= 0 && axes_[i] + operand->rank() < shape.rank()) operand->shape.push(1), operand->strides.push(0);
+    const auto both = broadcast(shape, operand->shape);
+    if (!both) return false;
+    found.tensors[i] = *operand;
+    shape = *both;
+  }
+  return used == given.size();
+}
+
+// The end of the steps from `first` on whose results have `shape`.
+size_t Chain::steps_within(const Dims& shape, const Operands& found, size_t first) const {
+  while (first < steps_.size() && found.shapes[first] == shape) first++;
+  return first;
+}
+
+// Steps before a broadcast run on the smaller shape. A result has the layout of its largest operand.
+nb::object Chain::run_from(size_t first, const Tensor& x, const Operands& found) const {
+  const Dims& shape = found.shapes[first];
+  const size_t last = steps_within(shape, found, first);
+  const Tensor* largest = &x;
+  for (size_t i = first; i < last; i++) {
+    if (steps_[i].has_operand && stored_size(found.tensors[i]) > stored_size(*largest)) largest = &found.tensors[i];
+  }
+  const Order order = order_of(*broadcast_to(*largest, shape));
+  const Result y(shape, order);
+  unlocked(y.size(), [&] { run_chain(x, {steps_.data() + first, last - first}, found.tensors + first, y, order); });
+  return last == steps_.size() ? y.array : run_from(last, y, found);
+}
+
+nb::object Chain::run(nb::handle array, const nb::args& operands) const {
+  const auto x = floats(array);
+  Operands found;
+  if (!x || !find_operands(x->shape, operands, found)) return declined();
+  return steps_.empty() ? nb::borrow(array) : run_from(0, *x, found);
+}
+
+Plane Chain::as_plane(const Tensor& operand, const Dims& shape, const Order& order, Buffer& room) {
+  const Tensor spread = *broadcast_to(operand, shape);
+  const Index columns = shape[order.from_end(1)];
+  if (const auto matrix = reshaped(sorted(spread, order), {shape.product() / columns, columns})) {
+    const Index row_stride = matrix->strides[0], column_stride = columns == 1 ? row_stride == 1 : matrix->strides[1];
+    if (column_stride == 0 || column_stride == 1) return {matrix->floats(), row_stride, column_stride};
+  }
+  Held copied = dense(spread, order);
+  room = std::move(copied.buffer);
+  return {copied.floats(), columns, 1};
+}
+
+void define_chain(nb::module_& module) {
+  nb::class_<Chain>(module, "Chain")
+      .def(nb::init<const std::vector<Chain::Description>&, int>())
+      .def("run", &Chain::run);
+}
+
+}  // namespace graphrt

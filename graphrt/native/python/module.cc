@@ -1,0 +1,54 @@
+#include "python/module.h"
+
+#include <chrono>
+
+#include "base/memory.h"
+#include "base/threads.h"
+#include "python/arrays.h"
+
+namespace graphrt {
+namespace {
+
+// The GFLOP/s of all threads on nothing but multiply-adds.
+double measure_peak() {
+  constexpr Index kSums = 12, kRounds = 100'000, kTasks = 64;
+  static volatile float opaque = 0.5f;
+  const auto start = std::chrono::steady_clock::now();
+  parallel_for(kTasks * thread_count(), 1e9, [](Index) {
+    Vec sums[kSums];
+    UNROLL
+    for (Vec& sum : sums) sum = splat(opaque);
+    const Vec factor = splat(opaque);
+    for (Index round = 0; round < kRounds; round++) {
+      UNROLL
+      for (Vec& sum : sums) sum = sum * factor + factor;
+    }
+    UNROLL
+    for (const Vec& sum : sums) [[maybe_unused]]
+      volatile float kept = sum_lanes(sum);
+  });
+  const std::chrono::duration<double, std::nano> taken = std::chrono::steady_clock::now() - start;
+  return 2.0 * kLanes * kSums * kRounds * kTasks * thread_count() / taken.count();
+}
+
+void define_all(nb::module_& module) {
+  import_numpy();
+  nb::set_leak_warnings(false);  // Models that live until the interpreter exits are no leak.
+  module.def("use_pool", use_pool);
+  module.def("trim_pool", [] { trim(); });
+  module.def("use_threads", use_threads);
+  module.def("set_default_threads", set_default_threads);
+  module.def("measure_peak", measure_peak);
+  define_chain(module);
+  define_products(module);
+  define_convolutions(module);
+  define_moves(module);
+  define_reductions(module);
+  define_recurrences(module);
+}
+
+}  // namespace
+}  // namespace graphrt
+
+#define EXPANDED_MODULE(name, variable) NB_MODULE(name, variable)
+EXPANDED_MODULE(GRAPHRT_MODULE, module) { graphrt::define_all(module); }

@@ -1,0 +1,15 @@
+// Each family of kernels adds its entries to the module.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace graphrt {
+
+void define_chain(nanobind::module_& module);
+void define_products(nanobind::module_& module);
+void define_convolutions(nanobind::module_& module);
+void define_moves(nanobind::module_& module);
+void define_reductions(nanobind::module_& module);
+void define_recurrences(nanobind::module_& module);
+
+}  // namespace graphrt

@@ -1,0 +1,100 @@
+// Matrix products and attention.
+#include "kernels/attention.h"
+#include "kernels/copy.h"
+#include "kernels/matmul.h"
+#include "python/chain.h"
+#include "python/module.h"
+#include "python/weights.h"
+
+namespace graphrt {
+namespace {
+
+// x @ w + bias, with `w` packed once.
+class Linear {
+ public:
+  Linear(nb::handle w, nb::handle factors, nb::handle bias, const Chain& chain)
+      : weights_(packed_matrix(w, factors)), bias_(bias, weights_.columns), chain_(chain) {}
+
+  nb::object run(nb::handle array, const nb::args& operands) const {
+    const auto x = floats(array);
+    if (!x || x->rank() == 0 || x->shape.from_end(1) != weights_.depth) return declined();
+    Dims shape = x->shape;
+    shape.from_end(1) = weights_.columns;
+    const double work = 1.0 * x->size() * weights_.columns;
+    return chain_.after(shape, row_major(x->rank()), operands, work, [&](const Epilogue& epilogue, float* y) {
+      matmul(matrix_of(as_rows(*x), 0), weights_, bias_.data(), epilogue, y);
+    });
+  }
+
+ private:
+  Packed weights_;
+  Bias bias_;
+  Chain chain_;
+};
+
+// The stack `x` with `leading` before its last two dims.
+Tensor stacked_as(const Tensor& x, Dims leading) {
+  leading.push(x.shape.from_end(2)), leading.push(x.shape.from_end(1));
+  return *broadcast_to(x, leading);
+}
+
+// The shape of a @ b, for operands of at least two dims.
+std::optional<Dims> product_shape(const Dims& a, const Dims& b) {
+  if (a.rank() < 2 || b.rank() < 2 || a.from_end(1) != b.from_end(2)) return {};
+  auto shape = broadcast(a.without_last(2), b.without_last(2));
+  if (shape) shape->push(a.from_end(2)), shape->push(b.from_end(1));
+  return shape;
+}
+
+nb::object multiply_stacks(const Chain& chain, nb::handle first, nb::handle second, const nb::args& operands) {
+  const auto a = floats(first), b = floats(second);
+  const auto shape = a && b ? product_shape(a->shape, b->shape) : std::nullopt;
+  if (!shape) return declined();
+  const Dims leading = shape->without_last(2);
+  const double work = 1.0 * shape->product() * a->shape.from_end(1);
+  return chain.after(*shape, row_major(shape->rank()), operands, work, [&](const Epilogue& epilogue, float* y) {
+    if (b->shape.without_last(2).product() == 1) {  // One matrix for all rows.
+      const Held rows = as_rows(*a);
+      Dims last_two{b->shape.from_end(2), b->shape.from_end(1)};
+      return batched_matmul(rows, *reshaped(*b, last_two), epilogue, y);
+    }
+    batched_matmul(stacked_as(with_unit_stride(*a, row_major(a->rank())), leading), stacked_as(*b, leading), epilogue,
+                   y);
+  });
+}
+
+// The result has the layout of `q`, so that merging its heads again is a view.
+nb::object attention(float scale, bool replaces, bool zero_nan, nb::handle queries, nb::handle keys, nb::handle values,
+                     nb::handle shifts) {
+  const auto q = floats(queries), k = floats(keys), v = floats(values), mask = floats(shifts);
+  if (!q || !k || !v || (!mask && !shifts.is_none())) return declined();
+  const auto scores = product_shape(q->shape, k->shape);
+  const auto shape = scores ? product_shape(*scores, v->shape) : std::nullopt;
+  if (!shape || (mask && !broadcast_to(*mask, *scores))) return declined();
+  const Dims leading = shape->without_last(2);
+  const Result y(*shape, with_innermost(order_of(stacked_as(*q, leading)), shape->rank() - 1));
+  unlocked(1.0 * scores->product() * q->shape.from_end(1), [&] {
+    const Held rows = with_unit_stride(*q, row_major(q->rank()));
+    Attention job{
+        stacked_as(rows, leading), stacked_as(*k, leading), stacked_as(*v, leading), {}, scale, replaces, zero_nan};
+    const bool strided = mask && mask->rank() > 0 && mask->strides.from_end(1) != 0;
+    const Held spread = strided ? with_unit_stride(*mask, row_major(mask->rank())) : Held(mask.value_or(Tensor{}));
+    if (mask) job.mask = stacked_as(*broadcast_to(spread, *scores), leading);
+    attend(job, y);
+  });
+  return y.array;
+}
+
+}  // namespace
+
+void define_products(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<Linear>(module, "Linear")
+      .def(nb::init<nb::handle, nb::handle, nb::handle, const Chain&>(), any, any, any, nb::arg())
+      .def("run", &Linear::run);
+  module.def("matmul", multiply_stacks);
+  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), any, any, any,
+             nb::arg("mask").none() = nb::none());
+}
+
+}  // namespace graphrt
