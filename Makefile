@@ -8,9 +8,16 @@ BIN = $(VENV)/bin
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The build's own tools stay in $(VENV), so that only the C++ files that changed are compiled again.
+NATIVE = $(wildcard graphrt/native/*/*.cc graphrt/native/*/*.h)
+$(VENV)/build-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet cmake ninja \
+	  $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])')
+	touch $@
+
 # Depend on $(VENV)/.dev, $(VENV)/.bench and so on to get that extra installed.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+$(VENV)/.%: $(VENV)/build-tools $(NATIVE) graphrt/native/CMakeLists.txt
+	$(BIN)/python -m pip install --quiet --no-build-isolation --config-settings build-dir=$(VENV)/build --editable ".[$*]"
 	touch $@
 
 .DEFAULT_GOAL := test
@@ -24,6 +31,7 @@ test: lint
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 
 programs: $(VENV)/.demo

@@ -86,7 +86,10 @@ def test_a_custom_device_and_its_kernels_are_shown(cli, registries, monkeypatch)
     graphrt.kernel("relu", target="npu", dtype="float32")(lambda x: x)
     monkeypatch.setattr(plugins, "STATUS", {"good": None, "bad": "OSError: no driver"})
     assert re.search(r"npu +cpu +npu, then cpu, then any\n.*good +loaded\nbad +failed: OSE", cli("devices").out, re.S)
-    assert re.match(r"relu\(x\)\n\n.*\nrelu +any +any +any .*\nrelu +npu +float32 +any ", cli("kernels relu").out)
+    assert re.match(
+        r"relu\(x\)\n\n.*\nrelu +any +any +any .*\n(relu +cpu:native .*\n)?relu +npu +float32 +any ",
+        cli("kernels relu").out,
+    )
     assert "\nmatmul " in cli("kernels").out
     assert "relu    npu/float32/any" in cli("inspect dense.grt --kernels --device npu").out
     assert "npu/" not in cli("inspect dense.grt --kernels --device cpu").out
