@@ -14,6 +14,7 @@ from graphrt.kernels import (  # noqa: F401
     dynamic,
     embedding,
     epilogue,
+    fused,
     gguf,
     index,
     linalg,

@@ -8,10 +8,10 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program, verify
 from graphrt.passes.epilogues import attach_epilogues
 from graphrt.passes.fences import place_fences
+from graphrt.passes.fuse import fuse
 from graphrt.passes.layout import keep_channels_last
 from graphrt.passes.products import lower_products
 from graphrt.passes.prune import prune
-from graphrt.passes.simplify import drop_identities
 
 
 def optimize(
@@ -25,15 +25,18 @@ def optimize(
         if precision == "bfloat16":
             raise GraphrtError(f"precision='bfloat16' is for the CPU, not for {target!r}. On a GPU, use 'tf32'.")
         return program
-    again = partial(optimize, target=target, precision=precision, opaque=opaque, training=training)
+    return _for_cpu(fuse(program, opaque), precision, opaque, training)
+
+
+def _for_cpu(program: Program, precision: str, opaque: Collection[str], training: bool) -> Program:
+    again = partial(_for_cpu, precision=precision, opaque=opaque, training=training)
     program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
     passes = (
-        drop_identities,
         partial(lower_products, half=precision == "bfloat16", training=training),
         keep_channels_last,
         place_fences,
     )
-    stages = {}
+    stages = {"fuse": program}
     for rewrite in passes:
         program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
         stages[(rewrite.func if isinstance(rewrite, partial) else rewrite).__name__] = program
@@ -45,11 +48,12 @@ def optimize(
 
 def optimize_for_direct(program: Program, opaque: Collection[str] = ()) -> Program:
     """`optimize` for the direct executor, whose kernels see to layouts and packing themselves."""
-    again = partial(optimize_for_direct, opaque=opaque)
-    program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
-    for rewrite in (drop_identities, attach_epilogues):
-        program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
-    return program
+    return _with_epilogues(fuse(program, opaque, direct=True), opaque)
+
+
+def _with_epilogues(program: Program, opaque: Collection[str]) -> Program:
+    again = partial(_with_epilogues, opaque=opaque)
+    return attach_epilogues(replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops)), opaque)
 
 
 def _fault(program: Program) -> GraphrtError | None:

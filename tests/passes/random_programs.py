@@ -3,12 +3,13 @@
 import numpy as np
 
 import graphrt
+from tests.passes.formulas import ELEMENTWISE_AND_NORMS, Value, Writer
 
 
 class RandomProgram:
     """Each step reads earlier values, whose shapes are tracked here, and adds a few ops."""
 
-    def __init__(self, seed, steps=9):
+    def __init__(self, seed, steps=9, formulas=0.15):
         self.rng, self.b, self.params = np.random.default_rng(seed), graphrt.Builder(), {}
         space = self.rng.integers(6, 12, self.pick(1, 2, 2, 2, 2, 3)).tolist()
         shape = (self.pick(1, 2, 3), self.pick(3, space[0], 16), *space)  # Equal sizes hide no mixed-up axis.
@@ -17,6 +18,7 @@ class RandomProgram:
         kinds = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         for index in range(steps):
             step = self.step_conv if index % 3 == 0 else self.pick(*kinds)
+            step = self.formula if index % 3 and self.rng.random() < formulas else step
             self.values.append(step(*self.pick(*self.values[-2:], self.values[-1])))
         read = {name for op in self.b.build().ops for name in op.inputs}
         for index, (name, _) in enumerate(self.values[1:]):
@@ -38,6 +40,12 @@ class RandomProgram:
             return self.b.constant(array)
         (self.params if kind == "param" else self.inputs)[name] = np.asarray(array)
         return self.b.param(name, shape, "float32") if kind == "param" else self.b.input(name, None, "float32")
+
+    def formula(self, x, shape):
+        """One that fusion knows, or a near miss of it."""
+        spoil = self.pick("", "", "axis", "parameter"), self.pick(0, 1)
+        w = Writer(spoil=spoil, seed=self.rng.integers(99), builder=self.b, params=self.params)
+        return self.pick(*self.pick(*ELEMENTWISE_AND_NORMS.values()))(w, Value(w, x), shape[-1]).name, shape
 
     def step_conv(self, x, shape):
         rank, channels = len(shape) - 2, shape[1]

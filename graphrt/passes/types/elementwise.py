@@ -34,7 +34,7 @@ def fitted(number: Any, dtype: str | None) -> Any:
 
 def _computed(dtype: str | None, shape: Shape, function: Callable[..., Any] | None, *operands: Fact) -> Fact:
     """The result's fact, with `function` of the operands' elements where each has all of them, or only one."""
-    if function is None or shape is None or any(x.values is None for x in operands):
+    if operands[0].values is None or function is None or shape is None or any(x.values is None for x in operands):
         return Fact(dtype, shape)
     count, columns = math.prod(shape), [x.values or () for x in operands]
     if any(len(column) not in (1, count) for column in columns):
@@ -87,7 +87,7 @@ def _aligned(x: Shape, y: Shape, axis: int) -> Shape:
 def _binary(function: Callable[..., Any] | None, result: Callable[[Any], str | None]) -> Callable[..., Fact]:
     def binary(x: Fact, y: Fact, *, axis: int = -1) -> Fact:
         dtype, shape = result(x.dtype or y.dtype), _aligned(x.shape, y.shape, axis)
-        return Fact(dtype, shape) if x.values is None else _computed(dtype, shape, function, x, y)
+        return Fact(dtype, shape) if x.dtype != y.dtype else _computed(dtype, shape, function, x, y)
 
     return binary
 
@@ -179,6 +179,8 @@ def affine(x: Fact, *, scale: float, shift: float) -> Fact:
 @rule()
 def where(condition: Fact, x: Fact, y: Fact) -> Fact:
     shape = broadcast(condition.shape, broadcast(x.shape, y.shape))
+    if x.dtype != y.dtype:
+        return Fact(x.dtype or y.dtype, shape)
     return _computed(
         x.dtype or y.dtype, shape, lambda c, a, b: None if type(c) is Symbol else a if c else b, condition, x, y
     )

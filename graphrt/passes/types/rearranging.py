@@ -185,7 +185,9 @@ def tile(x: Fact, repeats: Fact) -> Fact:
 
 
 def common_dtype(parts: tuple[Fact, ...]) -> str | None:
-    return next((part.dtype for part in parts if part.dtype), None)
+    """Unpacking fails if there are several, as the op does."""
+    (dtype,) = {part.dtype for part in parts if part.dtype} or {None}
+    return dtype
 
 
 @rule()

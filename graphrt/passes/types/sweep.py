@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Op, Output, Program, TensorType
-from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.ir.schema import SIGNATURES
 from graphrt.passes.types.facts import RULES, UNKNOWN, Fact, dim, either, from_type, settled, single, to_type
 from graphrt.passes.types.sizes import Size, Symbol
 
@@ -26,6 +26,20 @@ def infer(program: Program, opaque: Collection[str] = ()) -> Inference:
     """
     arguments = [from_type(item.type) for items in (program.inputs, program.params) for item in items]
     return Inference(program, arguments, opaque, 0)
+
+
+def results_of(kind: str, attrs: Mapping[str, Any], args: list[Any]) -> Sequence[Fact]:
+    """The facts of the first results of an op without a sub-program. It may add to `args`."""
+    if kind not in RULES:
+        return ()
+    signature = SIGNATURES[kind]
+    if (omitted := len(signature.operands) - len(args)) > 0:
+        args += [None] * (omitted - signature.operands[-1].variadic)
+    try:
+        results = RULES[kind](*args, **{**signature.defaults, **attrs})
+    except _MISFITS:  # The op would fail too, and its own message is the better one.
+        return ()
+    return (results,) if type(results) is Fact else results
 
 
 class Inference:
@@ -74,19 +88,14 @@ class Inference:
             facts.pop("", None)
 
     def _results(self, op: Op, args: list[Any]) -> Sequence[Fact]:
-        kind = op.kind
-        if kind in self._opaque or not (kind in RULES or kind in _CONTROL):
+        if op.kind in self._opaque:
             return ()
-        signature = SIGNATURES[kind]
-        if (omitted := len(signature.operands) - len(args)) > 0:
-            args += [None] * (omitted - signature.operands[-1].variadic)
+        if op.kind not in _CONTROL:
+            return results_of(op.kind, op.attrs, args)
         try:
-            if kind in _CONTROL:
-                return _CONTROL[kind](self, op, args)
-            results = RULES[kind](*args, **attributes_of(op))
-        except _MISFITS:  # The op would fail too, and its own message is the better one.
+            return _CONTROL[op.kind](self, op, args + [None] * (2 - len(args)) * (op.kind == "loop"))
+        except _MISFITS:
             return ()
-        return (results,) if type(results) is Fact else results
 
     def _call(self, op: Op, attribute: str, args: Sequence[Fact | None], loops: int = 0) -> list[Fact]:
         program = op.attrs[attribute]

@@ -1,0 +1,139 @@
+"""Attention, from its last product back: matmul(softmax(matmul(q, k) * scale + mask), v).
+
+Exporters scale the scores, the queries or both operands, and before or after the heads are split. So this is found
+step by step, and not by one formula.
+"""
+
+from typing import Any, NamedTuple
+
+from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.passes.fusion.patterns import rewrite
+
+_MOST_STEPS = 6  # Of scaling and reshaping, between an operand and its product.
+
+
+class _Scores(NamedTuple):
+    product: Node
+    scale: float
+    factors: tuple[Node, ...]  # Multiplications and divisions by one number that is known only in a run.
+
+
+@rewrite("attention", "matmul", needs=["softmax"])
+def attention(g: Graph, node: Node) -> str | None:
+    weights, v = node.inputs
+    if node.attr("transpose_a") or g.facts[node.outputs[0]].dtype != "float32":
+        return None
+    cleaned = _before_zeroing_nan(g, weights)
+    softmax = g.producer(cleaned, "softmax") if cleaned else g.sole(weights, "softmax")
+    rank = softmax and g.rank(softmax.inputs[0])
+    if not softmax or not rank or softmax.attr("axis") not in (-1, rank - 1):
+        return None
+    scores, mask, attrs = _masked_scores(g, softmax.inputs[0])
+    if scores is None or scores.product.attr("transpose_a"):
+        return None
+    q, k = scores.product.inputs
+    operands = [g.facts[name] for name in (q, k, v)]
+    if any(len(x.shape or ()) < 2 or x.dtype != "float32" for x in operands) or not g.weights.isdisjoint((k, v)):
+        return None  # A product with a weight is faster packed.
+    (q, q_scale), (k, k_scale) = _unscaled(g, q), _unscaled(g, k)
+    for factor in scores.factors:
+        q = g.op(factor.kind, q, g.op("reshape", factor.inputs[1], g.constant([])))
+    k, v = (_swapped(g, x) if op.attr("transpose_b") else x for x, op in ((k, scores.product), (v, node)))
+    if not 1e-12 < (scale := scores.scale * q_scale * k_scale) < 1e12:
+        return None
+    return g.op("_attention", q, k, v, mask, scale=scale, **attrs, **({"zero_nan": True} if cleaned else {}))
+
+
+def _before_zeroing_nan(g: Graph, name: str) -> str | None:
+    """The p of where(isnan(p), 0, p), if nothing else reads it."""
+    if not (where := g.sole(name, "where")):
+        return None
+    condition, zero, p = where.inputs
+    test = g.sole(condition, "isnan")
+    return p if test and test.inputs[0] == p and g.uses[p] == 2 and g.number(zero, p) == 0 else None
+
+
+def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, Any]]:
+    """The scores under a softmax, their mask, and the attributes that say how it applies."""
+    if scores := _scores(g, name):
+        return scores, "", {}
+    if (add := g.sole(name, "add")) and g.broadcasts_plainly(add):
+        for first, mask in (add.inputs, add.inputs[::-1]):
+            if g.facts[mask].dtype == "float32" and (scores := _scores(g, first)):
+                return scores, mask, {}
+    if where := g.sole(name, "where"):
+        condition, *choices = where.inputs
+        for kept, fill in (choices, choices[::-1]):
+            if (g.number(fill, kept) or 0) < 0 and (scores := _scores(g, kept)):
+                zero = g.constant(0, "float32")
+                return (
+                    scores,
+                    g.op("where", condition, *(zero if x == kept else x for x in choices)),
+                    {"replaces": True},
+                )
+    return None, "", {}
+
+
+def _scores(g: Graph, name: str) -> _Scores | None:
+    scale, factors = 1.0, []
+    for _ in range(_MOST_STEPS):
+        if (node := g.sole(name)) is None:
+            break
+        if node.kind == "matmul":
+            return _Scores(node, scale, tuple(factors))
+        if step := _scaling(g, node):
+            name, scale = step[0], scale * step[1]
+        elif node.kind in ("mul", "div") and g.is_single(node.inputs[1], node.inputs[0]) and g.broadcasts_plainly(node):
+            name = node.inputs[0]
+            factors.append(node)
+        else:
+            break
+    return None
+
+
+def _scaling(g: Graph, node: Node) -> tuple[str, float] | None:
+    """The operand and the factor, if all that the node does is to multiply by a positive constant."""
+    x, factor = "", None
+    if node.kind == "affine" and node.attr("shift") == 0:
+        x, factor = node.inputs[0], node.attr("scale")
+    elif node.kind in ("mul", "div", "add") and g.broadcasts_plainly(node):
+        x, y = node.inputs
+        if node.kind != "div" and g.number(y, x) is None:
+            x, y = y, x
+        if (number := g.number(y, x)) is not None:
+            factor = {"mul": number, "div": number and 1 / number, "add": None if number else 1}[node.kind]
+    return (x, factor) if factor is not None and 1e-6 < factor < 1e6 else None
+
+
+def _unscaled(g: Graph, name: str, steps: int = _MOST_STEPS) -> tuple[str, float]:
+    """`name` without the constant factors that it got on the way, and their product."""
+    if not steps or (node := g.sole(name)) is None:
+        return name, 1.0
+    if step := _scaling(g, node):
+        x, scale = _unscaled(g, step[0], steps - 1)
+        return x, scale * step[1]
+    if node.kind in ("reshape", "transpose"):
+        x, scale = _unscaled(g, node.inputs[0], steps - 1)
+        if x != node.inputs[0]:
+            return g.op(node.kind, x, *node.inputs[1:], **node.attrs), scale
+    return name, 1.0
+
+
+def _swapped(g: Graph, name: str) -> str:
+    """`name` with its last two dims swapped."""
+    rank = g.rank(name) or 0
+    return g.op("transpose", name, perm=(*range(rank - 2), rank - 1, rank - 2))
+
+
+@rewrite("", "reshape", needs=["softmax", "transpose"])
+def transposed_keys(g: Graph, node: Node) -> str | None:
+    """PyTorch's dynamo exporter swaps the last two dims of the keys in rank 3, and that would copy them."""
+    transpose = g.sole(node.inputs[0], "transpose")
+    if not transpose or transpose.attr("perm") != (0, 2, 1) or not (merge := g.sole(transpose.inputs[0], "reshape")):
+        return None
+    if len(dims := g.facts[merge.inputs[0]].shape or ()) < 3 or g.facts[merge.inputs[1]].values != (-1, *dims[-2:]):
+        return None
+    return _swapped(g, merge.inputs[0]) if g.facts[node.inputs[1]].values == (*dims[:-2], dims[-1], dims[-2]) else None
+
+
+FUSIONS = (attention, transposed_keys)

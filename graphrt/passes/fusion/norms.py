@@ -1,0 +1,158 @@
+"""Norms and softmax that were written out as arithmetic, and the scale and bias that follow a norm."""
+
+from typing import Any
+
+from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.passes.fusion.patterns import Call, Pattern, Value, fusion, number, rewrite, shared
+
+x, scale, bias = Value("x"), Value("scale"), Value("bias")
+Axes = tuple[int, ...]
+
+
+def _kept_axes(g: Graph, node: Node) -> dict[str, Any] | None:
+    """The axes of a reduction that keeps its dims, counted from the end."""
+    listed = g.facts[node.inputs[1]].numbers if node.inputs[1:] and node.inputs[1] else None
+    if not listed or not node.attr("keepdims") or any(type(axis) is not int for axis in listed):
+        return None
+    if (rank := g.rank(node.inputs[0])) is None:
+        return {"axes": (-1,)} if listed == (-1,) else None
+    return (
+        {"axes": tuple(sorted({axis % rank - rank for axis in listed}))}
+        if all(-rank <= n < rank for n in listed)
+        else None
+    )
+
+
+def _over_axes(kind: str, operand: Pattern) -> Pattern:
+    return Call(kind, operand, _kept_axes)
+
+
+_MEAN = _over_axes("reduce_mean", x)
+_INVERSE_DEVIATION = (_over_axes("reduce_mean", (x - _MEAN) ** 2) + number("epsilon")) ** -0.5
+_FACTOR = shared(_INVERSE_DEVIATION * scale)
+
+
+def _are_last(axes: Axes) -> bool:
+    return axes == tuple(range(-len(axes), 0))
+
+
+@fusion("layer_norm", (x - _MEAN) * _INVERSE_DEVIATION)
+def layer_norm(g: Graph, x: str, axes: Axes, epsilon: float) -> str | None:
+    """Over the spatial axes of an image, it is an instance norm, which can take the channels in either place."""
+    rank = g.rank(x)
+    if rank is None:
+        return None
+    if len(axes) == rank - 2 > 1 and axes in (tuple(range(2 - rank, 0)), tuple(range(1 - rank, -1))):
+        has_channels = type(channels := g.facts[x].shape[1 if _are_last(axes) else -1]) is int and channels > 0
+        if has_channels:
+            return g.op("group_norm", x, epsilon=epsilon, layout="nchw" if _are_last(axes) else "nhwc")
+    return g.op("layer_norm", x, axis=axes[0], epsilon=epsilon) if _are_last(axes) else None
+
+
+@fusion("layer_norm", x * _FACTOR + (bias - _MEAN * _FACTOR))
+def tensorflow_layer_norm(g: Graph, x: str, scale: str, bias: str, axes: Axes, epsilon: float) -> str | None:
+    vectors = [_per_element(g, name, x, axes[0]) for name in (scale, bias)]
+    if not _are_last(axes) or not all(vectors):
+        return None
+    return g.op("layer_norm", x, *vectors, axis=axes[0], epsilon=epsilon)
+
+
+@fusion("rms_norm", x * (_over_axes("reduce_mean", x**2) + number("epsilon")) ** -0.5)
+def rms_norm(g: Graph, x: str, axes: Axes, epsilon: float) -> str | None:
+    return g.op("rms_norm", x, axis=axes[0], epsilon=epsilon) if _are_last(axes) and g.rank(x) else None
+
+
+_POWERS = Call("exp", x - _over_axes("reduce_max", x))
+
+
+@fusion("softmax", _POWERS / _over_axes("reduce_sum", _POWERS))
+def softmax(g: Graph, x: str, axes: Axes) -> str | None:
+    return g.op("softmax", x, axis=axes[0]) if len(axes) == 1 else None
+
+
+def _per_element(g: Graph, name: str, x: str, axis: int) -> str:
+    """`name` shaped as the dims of `x` from `axis` on, if it has a value for each element of those, or else ""."""
+    shape, whole = g.facts[name].shape, g.facts[x].shape
+    if not shape or not whole or g.facts[name].dtype != g.facts[x].dtype or len(shape) > len(whole):
+        return ""
+    dims = whole[axis:]
+    if shape != (1,) * (len(shape) - len(dims)) + dims:
+        is_vector = len(shape) == len(dims) == 1 and type(dims[0]) is not int and shape[0] != 1
+        return name if is_vector else ""  # Such a vector broadcasts in the norm as it did outside.
+    if len(shape) == len(dims):
+        return name
+    return g.op("reshape", name, g.constant(dims)) if all(type(n) is int and n for n in dims) else ""
+
+
+def _per_channel(g: Graph, name: str, x: str, layout: str) -> str:
+    """`name` as a vector, if it has a value for each channel of `x`, or else ""."""
+    shape, whole = g.facts[name].shape, g.facts[x].shape
+    if not shape or not whole or g.facts[name].dtype != g.facts[x].dtype or len(shape) > len(whole):
+        return ""
+    at = 1 if layout == "nchw" else len(whole) - 1
+    fits = (1,) * (len(whole) - len(shape)) + shape == tuple(n if i == at else 1 for i, n in enumerate(whole))
+    return g.op("reshape", name, g.constant([-1])) if fits and type(whole[at]) is int else ""
+
+
+def _norm_and_operand(g: Graph, node: Node, *kinds: str) -> tuple[Node, str] | None:
+    for result, other in (node.inputs, node.inputs[::-1]):
+        if (norm := g.sole(result, *kinds)) and g.broadcasts_plainly(node):
+            return norm, other
+    return None
+
+
+@rewrite("", "mul", "add")
+def norm_weights(g: Graph, node: Node) -> str | None:
+    """A layer or RMS norm takes the scale, and then the bias, that it does not have yet."""
+    if not (found := _norm_and_operand(g, node, "layer_norm", "rms_norm")):
+        return None
+    norm, other = found
+    x, scale, bias = (*norm.inputs, "", "")[:3]
+    taken = bias or (scale if node.kind == "mul" else norm.kind == "rms_norm")
+    if taken or not (vector := _per_element(g, other, x, norm.attr("axis"))):
+        return None
+    return g.op(norm.kind, x, *([vector] if node.kind == "mul" else [scale, vector]), **norm.attrs)
+
+
+@rewrite("", "mul", "add", needs=["group_norm"])
+def group_norm_weights(g: Graph, node: Node) -> str | None:
+    """A group norm's scale and bias are multiplied or added to instead of its result."""
+    if not (found := _norm_and_operand(g, node, "group_norm")):
+        return None
+    norm, other = found
+    x, scale, bias = (*norm.inputs, "", "")[:3]
+    if not (vector := _per_channel(g, other, x, norm.attr("layout"))):
+        return None
+    wanted = g.facts[vector].dtype, g.facts[vector].shape
+    if any((g.facts[name].dtype, g.facts[name].shape) != wanted for name in (scale, bias) if name):
+        return None
+    if node.kind == "mul":
+        scale, bias = g.op("mul", scale, vector) if scale else vector, bias and g.op("mul", bias, vector)
+    else:
+        bias = g.op("add", bias, vector) if bias else vector
+    return g.op("group_norm", x, scale, bias, **norm.attrs)
+
+
+@rewrite("group_norm", "reshape", needs=["group_norm"])
+def group_norm(g: Graph, node: Node) -> str | None:
+    """PyTorch writes an instance norm of [batch, groups, -1], between two reshapes."""
+    norm = g.sole(node.inputs[0], "group_norm")
+    if not norm or norm.attr("groups") is not None or norm.attr("layout") != "nchw":
+        return None
+    if not (split := g.sole(norm.inputs[0], "reshape")):
+        return None
+    x = split.inputs[0]
+    whole, grouped = g.facts[x].shape, g.facts[norm.inputs[0]].shape
+    if not whole or not grouped or len(whole) < 3 or len(grouped) != 3 or grouped[0] != whole[0]:
+        return None
+    channels, groups = whole[1], grouped[1]
+    if g.facts[node.inputs[1]].values != whole or type(channels) is not int or type(groups) is not int:
+        return None
+    if not groups or channels % groups or any(g.facts[name].shape != (groups,) for name in norm.inputs[1:] if name):
+        return None
+    repeats = g.constant([channel * groups // channels for channel in range(channels)])
+    vectors = [name and g.op("gather", name, repeats) for name in norm.inputs[1:]]
+    return g.op("group_norm", x, *vectors, **{**norm.attrs, "groups": groups})
+
+
+FUSIONS = (layer_norm, tensorflow_layer_norm, rms_norm, softmax, norm_weights, group_norm_weights, group_norm)

@@ -1,0 +1,249 @@
+"""A small pattern matcher. A fusion is written as the formula that it matches, and a function that replaces it.
+
+Sums match in either order, and products in any order and grouping. A number in a formula matches a constant that is as
+close to it as the dtype can tell. A parameter is never taken for a number, since its value may change.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from graphrt.passes.fusion.algebra import PRODUCT_KINDS, SUM_KINDS, Term, readings, sums_of
+from graphrt.passes.fusion.graph import Graph, Node
+
+TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 4e-6, "float64": 1e-15}
+"""Some exporters write only six digits of a float32."""
+
+
+class Match(NamedTuple):
+    """A match in the making."""
+
+    graph: Graph
+    dtype: str
+    bound: dict[str, Any]
+    nodes: tuple[Node, ...]
+
+    def through(self, *nodes: Node) -> Match:
+        return Match(self.graph, self.dtype, self.bound, self.nodes + nodes)
+
+    def binding(self, key: str, value: Any) -> Iterator[Match]:
+        if key not in self.bound:
+            yield Match(self.graph, self.dtype, self.bound | {key: value}, self.nodes)
+        elif self.bound[key] == value:
+            yield self
+
+
+def close_to(found: float, wanted: float, dtype: str | None) -> bool:
+    return math.isclose(found, wanted, rel_tol=TOLERANCES.get(dtype or "", 0))
+
+
+class Pattern:
+    kinds: frozenset[str] | None = None  # The op that gives a matching value is of one of these.
+    needs: frozenset[str] = frozenset()  # The kinds of which a match has an op, whatever else it has.
+
+    def match(self, name: str, m: Match) -> Iterator[Match]:
+        raise NotImplementedError
+
+    def __add__(self, other: Pattern | float) -> Pattern:
+        return Sum(_as_product(self), _as_product(other))
+
+    def __sub__(self, other: Pattern) -> Pattern:
+        return self + other * -1
+
+    def __mul__(self, other: Pattern | float) -> Pattern:
+        a, b = _as_product(self), _as_product(other)
+        return Product(a.number * b.number, a.powers + b.powers, a.free or b.free)
+
+    def __truediv__(self, other: Pattern | float) -> Pattern:
+        return self * other**-1
+
+    def __pow__(self, power: float) -> Pattern:
+        return Product(1.0, ((self, power),))
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return Either(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@dataclass
+class Value(Pattern):
+    """Any value of the result's dtype. The replacement gets its name as `key`."""
+
+    key: str
+
+    def match(self, name: str, m: Match) -> Iterator[Match]:
+        return m.binding(self.key, name) if m.graph.facts[name].dtype == m.dtype else iter(())
+
+
+class Either(Pattern):
+    def __init__(self, *options: Pattern) -> None:
+        self.options, self.needs = options, frozenset.intersection(*(option.needs for option in options))
+        kinds = [option.kinds for option in options]
+        self.kinds = None if None in kinds else frozenset().union(*filter(None, kinds))
+
+    def match(self, name: str, m: Match) -> Iterator[Match]:
+        for option in self.options:
+            yield from option.match(name, m)
+
+
+class Call(Pattern):
+    """An op of one `kind` on `x`. `details(graph, node)` gives what else is to be bound, or None for no match."""
+
+    def __init__(self, kind: str, x: Pattern, details: Callable[[Graph, Node], Any] = lambda *_: {}) -> None:
+        self.kind, self.x, self.details = kind, x, details
+        self.kinds, self.needs = frozenset({kind}), x.needs | {kind}
+
+    def match(self, name: str, m: Match) -> Iterator[Match]:
+        if not (node := m.graph.producer(name, self.kind)) or (found := self.details(m.graph, node)) is None:
+            return
+        if all(m.bound.get(key, value) == value for key, value in found.items()):
+            yield from self.x.match(node.inputs[0], Match(m.graph, m.dtype, m.bound | found, (*m.nodes, node)))
+
+
+class Product(Pattern):
+    """`number` times powers of patterns. With `free`, any number matches, and the replacement gets it by that key."""
+
+    kinds = PRODUCT_KINDS
+
+    def __init__(self, number: float, powers: tuple[tuple[Pattern, float], ...], free: str = "") -> None:
+        self.number, self.powers, self.free = number, powers, free
+        self.needs = frozenset().union(*(pattern.needs for pattern, _ in powers))
+        if len(powers) == 1 and powers[0][1] == 1 and free:
+            self.kinds = powers[0][0].kinds and powers[0][0].kinds | PRODUCT_KINDS  # type: ignore[assignment]
+
+    def match(self, name: str, m: Match) -> Iterator[Match]:
+        for term in readings(m.graph, name):
+            if len(term.powers) == len(self.powers):
+                yield from self.match_term(term, m)
+
+    def match_term(self, term: Term, m: Match) -> Iterator[Match]:
+        """`term` has as many powers as this has."""
+        if self.free or close_to(term.number, self.number, m.dtype):
+            for order in itertools.permutations(term.powers):
+                if all(map(_may_match, self.powers, order, itertools.repeat(m.graph))):
+                    inside = m.through(*term.nodes)
+                    for start in inside.binding(self.free, term.number / self.number) if self.free else [inside]:
+                        yield from self._match_from(0, order, start)
+
+    def _match_from(self, index: int, order: Sequence[tuple[str, float]], m: Match) -> Iterator[Match]:
+        if index == len(order):
+            yield m
+        else:
+            for further in self.powers[index][0].match(order[index][0], m):
+                yield from self._match_from(index + 1, order, further)
+
+
+def _may_match(wanted: tuple[Pattern, float], found: tuple[str, float], graph: Graph) -> bool:
+    kinds = wanted[0].kinds
+    return wanted[1] == found[1] and (
+        kinds is None or ((node := graph.producer(found[0])) is not None and node.kind in kinds)
+    )
+
+
+class Sum(Pattern):
+    kinds = SUM_KINDS
+
+    def __init__(self, first: Product, second: Product) -> None:
+        self.first, self.second, self.needs = first, second, first.needs | second.needs
+
+    def match(self, name: str, m: Match) -> Iterator[Match]:
+        if (node := m.graph.producer(name)) and node.kind in SUM_KINDS:
+            for terms in sums_of(m.graph, node):
+                for first, second in (terms, terms[::-1]):
+                    if len(first.powers) == len(self.first.powers) and len(second.powers) == len(self.second.powers):
+                        for further in self.first.match_term(first, m.through(node)):
+                            yield from self.second.match_term(second, further)
+
+
+def number(key: str) -> Pattern:
+    """Any constant number. The replacement gets it as `key`."""
+    return Product(1.0, (), key)
+
+
+def shared(product: Pattern) -> Pattern:
+    """A product that is computed once and read several times, and so is not multiplied out into its readers."""
+    return Either(product)
+
+
+def _as_product(item: Pattern | float) -> Product:
+    return (
+        item
+        if isinstance(item, Product)
+        else Product(1.0, ((item, 1),))
+        if isinstance(item, Pattern)
+        else Product(item, ())
+    )
+
+
+class Fusion(NamedTuple):
+    label: str
+    kinds: frozenset[str]  # Of the last op.
+    needs: frozenset[str]
+    attempt: Callable[[Graph, Node], bool]  # Drafts the node's replacement, or gives False.
+
+
+def rewrite(label: str, *kinds: str, needs: Sequence[str] = ()) -> Callable[[Callable[[Graph, Node], Any]], Fusion]:
+    """A fusion that looks at an op of one of `kinds` by itself. It gives its last draft, or None for no match."""
+    return lambda function: Fusion(label, frozenset(kinds), frozenset(needs), lambda *args: bool(function(*args)))
+
+
+def fusion(label: str, pattern: Pattern) -> Callable[[Callable[..., str | None]], Fusion]:
+    """A fusion of a formula. The function gets the graph and what was bound, and may still give None for no match.
+
+    It is not called if anything outside the formula reads a value inside it: that work would be done twice.
+    """
+
+    def define(function: Callable[..., str | None]) -> Fusion:
+        keys = set(inspect.signature(function).parameters)
+
+        factors = len(pattern.powers) if isinstance(pattern, Product) else 0
+
+        def attempt(graph: Graph, root: Node) -> bool:
+            name = root.outputs[0]
+            if factors > 1 and len(readings(graph, name)[0].powers) != factors:  # Most attempts end here, cheaply.
+                return False
+            for m in pattern.match(name, Match(graph, str(graph.facts[name].dtype), {}, ())):
+                if _is_closed(graph, set(m.nodes), root):
+                    if function(graph, **{key: value for key, value in m.bound.items() if key in keys}):
+                        return True
+                    graph.discard()
+            return False
+
+        return Fusion(label, pattern.kinds or frozenset(), pattern.needs, attempt)
+
+    return define
+
+
+def _is_closed(graph: Graph, nodes: set[Node], root: Node) -> bool:
+    reads = Counter(name for node in nodes for name in node.inputs)
+    return all(graph.uses[name] == reads[name] for node in nodes - {root} for name in node.outputs if name)
+
+
+def apply_fusions(graph: Graph, fusions: Sequence[Fusion]) -> None:
+    """Try `fusions` on each op of a float dtype, first op first, so that one can build on another's result."""
+    present = {node.kind for node in graph.nodes}
+    table = _by_last_op(fusions, present)
+    for node in graph.nodes:
+        candidates = table.get(node.kind)
+        if candidates and node.live and graph.producer(node.outputs[0]) and len(node.outputs) == 1:
+            for candidate in candidates if graph.facts[node.outputs[0]].dtype in TOLERANCES else ():
+                if candidate.attempt(graph, node) and graph.commit(node, candidate.label):
+                    if not present.issuperset(added := {draft.kind for draft in node.before}):
+                        table = _by_last_op(fusions, present := present | added)
+                    break
+                graph.discard()
+
+
+def _by_last_op(fusions: Sequence[Fusion], present: set[str]) -> dict[str, list[Fusion]]:
+    table: dict[str, list[Fusion]] = {}
+    for item in fusions:
+        for kind in item.kinds if item.needs <= present else ():
+            table.setdefault(kind, []).append(item)
+    return table

@@ -1,0 +1,67 @@
+"""One product in the place of several that read the same operand, such as those for queries, keys and values."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from graphrt.passes.fusion.graph import Graph, Node
+
+_TAKE_VIEWS = {"reshape", "transpose", "split_heads", "attention", "_attention", "shape"}
+"""Other readers would rather have a whole array, or become the product's epilogue."""
+
+
+class _Layer(NamedTuple):
+    product: Node
+    last: Node  # The addition of the bias, or else the product.
+    bias: str
+    width: int
+
+
+def merge_siblings(g: Graph) -> None:
+    """A column of a product depends on one column of the weights. The executor joins the weights only once."""
+    groups: dict[tuple[str, int, bool], list[Node]] = defaultdict(list)
+    for node in g.walk():
+        if node.kind == "matmul" and _is_weight(g, node.inputs[1], 2) and not node.attr("transpose_a"):
+            flipped = node.attr("transpose_b")
+            groups[node.inputs[0], g.facts[node.inputs[1]].shape[flipped], flipped].append(node)
+    if "matmul" in g.opaque or all(len(products) == 1 for products in groups.values()):
+        return
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in g.walk():
+        for name in node.inputs:
+            readers[name].append(node)
+    for products in groups.values():
+        layers = [_layer(g, product, readers) for product in products if len(products) > 1]
+        layers = [one for one in layers if _TAKE_VIEWS.issuperset(op.kind for op in readers[one.last.outputs[0]])]
+        if len(layers) > 1:
+            _merge(g, layers)
+
+
+def _is_weight(g: Graph, name: str, rank: int) -> bool:
+    return name in g.weights and g.facts[name].dtype == "float32" and g.rank(name) == rank
+
+
+def _layer(g: Graph, product: Node, readers: dict[str, list[Node]]) -> _Layer:
+    result, width = product.outputs[0], g.facts[product.inputs[1]].shape[not product.attr("transpose_b")]
+    if g.uses[result] == len(readers[result]) == 1 and (add := readers[result][0]).kind == "add":
+        bias = add.inputs[add.inputs[0] == result]
+        is_bias = _is_weight(g, bias, 1) and g.facts[bias].shape == (width,)
+        if is_bias and g.producer(add.outputs[0]) and g.broadcasts_plainly(add):
+            return _Layer(product, add, bias, width)
+    return _Layer(product, product, "", width)
+
+
+def _merge(g: Graph, layers: list[_Layer]) -> None:
+    first = layers[0].product
+    weights = g.op("concat", *(one.product.inputs[1] for one in layers), axis=0 if first.attr("transpose_b") else 1)
+    y = g.op("matmul", first.inputs[0], weights, **first.attrs)
+    if any(one.bias for one in layers):
+        biases = [one.bias or g.constant(np.zeros(one.width), "float32") for one in layers]
+        y = g.op("add", y, g.op("concat", *biases))
+    sizes = g.constant([one.width for one in layers])
+    g.draft("split", (y, sizes), tuple(one.last.outputs[0] for one in layers), {"axis": -1})
+    if g.commit(first, "merged products", keep_names=False):
+        for one in layers:
+            if one.last.live:
+                g.remove(one.last)
