@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 
-from graphrt.cli import options
+from graphrt.cli import editing, options
 from graphrt.cli.terminal import counted, progress, show, size_of
 from graphrt.errors import GraphrtError
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tolerance", type=_share, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
     )
     options.add_inputs(group)
+    editing.add_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -34,7 +35,8 @@ def run(args: Namespace) -> None:
     from graphrt.formats.reading import kind_at
 
     options.refuse_overwrite(args.output, [args.source])
-    args.verify = args.verify or bool(args.inputs or args.shape) or args.tolerance is not None
+    has_inputs = bool(args.inputs or args.shape) and not args.quantize  # There they measure the error.
+    args.verify = args.verify or has_inputs or args.tolerance is not None
     if args.opset is not None and not is_onnx_name(args.output):
         raise GraphrtError(f"Only an ONNX file has an opset. Leave out --opset, or end {args.output} in .onnx.")
     if kind_at(args.source) == "pickle":
@@ -53,7 +55,8 @@ def _convert_model(args: Namespace) -> None:
     from graphrt.formats.bundle import save_model
 
     format_, path = find_model(args.source)
-    _refuse_replacing(args.output, "program", "a graphrt program", ".grt")
+    if not (stays_paddle := editing.stays_paddle(args, format_)):
+        _refuse_replacing(args.output, "program", "a graphrt program", ".grt")
     if args.verify and format_ not in REFERENCES:
         raise GraphrtError(f"{path} is a graphrt model, so no other runtime runs it. Verify its ONNX or Paddle source.")
     with progress("Converting"):
@@ -61,6 +64,9 @@ def _convert_model(args: Namespace) -> None:
         program, params = read_model(path)
     if reference is not None:
         verify(args, reference, program, params)
+    program, params = editing.edited(args, program, params)
+    if stays_paddle:
+        return editing.write_paddle(args, program, params)
     with progress("Saving"):
         save_model(program, params, args.output)
     size = size_of(sum(array.nbytes for array in params.values()))
@@ -77,6 +83,8 @@ def _convert_to_onnx(args: Namespace) -> None:
     options.refuse_overwrite(args.output, [path])
     with progress("Converting"):
         program, params = read_model(path)
+    program, params = editing.edited(args, program, params)
+    with progress("Converting"):
         model = as_onnx(program, params, args.opset)
     if args.verify:
         verify_written(args, model, program, params)
@@ -93,6 +101,8 @@ def _convert_state_dict(args: Namespace) -> None:
     from graphrt.convert.paddle import read_state_dict
     from graphrt.formats.checkpoint import save_combine
 
+    if editing.is_wanted(args):
+        raise GraphrtError(f"{args.source} holds weights but no program, so there is no model to edit.")
     if args.verify:
         raise GraphrtError(f"{args.source} holds weights but no program, so there is nothing to run for --verify.")
     _refuse_replacing(args.output, "checkpoint", "a checkpoint", ".safetensors")

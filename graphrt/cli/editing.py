@@ -9,6 +9,7 @@ from graphrt.cli.terminal import progress, show, show_table, size_of, tell
 from graphrt.errors import GraphrtError
 
 if TYPE_CHECKING:
+    from graphrt.ir import Program
     from graphrt.model import Model
 
 _CHANGES_THE_GRAPH = ("from_value", "to_value", "dequantize", "free_batch", "quantize")
@@ -57,7 +58,16 @@ def stays_paddle(args: Namespace, format_: str) -> bool:
     return False
 
 
-def edited(args: Namespace, model: "Model") -> "Model":
+def edited(args: Namespace, program: "Program", params: dict[str, Any]) -> tuple["Program", dict[str, Any]]:
+    if not is_wanted(args):
+        return program, params
+    from graphrt.model import Model
+
+    model = _edited(args, Model(program, params, "cpu"))
+    return model.program, model.params
+
+
+def _edited(args: Namespace, model: "Model") -> "Model":
     from graphrt import edit
     from graphrt.edit.schemes import scheme_of
 
@@ -77,11 +87,11 @@ def edited(args: Namespace, model: "Model") -> "Model":
     return _quantized(args, model) if args.quantize else model
 
 
-def write_paddle(args: Namespace, model: "Model") -> None:
+def write_paddle(args: Namespace, program: "Program", params: dict[str, Any]) -> None:
     from graphrt.convert.paddle import export_weights
 
     with progress("Saving"):
-        export_weights(model.params, args.source, args.output, model.metadata)
+        export_weights(params, args.source, args.output, dict(program.metadata))
     show(f"Wrote {args.output}: the Paddle model, with a head of {args.classes}.")
 
 

@@ -17,6 +17,15 @@ def symmetric(weights: np.ndarray, axis: int, at_least: Any = 0.0) -> tuple[np.n
     return np.ascontiguousarray(codes, np.int8), scales
 
 
+def scales_without_saturation(rows: np.ndarray) -> np.ndarray:
+    """For each row of a product's weights, a scale under which the codes of two neighbours add up to at most 128.
+
+    An x86 CPU without VNNI adds the products of two neighbours in 16 bits, and onnxruntime lets that sum saturate.
+    """
+    pairs = np.pad(rows, [(0, 0), (0, rows.shape[1] % 2)]).reshape(len(rows), -1, 2)
+    return np.abs(pairs[..., 0] + pairs[..., 1]).max(-1) / 127
+
+
 def activation_range(low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
     """The scale and the uint8 zero point that cover this range, and 0."""
     low, high = min(low, 0.0), max(high, 0.0)

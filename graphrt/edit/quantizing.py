@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.edit.calibration import ranges_of
-from graphrt.edit.codes import BLOCK, activation_range, in_blocks, symmetric
+from graphrt.edit.codes import BLOCK, activation_range, in_blocks, scales_without_saturation, symmetric
 from graphrt.edit.draft import Draft, require_model
 from graphrt.edit.folding import with_folded_convolutions
 from graphrt.edit.schemes import scheme_of
@@ -68,6 +68,7 @@ class _Integers(Draft):
         self._stored: dict[tuple[Any, ...], tuple[str, ...]] = {}
         self._rounded: dict[str, tuple[str, ...]] = {}
         self._tables = {self._behind(op.inputs[0])[0] for op in self.layers.values() if op.kind == "gather"}
+        self._factors = {self._behind(op.inputs[1])[0] for op in self.layers.values() if op.kind == "matmul"}
 
     def rewrite(self, kind: str) -> Model:
         for op in self.flow.program.ops:
@@ -137,7 +138,8 @@ class _Integers(Draft):
         """int8 codes, and a scale for each position of `axis`. Layers that share a weight share these."""
         if (key := (name, axis, flipped)) not in self._stored:
             array = self.data(name).T if flipped else self.data(name)
-            self._stored[key] = self._keep_all(self.root(name), ("quantized", "scale"), symmetric(array, axis))
+            least = scales_without_saturation(np.moveaxis(array, axis, 0)) if name in self._factors else 0.0
+            self._stored[key] = self._keep_all(self.root(name), ("quantized", "scale"), symmetric(array, axis, least))
         return self._stored[key]
 
     def _matrix(self, product: Op) -> tuple[str, ...]:
@@ -162,15 +164,15 @@ class _Integers(Draft):
 
     def _kernel_and_bias(self, conv: Op, x_scale: np.ndarray) -> dict[int, str]:
         """The bias is added to the integer sums, so it has their scale, which must be coarse enough to hold it."""
-        name = (*conv.inputs, "")[2]
-        if name not in self.flow.fixed:
-            return {1: self._kernel(conv)}
-        bias = self.data(name).astype(np.float64)
-        codes, scales = symmetric(self.data(conv.inputs[1]), 0, at_least=np.abs(bias) / x_scale / 2**30)
-        steps = np.rint(bias / (scales * x_scale)).astype(np.int32)
-        kernel = self._keep_all(self.root(conv.inputs[1]), ("quantized", "scale"), (codes, scales))
-        shift = self._keep_all(self.root(name), ("quantized", "scale"), (steps, scales * x_scale))
-        return {1: self.op("dequantize", *kernel, axis=0), 2: self.op("dequantize", *shift, axis=0)}
+        kernel, name = self.data(conv.inputs[1]), (*conv.inputs, "")[2]
+        bias = self.data(name).astype(np.float64) if name in self.flow.fixed else 0.0
+        least = scales_without_saturation(np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1))
+        codes, scales = symmetric(kernel, 0, np.maximum(least, np.abs(bias) / x_scale / 2**30))
+        arrays = {1: (codes, scales)}
+        if name in self.flow.fixed:
+            arrays[2] = np.rint(bias / (scales * x_scale)).astype(np.int32), scales * x_scale
+        stored = {i: self._keep_all(self.root(conv.inputs[i]), ("quantized", "scale"), arrays[i]) for i in arrays}
+        return {i: self.op("dequantize", *names, axis=0) for i, names in stored.items()}
 
     def _dynamic_product(self, product: Op) -> None:
         x = product.inputs[0]

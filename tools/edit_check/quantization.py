@@ -56,7 +56,7 @@ def writers(source, calibration):
     def dynamic(**options):
         return lambda path: quantization.quantize_dynamic(source, path, **options)
 
-    static = {"op_types_to_quantize": ["MatMul", "Gather"], "per_channel": True}
+    static = {"op_types_to_quantize": ["MatMul", "Gather"]}
     return {
         ("dynamic int8", "graphrt"): ours("int8"),
         ("dynamic int8", "onnxruntime"): dynamic(),
@@ -66,16 +66,16 @@ def writers(source, calibration):
             per_channel=True, weight_type=quantization.QuantType.QUInt8
         ),
         ("static int8", "graphrt"): ours("int8", calibration),
-        ("static int8", "onnxruntime, per_channel"): lambda path: quantization.quantize_static(
-            source, path, Batches(), **static
-        ),
+        ("static int8", "onnxruntime"): lambda path: quantization.quantize_static(source, path, Batches(), **static),
         ("int4", "graphrt"): ours("int4"),
         ("int4", "onnxruntime"): blocks,
     }
 
 
 def tokens(path, batches):
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
     return [session.run(None, batch)[0][0] for batch in batches]
 
 

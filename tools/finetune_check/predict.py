@@ -22,6 +22,7 @@ def config_for(folder):
 def main(folder, source, destination):
     config = config_for(Path(folder))
     config.disable_glog_info()
+    config.disable_mkldnn()  # With it, Paddle 3.3 fails on the published PP-OCRv4 detector.
     config.delete_pass("self_attention_fuse_pass")  # In Paddle 2.6 it crashes on a CPU without AVX-512.
     predictor = inference.create_predictor(config)
     predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(np.load(source))
