@@ -21,7 +21,7 @@ from graphrt.formats.reading import kind_at
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name
 from graphrt.ir.printer import format_program
 from graphrt.kernels.table import Kernel
-from graphrt.runtime.introspect import Description, describe
+from graphrt.runtime.introspect import Description, count_fusions, describe
 
 
 def show_weights(args: Namespace) -> None:
@@ -56,7 +56,8 @@ def show_model(args: Namespace) -> None:
     with progress("Reading"):
         format_, path = find_model(args.path)
         program, has_weights = read_program_file(path) if format_ == "graphrt" else (None, True)
-        program = read_model(path)[0] if has_weights or program is None else program
+        program, params = read_model(path) if has_weights or program is None else (program, {})
+        fusions = count_fusions(program, params, args.device).most_common()
     found = Description({}, {})
     if args.ops or args.kernels or args.shape or args.svg:
         shapes = shapes_from(args.shape, program)
@@ -79,6 +80,7 @@ def show_model(args: Namespace) -> None:
             "parameters": _totals(weights),
             "trainable": _totals(trainable),
             "op_counts": dict(counts.most_common()),
+            "fused": dict(fusions),
         }
         return _show_json(**fields, **{"program": _program_json(program, found)} if args.ops or args.kernels else {})
     show(f"{path}: {format_} {'model' if has_weights or not weights else 'program, saved without its weights'}")
@@ -86,6 +88,7 @@ def show_model(args: Namespace) -> None:
     _section("Outputs", list(outputs.items()))
     _section("Parameters", [("all", _total(weights)), ("trainable", _total(trainable))])
     _section(f"Ops ({counts.total():,})", [(f"{count:,}", kind) for kind, count in counts.most_common()], right=[0])
+    _section("Fused by the direct executor", [(f"{count:,}", label) for label, count in fusions], right=[0])
     if args.ops:
         show(f"\n{format_program(program, found.types)}")
     if args.kernels:

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Program, verify
+from graphrt.ir import Program, Tensor, verify
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
 from graphrt.passes.hoist import hoist
 from graphrt.passes.optimize import optimize, optimize_for_direct
 from graphrt.passes.prune import feeding, fetching, prune
+from graphrt.passes.scalars import scalar_names, with_constants
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.driver import Compiler, Driver
@@ -69,8 +70,9 @@ class Plan:
         self.input_names = frozenset(item.name for item in program.inputs + program.overrides)
         self.source = feeding(program, fed)
         self.source = prune(self.source if fetch is None else fetching(self.source, fetch))
-        custom = _custom_kernels(options.device)
-        self.program = _optimized(self.source, options, frozenset(k.op for k in custom), training, self.direct)
+        custom = custom_kernels(options.device)
+        self._opaque = frozenset(kernel.op for kernel in custom)
+        self.program = self.source if self.direct else _optimized(self.source, options, self._opaque, training, False)
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
         self.compiler = Compiler(options.device, options.precision, persistent=not self.custom)
@@ -80,15 +82,24 @@ class Plan:
     def is_current(self) -> bool:
         """Whether no kernel that this plan would use has been registered since it was made."""
         if self.generation != (now := generation()):
-            if self.custom != [kernel for kernel in _custom_kernels(self.options.device) if kernel.op in self.kinds]:
+            if self.custom != [kernel for kernel in custom_kernels(self.options.device) if kernel.op in self.kinds]:
                 return False
             self.generation = now
         return True
 
     def bind(self, params: Env, observer: Any = None) -> BoundProgram:
-        """The program with these parameters, for the direct executor."""
+        """The program with these parameters, for the direct executor. It is optimised for the scalars among them."""
+        scalars = {name: Tensor.of(untraced(name, params[name])) for name in self._scalars}
+        program = self.derived.get(tuple(scalars.values()), self._optimized_for, scalars)
         custom = frozenset(kernel.op for kernel in self.custom)
-        return BoundProgram(self.program, params, Settings(self.compiler, custom, observer))
+        return BoundProgram(program, params, Settings(self.compiler, custom, observer))
+
+    @functools.cached_property
+    def _scalars(self) -> list[str]:
+        return scalar_names(self.source) if self.options.optimize and "constant" not in self._opaque else []
+
+    def _optimized_for(self, scalars: Mapping[str, Tensor]) -> Program:
+        return _optimized(with_constants(self.source, scalars), self.options, self._opaque, False, True)
 
     @functools.cached_property
     def drivers(self) -> tuple[Driver, Driver]:
@@ -162,7 +173,7 @@ def _placed(name: str, device: Device, leaf: Any) -> Any:
     return device.place_batch(untraced(name, leaf))
 
 
-def _custom_kernels(device: Device) -> list[Kernel]:
+def custom_kernels(device: Device) -> list[Kernel]:
     kernels = [kernel for table in list(KERNELS.values()) for kernel in table.values()]
     return [kernel for kernel in kernels if not kernel.builtin and kernel.key.target in (*device.targets, "any")]
 

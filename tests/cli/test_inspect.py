@@ -31,6 +31,15 @@ def test_the_summary(cli):
     ]
 
 
+def test_what_is_fused_is_counted(cli):
+    b = graphrt.Builder()
+    x = b.input("x", ["n"], "float32")
+    b.output("y", b.op("mul", x, b.op("sigmoid", x)))
+    graphrt.save_program(b.build(), "m.grt")
+    assert cli("inspect m.grt").out.endswith("Fused by the direct executor\n  1  silu\n")
+    assert json.loads(cli("inspect m.grt --json").out)["fused"] == {"silu": 1}
+
+
 def test_the_op_list_has_shapes(cli):
     assert "linear: float32[batch, 4] = add(" in cli("inspect dense.grt --ops").out
     assert "linear: float32[7, 4] = add(" in cli("inspect dense.grt --ops --shape batch=7").out

@@ -10,6 +10,7 @@ import pytest
 import graphrt
 from graphrt.ir import Input, TensorType, verify
 from graphrt.passes.fuse import fuse
+from graphrt.runtime.introspect import count_fusions
 from tests.passes import formulas
 from tests.passes.checked_run import CheckedRun
 from tests.passes.formulas import FORMULAS, Writer, written
@@ -119,6 +120,26 @@ def test_a_masked_score_that_is_not_finite_stays_hidden():
     w.inputs["x1"][:, :, 1], w.inputs["x1"][:, :, 3] = np.nan, np.inf
     assert kinds(fused_from(w))["_attention"] == 1
     assert np.isfinite(graphrt.run_program(w.b.build(), w.inputs, executor="direct")["y"]).all()
+
+
+def test_a_mask_that_is_expanded_to_the_scores():
+    w = Writer()
+    x = w.input(2, 3, 5, 4)
+    scores = x @ x("transpose", perm=[0, 1, 3, 2]) / 2.0
+    hidden = w.input(2, 1, 1, 5, dtype="bool")("expand", scores("shape"))
+    w.b.output("y", (w.softmax(w.op("where", hidden, -1e9, scores)) @ x).name)
+    found = kinds(fused_from(w))
+    assert (found["_attention"], found["matmul"]) == (1, 0)
+
+
+def test_scalar_parameters_are_fused_by_value_and_can_still_be_changed():
+    w = written(formulas.erf_gelu, spoil=("parameter", 0))
+    model = graphrt.Model(w.b.build(), w.params, executor="direct")
+    for value, count in ((2**0.5, 1), (3, 0), (2**0.5, 1)):
+        model.params["w0"] = np.array(value, np.float32)
+        (expected,) = CheckedRun(model.program, w.inputs | dict(model.params)).results
+        np.testing.assert_allclose(model.run(w.inputs)["y"], expected, rtol=1e-5, atol=1e-5)
+        assert count_fusions(model.program, model.params)["gelu"] == count
 
 
 def test_attention_and_merged_products_are_for_the_direct_executor_only():

@@ -22,8 +22,16 @@ def program():
 def test_types_keep_the_names_of_dynamic_dims():
     types = {name: str(type_) for name, type_ in describe(program()).types.items()}
     assert (types["y"], types["rows"]) == ("float32[batch, length, 256]", "float32[?, 256]")
-    assert "hits" not in types
+    assert types["hits"] == "int64[3, ?]"
     assert describe(program(), {"x": (2, 5, 64)}).types["rows"].shape == (10, 256)
+
+
+def test_a_users_op_is_traced_where_the_shapes_are_given(registries):
+    graphrt.op(name="halve")(lambda x: x[::2])
+    b = graphrt.Builder()
+    b.output("y", b.op("neg", b.op("halve", b.input("x", ["n"], "float32")), name="y"))
+    assert "y" not in describe(b.build()).types
+    assert str(describe(b.build(), {"x": (6,)}).types["y"]) == "float32[3]"
 
 
 def test_the_profile_uses_the_models_own_names():

@@ -75,7 +75,8 @@ def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, 
 
 
 def _scores(g: Graph, name: str) -> _Scores | None:
-    scale, factors = 1.0, []
+    scale = 1.0
+    factors: list[Node] = []
     for _ in range(_MOST_STEPS):
         if (node := g.sole(name)) is None:
             break
@@ -131,7 +132,8 @@ def transposed_keys(g: Graph, node: Node) -> str | None:
     transpose = g.sole(node.inputs[0], "transpose")
     if not transpose or transpose.attr("perm") != (0, 2, 1) or not (merge := g.sole(transpose.inputs[0], "reshape")):
         return None
-    if len(dims := g.facts[merge.inputs[0]].shape or ()) < 3 or g.facts[merge.inputs[1]].values != (-1, *dims[-2:]):
+    dims = g.facts[merge.inputs[0]].shape
+    if dims is None or len(dims) < 3 or g.facts[merge.inputs[1]].values != (-1, *dims[-2:]):
         return None
     return _swapped(g, merge.inputs[0]) if g.facts[node.inputs[1]].values == (*dims[:-2], dims[-1], dims[-2]) else None
 

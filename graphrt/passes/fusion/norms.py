@@ -27,8 +27,19 @@ def _over_axes(kind: str, operand: Pattern) -> Pattern:
     return Call(kind, operand, _kept_axes)
 
 
-_MEAN = _over_axes("reduce_mean", x)
-_INVERSE_DEVIATION = (_over_axes("reduce_mean", (x - _MEAN) ** 2) + number("epsilon")) ** -0.5
+def _pooled_axes(g: Graph, node: Node) -> dict[str, Any] | None:
+    rank = g.rank(node.inputs[0]) or 0
+    is_mean = node.attr("mode") == "avg" and node.attr("layout") == "nchw" and rank > 2
+    return {"axes": tuple(range(2 - rank, 0))} if is_mean else None
+
+
+def _mean(operand: Pattern) -> Pattern:
+    """tf2onnx writes a mean over all but the first two axes as a pool."""
+    return _over_axes("reduce_mean", operand) | Call("global_pool", operand, _pooled_axes)
+
+
+_MEAN = _mean(x)
+_INVERSE_DEVIATION = (_mean((x - _MEAN) ** 2) + number("epsilon")) ** -0.5
 _FACTOR = shared(_INVERSE_DEVIATION * scale)
 
 
@@ -57,7 +68,7 @@ def tensorflow_layer_norm(g: Graph, x: str, scale: str, bias: str, axes: Axes, e
     return g.op("layer_norm", x, *vectors, axis=axes[0], epsilon=epsilon)
 
 
-@fusion("rms_norm", x * (_over_axes("reduce_mean", x**2) + number("epsilon")) ** -0.5)
+@fusion("rms_norm", x * (_mean(x**2) + number("epsilon")) ** -0.5)
 def rms_norm(g: Graph, x: str, axes: Axes, epsilon: float) -> str | None:
     return g.op("rms_norm", x, axis=axes[0], epsilon=epsilon) if _are_last(axes) and g.rank(x) else None
 

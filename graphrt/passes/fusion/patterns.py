@@ -19,6 +19,8 @@ from graphrt.passes.fusion.graph import Graph, Node
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 4e-6, "float64": 1e-15}
 """Some exporters write only six digits of a float32."""
+Needs = frozenset[frozenset[str]]
+"""A match has an op of one of the kinds in each of these sets. Most programs lack one, and are then not searched."""
 
 
 class Match(NamedTuple):
@@ -45,7 +47,7 @@ def close_to(found: float, wanted: float, dtype: str | None) -> bool:
 
 class Pattern:
     kinds: frozenset[str] | None = None  # The op that gives a matching value is of one of these.
-    needs: frozenset[str] = frozenset()  # The kinds of which a match has an op, whatever else it has.
+    needs: Needs = frozenset()
 
     def match(self, name: str, m: Match) -> Iterator[Match]:
         raise NotImplementedError
@@ -84,7 +86,8 @@ class Value(Pattern):
 
 class Either(Pattern):
     def __init__(self, *options: Pattern) -> None:
-        self.options, self.needs = options, frozenset.intersection(*(option.needs for option in options))
+        choices = itertools.product(*(option.needs for option in options))
+        self.options, self.needs = options, frozenset(frozenset().union(*choice) for choice in choices)
         kinds = [option.kinds for option in options]
         self.kinds = None if None in kinds else frozenset().union(*filter(None, kinds))
 
@@ -98,7 +101,8 @@ class Call(Pattern):
 
     def __init__(self, kind: str, x: Pattern, details: Callable[[Graph, Node], Any] = lambda *_: {}) -> None:
         self.kind, self.x, self.details = kind, x, details
-        self.kinds, self.needs = frozenset({kind}), x.needs | {kind}
+        self.kinds = frozenset({kind})
+        self.needs = x.needs | {self.kinds}
 
     def match(self, name: str, m: Match) -> Iterator[Match]:
         if not (node := m.graph.producer(name, self.kind)) or (found := self.details(m.graph, node)) is None:
@@ -185,13 +189,14 @@ def _as_product(item: Pattern | float) -> Product:
 class Fusion(NamedTuple):
     label: str
     kinds: frozenset[str]  # Of the last op.
-    needs: frozenset[str]
+    needs: Needs
     attempt: Callable[[Graph, Node], bool]  # Drafts the node's replacement, or gives False.
 
 
 def rewrite(label: str, *kinds: str, needs: Sequence[str] = ()) -> Callable[[Callable[[Graph, Node], Any]], Fusion]:
     """A fusion that looks at an op of one of `kinds` by itself. It gives its last draft, or None for no match."""
-    return lambda function: Fusion(label, frozenset(kinds), frozenset(needs), lambda *args: bool(function(*args)))
+    needed = frozenset(frozenset({kind}) for kind in needs)
+    return lambda function: Fusion(label, frozenset(kinds), needed, lambda *args: bool(function(*args)))
 
 
 def fusion(label: str, pattern: Pattern) -> Callable[[Callable[..., str | None]], Fusion]:
@@ -244,6 +249,6 @@ def apply_fusions(graph: Graph, fusions: Sequence[Fusion]) -> None:
 def _by_last_op(fusions: Sequence[Fusion], present: set[str]) -> dict[str, list[Fusion]]:
     table: dict[str, list[Fusion]] = {}
     for item in fusions:
-        for kind in item.kinds if item.needs <= present else ():
+        for kind in item.kinds if not any(map(present.isdisjoint, item.needs)) else ():
             table.setdefault(kind, []).append(item)
     return table

@@ -13,6 +13,7 @@ from graphrt.passes.types.facts import RULES, Fact
 from graphrt.passes.types.sizes import Symbol
 
 _CASTS = {"cast", "cast_like", "saturating_cast"}
+_SCALINGS = {"mul", "div", "affine"}
 
 
 def tidy(graph: Graph, with_subprograms: Callable[[Op], Op], direct: bool) -> None:
@@ -34,6 +35,7 @@ class _Sweep:
         self.nodes: list[Node] = []
         self.alias: dict[str, str] = {}
         self._first: dict[Any, tuple[str, ...]] = {}  # What decides some values -> their first names.
+        self._products: dict[str, Node] = {}  # A value -> the matrix product that it is, perhaps scaled.
         self._overrides = {item.name for item in graph.program.overrides}
         self._folds = "constant" not in graph.opaque
 
@@ -52,9 +54,13 @@ class _Sweep:
                 self.alias[name] = same
                 return None
             if fact.values is not None and (self.direct or kind in _CASTS) and None not in fact.values:
-                return self._foreseen(node, fact)
+                return self._foreseen(self._apart_from_scores(node) if kind == "shape" else node, fact)
         if not self.direct:
             return self.nodes.append(node)
+        if kind == "matmul" and not any(node.attrs.values()):
+            self._products[name] = node
+        elif kind in _SCALINGS and (product := self._products.get(node.inputs[0])):
+            self._products[name] = product
         if kind == "reshape":
             self._fix_shape(node)
         elif kind in _CASTS and fact.dtype and not fact.dtype.startswith("float8") and "cast" not in self.graph.opaque:
@@ -82,9 +88,11 @@ class _Sweep:
             same = self.direct and fact.shape is not None and fact.shape == self.facts[node.inputs[0]].shape
         elif kind == "affine":
             same = node.attr("scale") == 1 and node.attr("shift") == 0
+        elif kind in ("mul", "div") and graph.broadcasts_plainly(node):
+            x, y = node.inputs
+            return x if graph.number(y, x) == 1 else y if kind == "mul" and graph.number(x, y) == 1 else None
         else:
-            same = kind in ("mul", "div") and graph.number(node.inputs[1], node.inputs[0]) == 1
-            same = same and graph.broadcasts_plainly(node)
+            same = False
         return node.inputs[0] if same else None
 
     def _foreseen(self, node: Node, fact: Fact) -> None:
@@ -97,6 +105,18 @@ class _Sweep:
         else:
             value = Tensor(fact.dtype, fact.shape, np.array(values, DTYPES[fact.dtype]).tobytes())
             self._once(value, Node("constant", (), (name,), {"value": value}, node.origin))
+
+    def _apart_from_scores(self, node: Node) -> Node:
+        """Take a product's shape from its operands. A mask is expanded to that, and attention keeps no scores."""
+        if (product := self._products.get(node.inputs[0])) is None or "concat" in self.graph.opaque:
+            return node
+        fact, (a, b) = self.facts[node.outputs[0]], (self.facts[name].shape for name in product.inputs)
+        if not a or not b or fact.dtype != "int64" or fact.values != (*a[:-1], b[-1]):
+            return node
+        parts = self.graph.fresh(Fact("int64", (len(a) - 1,), a[:-1])), self.graph.fresh(Fact("int64", (1,), b[-1:]))
+        for operand, part, attrs in zip(product.inputs, parts, ({"end": -1}, {"start": -1}), strict=True):
+            self.nodes.append(Node("shape", (operand,), (part,), attrs, node.origin))
+        return Node("concat", parts, node.outputs, {}, node.origin)
 
     def _fix_shape(self, node: Node) -> None:
         """Write 0, which keeps a size, where a computed shape only repeats that size. Then it may be a constant."""

@@ -186,7 +186,7 @@ def tile(x: Fact, repeats: Fact) -> Fact:
 
 def common_dtype(parts: tuple[Fact, ...]) -> str | None:
     """Unpacking fails if there are several, as the op does."""
-    (dtype,) = {part.dtype for part in parts if part.dtype} or {None}
+    (dtype,) = {part.dtype for part in parts} - {None} or {None}
     return dtype
 
 
