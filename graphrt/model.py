@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,11 +14,9 @@ from graphrt.runtime.devices import DeviceLike, detached, resolve, to_host
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, check_params, require_mapping
 from graphrt.runtime.plan import Plan, delivered, plan_for
-from graphrt.runtime.run import Folder, apply_plan, options_for
+from graphrt.runtime.run import Folder, apply_plan, checked_threads, options_for
 from graphrt.runtime.trace import Env
 from graphrt.runtime.weights import Weights
-
-MOST_THREADS = 256
 
 
 class Model:
@@ -53,7 +50,7 @@ class Model:
         verify(program)
         self._program = program
         self._options = options_for(resolve(device), optimize, precision, executor)
-        self._threads = _checked_threads(threads)
+        self._threads = checked_threads(threads)
         self._padding = {"buckets": buckets, "pad_values": pad_values}
         self._buckets = Buckets(program, buckets or {}, pad_values or {}) if buckets or pad_values else None
         self._weights = Weights(program, {} if params is None else params, self._options.device)
@@ -198,16 +195,8 @@ def load(
 ) -> Model:
     """Open a .grt, an ONNX file (or its bytes or ModelProto), or a Paddle file, folder or prefix. See `Model`."""
     options = options_for(resolve(device), optimize, precision, executor)  # Refuse wrong ones before a long import.
-    settings: dict[str, Any] = {"executor": executor, "threads": _checked_threads(threads), "optimize": optimize}
+    settings: dict[str, Any] = {"executor": executor, "threads": checked_threads(threads), "optimize": optimize}
     program, params = read_model(path)
     return Model(
         program, params, options.device, precision=precision, buckets=buckets, pad_values=pad_values, **settings
     )
-
-
-def _checked_threads(threads: Any) -> int | None:
-    if threads is None:
-        return None
-    if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or not 1 <= int(threads) <= MOST_THREADS:
-        raise GraphrtError(f"threads={threads!r} is not supported. Give 1 to {MOST_THREADS}, or None for every core.")
-    return int(threads)

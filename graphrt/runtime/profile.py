@@ -1,7 +1,8 @@
 """Where a run's time goes, by the source model's own op names.
 
-The model runs as it normally does, optimised and fused, under JAX's profiler. Each XLA kernel is charged to the op that
-gave it its matrix product or convolution, or else its result. Kernels that overlap share the time.
+The model runs as it normally does, optimised and fused. Under the direct executor each step is timed. The compiled one
+runs under JAX's profiler, and each XLA kernel is charged to the op that gave it its matrix product or convolution, or
+else its result. Kernels that overlap share the time.
 """
 
 import re
@@ -16,11 +17,13 @@ from typing import Any, NamedTuple
 import jax
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Program
+from graphrt.ir import Op, Program
+from graphrt.runtime.direct.timing import Timers
 from graphrt.runtime.driver import Driver
+from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, check_params
-from graphrt.runtime.plan import Options, plan_for
-from graphrt.runtime.run import exact
+from graphrt.runtime.plan import Options, Plan, plan_for
+from graphrt.runtime.trace import Env
 
 Place = tuple[str, str]  # An executable, and a kernel in it.
 _PRODUCTS = ("conv", "conv_transpose", "matmul")
@@ -32,6 +35,8 @@ class Row(NamedTuple):
     origin: str
     kind: str
     seconds: float
+    flops: float = 0  # These two are known only under the direct executor.
+    shapes: str = ""
 
 
 class Profile(NamedTuple):
@@ -39,13 +44,41 @@ class Profile(NamedTuple):
     rows: list[Row]  # Seconds per run, the slowest first.
 
 
-@exact
 def profile(
-    program: Program, params: Mapping[str, Any], options: Options, inputs: Mapping[str, Any], runs: int = 10
+    program: Program,
+    params: Mapping[str, Any],
+    options: Options,
+    inputs: Mapping[str, Any],
+    runs: int = 10,
+    threads: int | None = None,
 ) -> Profile:
     if runs < 1:
         raise GraphrtError(f"A profile needs at least one run, not {runs}.")
     plan = plan_for(program, inputs, None, options, training=False)
+    values, weights = check_inputs(plan.source.inputs, inputs), check_params(plan.source.params, params)
+    return _direct(plan, weights, values, runs, threads) if plan.direct else _compiled(plan, weights, values, runs)
+
+
+def _direct(plan: Plan, params: Env, values: Env, runs: int, threads: int | None) -> Profile:
+    bound = plan.bind(params, timers := Timers())
+    bound.run(values, 0, None, threads)
+    timers.counting, start = False, time.perf_counter()
+    for _ in range(runs):
+        bound.run(values, 0, None, threads)
+    wall = (time.perf_counter() - start) / runs
+    rows = [
+        Row(t.op.origin or next(iter(t.op.outputs), ""), _kind(t.op), t.seconds / runs, t.flops, t.shapes)
+        for t in timers.all
+    ]
+    return Profile(wall, sorted(rows, key=lambda row: -row.seconds))
+
+
+def _kind(op: Op) -> str:
+    return "+".join(part.kind for part in op.attrs["body"].ops) if op.kind == "_fused" else op.kind.lstrip("_")
+
+
+@exact
+def _compiled(plan: Plan, params: Env, values: Env, runs: int) -> Profile:
     ranked = sorted(plan.source.walk(), key=lambda op: op.kind in _PRODUCTS)  # A node's product names it.
     source_kinds = {op.origin: op.kind for op in ranked if op.origin and op.kind != "identity"}
     owners: dict[Place, tuple[str, str]] = {}
@@ -56,8 +89,7 @@ def profile(
             owners[place] = op.origin or op.outputs[0], source_kinds.get(op.origin, op.kind)
 
     driver = Driver(plan.drivers[1].program, replace(plan.compiler, persistent=False, on_compile=on_compile))
-    values = check_inputs(plan.source.inputs, inputs)
-    weights = plan.prepare(options.device.place(check_params(plan.source.params, params)))
+    weights = plan.prepare(plan.options.device.place(params))
 
     def run(count: int) -> float:
         start = time.perf_counter()

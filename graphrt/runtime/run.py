@@ -1,6 +1,7 @@
 """Run a program, and differentiate it."""
 
 import functools
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from graphrt.runtime.plan import Options, Plan, delivered, plan_for
 from graphrt.runtime.trace import Env, Scope, semantics, trace
 
 Folder = str | os.PathLike[str] | None
+MOST_THREADS = 256
 
 
 def run_program(
@@ -131,6 +133,14 @@ def options_for(device: Device, optimize: bool, precision: str, executor: str = 
     if executor == "auto":
         executor = "direct" if device.is_host else "compiled"
     return Options(device, optimize, precision, executor)
+
+
+def checked_threads(threads: Any) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or not 1 <= int(threads) <= MOST_THREADS:
+        raise GraphrtError(f"threads={threads!r} is not supported. Give 1 to {MOST_THREADS}, or None for every core.")
+    return int(threads)
 
 
 def _checked_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:

@@ -1,0 +1,75 @@
+"""Time each step of the direct executor, and count its arithmetic."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphrt.ir import Op
+from graphrt.ir.schema import attributes_of
+from graphrt.kernels.base import Value
+from graphrt.kernels.conv import conv_window
+from graphrt.kernels.native import LATER
+
+
+@dataclass
+class Timer:
+    op: Op
+    seconds: float = 0
+    flops: float = 0
+    shapes: str = ""  # Those of the first two operands, in the last call.
+
+
+class Timers:
+    """An observer for `Settings`. Counting takes time, so it is done in other runs than timing."""
+
+    def __init__(self) -> None:
+        self.all: list[Timer] = []
+        self.counting = True
+
+    def __call__(self, op: Op, operands: Sequence[Value], call: Callable[..., Any]) -> Callable[..., Any]:
+        self.all.append(timer := Timer(op))
+        first = op.attrs["body"].ops[0] if op.kind == "_fused" else op
+
+        def timed(*args: Value) -> Any:
+            start = time.perf_counter()
+            result = call(*args)
+            if not self.counting:
+                timer.seconds += time.perf_counter() - start
+            elif result is not NotImplemented:
+                given = iter(args)
+                full = args if len(args) == len(operands) else [next(given) if o is LATER else o for o in operands]
+                timer.flops += flops(first, full)
+                arrays = [item for item in full[: min(2, len(first.inputs))] if isinstance(item, np.ndarray)]
+                timer.shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in arrays)
+            return result
+
+        return timed
+
+
+def flops(op: Op, args: Sequence[Value]) -> float:
+    """Two for each multiply-add of a product's plain form, whatever form it takes. Other ops count as none."""
+    attrs = attributes_of(op)
+    if op.kind == "conv":
+        return 2 * len(args[0]) * args[1].size * math.prod(conv_window(*args[:2], **attrs).output)
+    if op.kind == "conv_transpose":
+        return 2 * args[0].size * args[1][0].size
+    if op.kind == "matmul":
+        a, b = (
+            x.mT if attrs[name] and x.ndim > 1 else x
+            for x, name in zip(args, ("transpose_a", "transpose_b"), strict=False)
+        )
+        return _product(a.shape, b.shape)
+    if op.kind == "_attention":
+        q, k, v = (array.shape for array in args[:3])
+        return _product(q, k) + _product((*q[:-1], k[-1]), v)
+    if op.kind in ("rnn", "gru", "lstm"):
+        return 2 * math.prod(args[0].shape[:2]) * (args[1].size + args[2].size)
+    return 0
+
+
+def _product(a: tuple[int, ...], b: tuple[int, ...]) -> int:
+    return 2 * math.prod(np.broadcast_shapes(a[:-2], b[:-2])) * math.prod(a[-2:]) * (b[-1] if len(b) > 1 else 1)
