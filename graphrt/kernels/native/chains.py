@@ -36,7 +36,7 @@ def steps_of(kind: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -
         low, high = (*operands[1:], None, None)[:2]
         return [Step("clip", _bound(low, -math.inf), _bound(high, math.inf))]
     if kind == "pow":
-        if operands[1].item() != 2 or operands[1].ndim > 0:
+        if operands[1].item() != 2 or operands[1].ndim:
             raise ValueError("Only a square is a step.")
         return [Step("square")]
     if kind == "affine":

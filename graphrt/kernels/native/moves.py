@@ -8,7 +8,7 @@ import numpy as np
 from graphrt.kernels.native.binding import LATER, Call, Operand, planned
 from graphrt.kernels.resize import stages
 from graphrt.kernels.shape import pad_widths
-from graphrt.kernels.table import ANY, native_kernel
+from graphrt.kernels.table import ANY, KERNELS, Key, native_kernel
 from graphrt.native import kernels
 
 _BORDERS = ("constant", "reflect", "edge", "wrap")
@@ -22,6 +22,32 @@ def reshape(x: Operand, shape: Operand, *, allow_zero: bool) -> Call:
 @native_kernel("concat", ANY)
 def concat(*parts: Operand, axis: int) -> Call:
     return functools.partial(kernels.concat, axis)
+
+
+def _register_view(kind: str) -> None:
+    def view(*_: Operand, **attrs: Any) -> Call:
+        return kernels.Views(functools.partial(KERNELS[kind][Key()].function, **attrs)).run
+
+    native_kernel(kind, ANY)(view)
+
+
+for _kind in ("squeeze", "unsqueeze", "slice", "split", "unstack", "expand"):
+    _register_view(_kind)
+
+
+@native_kernel("gather", ANY)
+def gather(x: Operand, indices: Operand, *, axis: int) -> Call | None:
+    """One index that is known ahead picks a view."""
+    if indices is LATER or indices.ndim or indices.dtype.kind != "i":
+        return None
+    index = indices.item()
+
+    def pick(x: np.ndarray, _: np.ndarray) -> Any:
+        if not (-x.ndim <= axis < x.ndim and -x.shape[axis] <= index < x.shape[axis]):
+            return NotImplemented
+        return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
+
+    return kernels.Views(pick).run
 
 
 @native_kernel("pad")

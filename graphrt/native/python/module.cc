@@ -43,6 +43,7 @@ void define_all(nb::module_& module) {
   define_products(module);
   define_convolutions(module);
   define_moves(module);
+  define_views(module);
   define_reductions(module);
   define_recurrences(module);
 }

@@ -9,6 +9,7 @@ void define_chain(nanobind::module_& module);
 void define_products(nanobind::module_& module);
 void define_convolutions(nanobind::module_& module);
 void define_moves(nanobind::module_& module);
+void define_views(nanobind::module_& module);
 void define_reductions(nanobind::module_& module);
 void define_recurrences(nanobind::module_& module);
 
