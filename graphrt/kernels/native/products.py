@@ -157,6 +157,11 @@ def fused(*operands: Operand, body: Program, inner: bool) -> Absorbing | None:
     return None if call is None else Absorbing(call)
 
 
+@native_kernel("_attention")
+def attention(*_: Operand, scale: float, replaces: bool, zero_nan: bool) -> Call:
+    return functools.partial(kernels.attention, scale, replaces, zero_nan)
+
+
 def _register(kind: str) -> None:
     def product(*operands: Operand, **attrs: Any) -> Absorbing | None:
         call = HEADS[kind](operands, attrs, (), False)

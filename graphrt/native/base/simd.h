@@ -88,9 +88,14 @@ INLINE void for_vectors(Index count, Body body) {
   if (i < count) body(i, count - i);
 }
 
-// A NaN in `x` stays, and one in the bound is ignored.
+// A NaN in `x` stays, and one in the bound is ignored. That is one instruction on x86, which GCC does not find.
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+INLINE Vec at_least(Vec x, Vec low) { return _mm256_max_ps(low, x); }
+INLINE Vec at_most(Vec x, Vec high) { return _mm256_min_ps(high, x); }
+#else
 INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
+#endif
 INLINE Vec clamp(Vec x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
 
 // A NaN on either side stays.

@@ -53,7 +53,7 @@ class WinogradFilter {
 
  private:
   Panels point(Index index) const {
-    return {buffer_.data() + index * Panels::size(inputs_, outputs_), inputs_, outputs_};
+    return {buffer_.data() + index * Panels::size(inputs_, outputs_), inputs_, outputs_, true};
   }
 
   Index inputs_, outputs_;

@@ -58,25 +58,18 @@ INLINE Vec tanh(Vec x) {
   return with_sign_of(grown / (grown + 2.f), x);
 }
 
-// 1 - erf(a) for a >= 0, to 1e-7 absolute.
-INLINE Vec erfc(Vec a) {
-  const Vec bounded = at_most(a, splat(4.2f));
-  const Vec slope = polynomial(bounded, -1.12838125f, -0.636582077f, -0.10299547f, 0.0197386015f, -0.000673247036f,
-                               -0.00100323663f, 0.000337422913f, -4.9215505e-05f, 2.84335601e-06f);
-  const auto [power, excess] = split_exp(bounded * slope);
-  return a > 4.2f ? Vec{} : (excess + 1.f) * two_to(power);
+// A quotient of two short polynomials, which run side by side. Rounding may take it a little past 1.
+INLINE Vec unbounded_erf(Vec x) {
+  const Vec z = x * x;
+  const Vec above =
+      polynomial(z, 1.12837911f, 0.189668626f, 0.0526683033f, 0.00373841892f, 0.000285063084f, 2.06644904e-06f);
+  const Vec below = polynomial(z, 1.f, 0.501422226f, 0.113819681f, 0.0149144223f, 0.00115739251f, 3.82698199e-05f);
+  return z > 15.2f ? with_sign_of(splat(1), x) : x * above / below;
 }
 
-INLINE Vec erf(Vec x) {
-  const Vec near_zero =
-      x * polynomial(x * x, 1.12837911f, -0.376125246f, 0.112821408f, -0.0267789047f, 0.00501195528f, -0.000609031937f);
-  return abs(x) < 0.9f ? near_zero : with_sign_of(1.f - erfc(abs(x)), x);
-}
+INLINE Vec erf(Vec x) { return clamp(unbounded_erf(x), -1, 1); }
 
-INLINE Vec gelu(Vec x) {
-  const Vec tail = 0.5f * erfc(abs(x) * 0.707106781f);
-  return x * (x > 0.f ? 1.f - tail : tail);
-}
+INLINE Vec gelu(Vec x) { return (0.5f * x) * (1.f + unbounded_erf(x * 0.707106781f)); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u).
 INLINE Vec gelu_tanh(Vec x) { return x / (1.f + quick_exp(x * (x * x * -0.0713548163f - 1.59576912f))); }

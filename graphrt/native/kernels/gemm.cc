@@ -11,6 +11,7 @@ namespace {
 
 // So many rows of a panel are used by all of a block's tiles before the next ones are.
 constexpr Index kDepth = 384;
+constexpr Index kFewWeights = 16384;
 
 struct Tile {
   const float* const* starts;
@@ -100,33 +101,35 @@ struct Stretch {
   Index run, runs, begin, end;
 };
 
+// What is read after the `depth` rows from `start` on of the panel at `column`.
+const float* next_weights(const Panels& b, Index start, Index depth, Index first, Index column, Index last) {
+  if (column + kPanel < last) return b.at(start, column + kPanel);
+  return start + depth < b.depth ? b.at(start + depth, first) : b.at(b.depth, column);
+}
+
+// Few weights are in the cache already. What is worth fetching then is the rows that follow the block's last run.
 void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const float* bias,
                       float* c, Index c_stride) {
   const Index start = stretch.run * a.length + stretch.begin, depth = stretch.runs * (stretch.end - stretch.begin);
-  const Index tiles = ceil_div(a.count, kTileRows), step = std::min<Index>(64, ceil_div(kPanel * 4, tiles));
-  Tile tile{nullptr,
-            a.count,
-            stretch.runs,
-            stretch.begin,
-            stretch.end,
-            nullptr,
-            nullptr,
-            start ? c_stride : 0,
-            nullptr,
-            c_stride,
-            0,
-            0,
-            step};
+  const Index tiles = ceil_div(a.count, kTileRows);
+  const bool few_weights = b.depth * b.columns <= kFewWeights && a.count > kTileRows && depth > 0 && !b.is_cold;
+  Tile tile{};
+  tile.pitch = a.count, tile.runs = stretch.runs, tile.begin = stretch.begin, tile.end = stretch.end;
+  tile.initial_stride = start ? c_stride : 0, tile.c_stride = c_stride;
+  tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * 4, tiles));
+  if (few_weights) {
+    const float* const* rows = a.starts + (stretch.run + stretch.runs - 1) * a.count;
+    const auto end = reinterpret_cast<uintptr_t>(rows[a.count - 1]), span = end - reinterpret_cast<uintptr_t>(rows[0]);
+    tile.ahead = end + a.length * 4;
+    tile.ahead_step = std::min<uintptr_t>(64, span / (tiles * depth * ceil_div(last - first, kPanel)) + 1);
+  }
   for (Index column = first; column < last; column += kPanel) {
     const Index columns = std::min(kPanel, last - column);
-    const bool more = column + kPanel < last, deeper = start + depth < b.depth;
     tile.b = b.at(start, column);
     tile.last_lanes = (columns - 1) % kLanes + 1;
-    tile.ahead = reinterpret_cast<uintptr_t>(more     ? b.at(start, column + kPanel)
-                                             : deeper ? b.at(start + depth, first)
-                                                      : b.at(b.depth, column));
+    if (!few_weights) tile.ahead = reinterpret_cast<uintptr_t>(next_weights(b, start, depth, first, column, last));
     const TileFunction whole = tile_function(kTileRows, columns);
-    for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += step * depth) {
+    for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += tile.ahead_step * depth) {
       tile.starts = a.starts + stretch.run * a.count + row;
       tile.c = c + row * c_stride + column;
       tile.initial = start ? tile.c : bias ? bias + column : nullptr;
@@ -197,7 +200,7 @@ void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index
 // comes from far away, and should meet many rows.
 Tiling::Tiling(Index rows, Index depth, Index columns, Index alike) : rows_(rows), columns_(columns) {
   cycles_ = (rows + 4.0) * (depth + 8) * round_up(columns, kLanes) / (2 * kLanes);
-  const bool few_weights = depth * columns <= 16384;
+  const bool few_weights = depth * columns <= kFewWeights;
   const Index block = few_weights ? std::clamp<Index>(4096 / (std::min(depth, kDepth) + columns), 24, 192) : 96;
   const Index tiles = ceil_div(rows, kTileRows), panels = ceil_div(columns, kPanel), threads = thread_count();
   down_ = ceil_div(tiles, block / kTileRows);

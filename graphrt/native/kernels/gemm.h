@@ -15,6 +15,7 @@ constexpr Index kMostBlockRows = 40 * kTileRows;
 struct Panels {
   float* data = nullptr;
   Index depth = 0, columns = 0;
+  bool is_cold = false;  // One of many matrices that take turns, so that even a small one is not in the cache.
 
   static Index size(Index depth, Index columns) { return depth * round_up(columns, kLanes); }
   Index width_at(Index column) const { return std::min(kPanel, round_up(columns - column, kLanes)); }
