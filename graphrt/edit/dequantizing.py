@@ -10,7 +10,7 @@ from graphrt.edit.draft import Draft, evaluated
 from graphrt.edit.integer_products import with_float_products
 from graphrt.edit.schemes import QUANTIZED_OPS, paddle_steps, scaled_rows
 from graphrt.errors import GraphrtError
-from graphrt.ir import Builder, Op, is_float
+from graphrt.ir import Builder, Op
 from graphrt.ir.schema import attributes_of
 from graphrt.model import Model
 from graphrt.passes.flow import data_inputs
@@ -166,14 +166,13 @@ class _Floats(Draft):
         return evaluated(b.build(), arrays)["y"]
 
     def _weight(self, codes: str, array: np.ndarray) -> str:
-        """Store the floats under the name that the weight had before it was quantised."""
+        """Store the floats under the name that the weight had before it was quantised.
+
+        They never take the codes' own name, under which `export_weights` would write them in place of the codes.
+        """
         root = self.root(codes)
         name = re.sub(r"(_quantized|(_DQ)?_Q[248]|_Bnb4)$", "", root) or root
-        is_own = codes in self.flow.params and len(self.flow.readers[codes]) == 1 and codes not in self.flow.outputs
-        if name == codes and is_own:
-            self.overwrite(name, array, trainable=True)
-            return name
-        return self.store(name if name != root else f"{name}_float", array, trainable=is_float(array.dtype))
+        return self.store(name if name != root else f"{name}_float", array, trainable=True)
 
     def _drop_copies(self) -> None:
         """Let the readers of a replaced value read its replacement, unless the value is an output."""

@@ -78,6 +78,7 @@ class _Integers(Draft):
             elif op.kind == "gather":
                 self._lookup(op)
             elif op.kind in _CONVOLUTIONS:
+                # A depthwise kernel is a small part of a model's size, and would be a large part of its error.
                 self.keep(op, None if self._is_depthwise(op) else {1: self._kernel(op)})
             elif kind == "int4":
                 self._block_product(op)
@@ -113,7 +114,6 @@ class _Integers(Draft):
         return (activation or conv).outputs[0]
 
     def _is_depthwise(self, conv: Op) -> bool:
-        """Such kernels are a small part of a model's size, and a large part of its error."""
         return conv.attrs.get("groups", 1) > 1 and self.data(conv.inputs[1]).shape[1] == 1
 
     def _pair(self, name: str, ranges: dict[str, tuple[float, float]]) -> tuple[str, ...]:
@@ -166,7 +166,8 @@ class _Integers(Draft):
         """The bias is added to the integer sums, so it has their scale, which must be coarse enough to hold it."""
         kernel, name = self.data(conv.inputs[1]), (*conv.inputs, "")[2]
         bias = self.data(name).astype(np.float64) if name in self.flow.fixed else 0.0
-        least = scales_without_saturation(np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1))
+        rows = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1)
+        least = 0.0 if self._is_depthwise(conv) else scales_without_saturation(rows)
         codes, scales = symmetric(kernel, 0, np.maximum(least, np.abs(bias) / x_scale / 2**30))
         arrays = {1: (codes, scales)}
         if name in self.flow.fixed:
