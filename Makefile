@@ -101,6 +101,12 @@ finetune-check: $(VENV)/.dev .venv-paddle2/bin/python .venv-paddle3/bin/python
 	$(BIN)/python tools/finetune_check/loops.py "$${GRAPHRT_CORPUS:?}"
 	$(BIN)/python tools/finetune_check/round_trips.py "$$GRAPHRT_CORPUS" .venv-paddle2/bin/python .venv-paddle3/bin/python
 
+# Quantised MiniLM beside onnxruntime's quantisers, then resized heads in real Paddle.
+.PHONY: edit-check
+edit-check: $(VENV)/.bench .venv-paddle2/bin/python .venv-paddle3/bin/python
+	$(BIN)/python -m tools.edit_check.quantization
+	$(BIN)/python -m tools.edit_check.paddle_heads "$${GRAPHRT_CORPUS:?}" .venv-paddle2/bin/python .venv-paddle3/bin/python
+
 # The training examples. REC is a PP-OCR recognition model; MiniLM is downloaded.
 REC ?= $${GRAPHRT_CORPUS:?set it, or pass REC=MODEL}/paddle/ppocr_v4_rec_legacy
 .PHONY: finetune-examples

@@ -1,6 +1,5 @@
 """A resized head goes back to Paddle. `make edit-check` has real Paddle run such files."""
 
-
 import numpy as np
 import pytest
 
@@ -24,7 +23,10 @@ def written_back(source, folder, keep=KEEP):
 
 
 def check_against_paddle(back, source, *, softmax):
-    got, want = next(iter(back.run(arrays(source / "io_0.npz", "in")).values())), arrays(source / "io_0.npz", "out")["0"]
+    got, want = (
+        next(iter(back.run(arrays(source / "io_0.npz", "in")).values())),
+        arrays(source / "io_0.npz", "out")["0"],
+    )
     want = want[..., KEEP]
     close(got, want / want.sum(-1, keepdims=True) if softmax else want, 1e-4)
 
