@@ -34,6 +34,7 @@ from graphrt.kernels import (  # noqa: F401
     sequence,
     shape,
     signal,
+    slopes,
     unary,
 )
 

@@ -97,10 +97,15 @@ def _quotient(x: Array, y: Array) -> Array:
     return x / y
 
 
+def _over_radius(values: Array, x: Array, y: Array) -> Array:
+    radius = xp.hypot(x, y)
+    return xp.where(radius == 0, 0, values / xp.where(radius == 0, 1, radius))
+
+
 @binary
 @with_slopes(
-    lambda dx, angle, x, y: dx * (xp.cos(angle) / xp.hypot(x, y)),
-    lambda dy, angle, x, y: -dy * (xp.sin(angle) / xp.hypot(x, y)),
+    lambda dx, angle, x, y: dx * _over_radius(xp.cos(angle), x, y),
+    lambda dy, angle, x, y: -dy * _over_radius(xp.sin(angle), x, y),
 )
 def atan2(x: Array, y: Array) -> Array:
     return xp.arctan2(x, y)
@@ -136,8 +141,10 @@ def pow_(x: Array, y: Array, *, axis: int = -1) -> Array:
     """The result has the dtype of `x`. The exponent may have any other."""
     x, y = aligned(x, y, axis)
     if not is_integer(x.dtype):
-        base = x if ON_NUMPY.get() else xp.where((x == 0) & (y == 0), 1, x)  # Else 0 ** 0 has a NaN slope.
-        return xp.power(base, y.astype(x.dtype))
+        if ON_NUMPY.get():
+            return xp.power(x, y.astype(x.dtype))
+        steep = (x == 0) & (y.real >= 0) & (y.real < 1)  # As in `sqrt`, the slope of a root at 0 counts as 0.
+        return xp.where(steep & (y != 0), 0, xp.power(xp.where(steep, 1, x), y.astype(x.dtype)))
     if not is_integer(y.dtype):
         return xp.astype(xp.power(x.astype(float), y.astype(float)), x.dtype)
 

@@ -3,13 +3,15 @@
 A tensor of rank 4 is [batch, heads, time, width]. One of rank 3 is [batch, time, heads * width].
 """
 
+import functools
 from typing import Any, Literal
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.kernels.arrays import lax, vmap, xp
+from graphrt.kernels.arrays import ON_NUMPY, lax, vmap, xp
 from graphrt.kernels.base import Array, Shaped, Static, require, widened
+from graphrt.kernels.half_attention import fits_half_attention, half_attention, on_accelerators
 from graphrt.kernels.table import op
 
 
@@ -60,18 +62,22 @@ def attention(
     queries = queries.reshape(*grouped, width) * (width**-0.5 if scale is None else scale)
     product = (queries @ widened(k).swapaxes(2, 3)).reshape(batch, heads, time, keys)
     capped = softcap * xp.tanh(product / softcap) if softcap > 0 else product
-    masked, seen = capped, _visible(time, keys, offset, lengths, before, after)
+    masked, bias, seen = capped, None, _visible(time, keys, offset, lengths, before, after)
     if mask is not None:
         mask = mask[..., :keys]
         missing = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
         if mask.dtype == bool:
             seen.append(xp.pad(mask, missing))
         else:
-            masked = masked + xp.pad(mask.astype(masked.dtype), missing, constant_values=-np.inf)
+            bias = xp.pad(mask.astype(masked.dtype), missing, constant_values=-np.inf)
+            masked = masked + bias
     for allowed in seen:
         masked = xp.where(allowed, masked, -np.inf)
     weights = _softmax(masked, sink)
     y = (weights.reshape(*grouped, keys) @ v.astype(weights.dtype)).reshape(batch, heads, time, v.shape[3])
+    if not ON_NUMPY.get() and softcap <= 0 and sink is None and fits_half_attention(q, k, v):
+        in_half = functools.partial(half_attention, split_heads(q, heads=heads), k, v, bias, seen, scale)
+        y = on_accelerators(in_half, y.astype(q.dtype))
     stages = {"product": product, "capped": capped, "masked": masked, "softmax": weights}
     return _in_form_of(y, q), stages[scores].astype(q.dtype)
 
@@ -80,14 +86,15 @@ def attention(
 def key_bias(mask: Array, keys: Shaped, *, fill: float) -> Array:
     """An additive mask for `attention`, in the dtype of `keys`: `fill` at the padding, and 0 elsewhere.
 
-    `mask` is 1 at real keys and 0 at padding; or a vector of each sample's end, perhaps followed by each one's start.
+    `mask` is 1 at real keys and 0 at padding; or a vector of each sample's end, perhaps followed by each one's start,
+    or by 2 * batch + 2 offsets that are not needed.
     """
     batch, _, count, _ = keys.shape
     if mask.ndim == 1:
-        if len(mask) not in (batch, 2 * batch):
-            raise GraphrtError(f"A mask index for {batch} samples has {batch} or {2 * batch} items, not {len(mask)}.")
+        if len(mask) not in (sizes := (batch, 2 * batch, 3 * batch + 2)):
+            raise GraphrtError(f"A mask index for {batch} samples has one of the lengths {sizes}, not {len(mask)}.")
         place = xp.arange(count)
-        mask = (place < mask[:batch, None]) & (place >= (mask[batch:, None] if len(mask) > batch else 0))
+        mask = (place < mask[:batch, None]) & (place >= (mask[batch:, None] if len(mask) == 2 * batch else 0))
     if mask.ndim > 3:
         raise GraphrtError(f"A key mask of shape {mask.shape} is not supported. It has rank 1, 2 or 3.")
     real = (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
@@ -151,7 +158,8 @@ def linear_attention(
     """Read each query from a running sum of outer products of keys and values. All three have rank 3.
 
     At each step the state, [batch, value heads, key width, value width], shrinks by exp(`decay`). With `beta`, the
-    value written is beta * (value - what the key reads already). `heads` counts the heads of q, k and v.
+    value written is beta * (value - what the key reads already). `heads` counts the heads of q, k and v, but a key
+    head is always as wide as a query head, so `k` may have fewer.
     Gives the output, the last state and, with `keep_states`, the state after every step.
     """
 
@@ -159,7 +167,8 @@ def linear_attention(
         """[time, batch, heads, width], with each head repeated until there are `wanted`."""
         return xp.repeat(xp.moveaxis(split_heads(widened(x), heads=count), 2, 0), max(1, wanted // count), axis=2)
 
-    queries, keys, values = steps(q, heads[0], heads[2]), steps(k, heads[1], heads[2]), steps(v, heads[2])
+    key_heads = k.shape[2] * heads[0] // q.shape[2]
+    queries, keys, values = steps(q, heads[0], heads[2]), steps(k, key_heads, heads[2]), steps(v, heads[2])
     shape = (*keys.shape[1:], values.shape[3])
     kept = q.dtype if state is None else state.dtype
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.kernels.arrays import lax, nn, xp
+from graphrt.kernels.arrays import ON_NUMPY, lax, nn, with_slopes, xp
 from graphrt.kernels.base import Array, Ints, Layout, axis_of, widened
 from graphrt.kernels.table import op
 from graphrt.kernels.window import channel_axis, per_channel
@@ -14,8 +14,11 @@ from graphrt.kernels.window import channel_axis, per_channel
 
 @op
 def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
-    """exp(x) / sum(exp(x)) along `axis`. With `flatten`, the axes from `axis` on count as one."""
-    return along(nn.softmax, x, axis, flatten)
+    """exp(x) / sum(exp(x)) along `axis`. With `flatten`, the axes from `axis` on count as one.
+
+    A row that is all -inf gives NaN, and has the gradient 0.
+    """
+    return along(_softmax, x, axis, flatten)
 
 
 @op
@@ -152,6 +155,18 @@ def along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten:
         return x
     shape = (*x.shape[:axis], math.prod(x.shape[axis:])) if flatten or x.ndim == 0 else x.shape
     return function(widened(x).reshape(shape), axis).reshape(x.shape).astype(x.dtype)
+
+
+def softmax_slope(tangent: Array, y: Array, axis: int, keep: Callable[[Array], Array] = lambda sums: sums) -> Array:
+    """The tangent of y = softmax(x). Models replace the NaN of a wholly masked row by 0, so it counts as 0 here."""
+    y = xp.where(xp.isnan(y), 0, y)
+    return y * tangent - y * keep((y * tangent).sum(axis, keepdims=True))
+
+
+def _softmax(x: Array, axis: int) -> Array:
+    if ON_NUMPY.get():
+        return nn.softmax(x, axis)
+    return with_slopes(lambda tangent, y, _: softmax_slope(tangent, y, axis))(lambda x: nn.softmax(x, axis))(x)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:

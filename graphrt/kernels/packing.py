@@ -76,7 +76,10 @@ def dequantize_packed(
     """A [rows, columns] matrix from rows of packed codes, with a scale for each block of a row.
 
     Zero points are packed likewise if they are uint8, and otherwise floats. Omitted, they are the middle code.
+    Without any codes the matrix is zero.
     """
+    if not codes.size:
+        return xp.zeros((rows, columns), scales.dtype)
     blocks = -(-columns // block_size)
     if zeros is None:
         zeros = xp.asarray(2 ** (bits - 1))

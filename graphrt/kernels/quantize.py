@@ -1,14 +1,15 @@
 """Quantised tensors: to and from floats, and exact integer products."""
 
+import itertools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
-from graphrt.kernels.arrays import ON_NUMPY, lax, xp
+from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
 from graphrt.kernels.base import Array, DType, Ints, Shaped, axis_of, dtype_for, widened
 from graphrt.kernels.cast import cast_like
 from graphrt.kernels.conv import conv
@@ -40,7 +41,7 @@ def _power_of_two(x: Array, saturate: bool, rounding: Rounding) -> Array:
     return lax.bitcast_convert_type(xp.where(xp.isnan(x), 255, code).astype(np.uint8), ml_dtypes.float8_e8m0fnu)
 
 
-def _spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
+def spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
     """Scales or zero points, made to broadcast: one in all, one per position of `axis`, or one per block of it."""
     if values.size == 1:
         return values.reshape(())
@@ -76,10 +77,10 @@ def quantize(
     if dtype and dtype_for(dtype) != target:
         raise GraphrtError(f"The result should be {dtype}, but the zero point is {target}.")
     inner = dtype_for(precision) if precision else np.float32
-    y = widened(_divided(x.astype(inner), _spread(scale.astype(inner), x.shape, axis, block_size)))
+    y = widened(_divided(x.astype(inner), spread(scale.astype(inner), x.shape, axis, block_size)))
     y = xp.round(y) if is_integer(target) else y
     if zero is not None:
-        y = y + _spread(zero.astype(y.dtype), x.shape, axis, block_size)
+        y = y + spread(zero.astype(y.dtype), x.shape, axis, block_size)
     if is_integer(target):
         return xp.astype(xp.clip(y, float(ml_dtypes.iinfo(target).min), float(ml_dtypes.iinfo(target).max)), target)
     return saturating_cast(y, xp.zeros((), target), saturate=saturate)
@@ -92,10 +93,10 @@ def dequantize(
     """(x - zero) * scale. The result has `dtype`, else that of `scale`."""
     y = x.astype(np.float32)
     if zero is not None:
-        y = y - _spread(zero.astype(np.float32), x.shape, axis, block_size)
+        y = y - spread(zero.astype(np.float32), x.shape, axis, block_size)
     factor = scale.astype(np.float32 if scale.dtype.itemsize < 4 else scale.dtype)
     target = dtype_for(dtype) if dtype else np.float32 if scale.dtype.itemsize == 1 else scale.dtype
-    return (y * _spread(factor, x.shape, axis, block_size)).astype(target)
+    return (y * spread(factor, x.shape, axis, block_size)).astype(target)
 
 
 @op
@@ -107,6 +108,17 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     return quantize(x, scale, zero), scale, zero
 
 
+@with_slopes(None, lambda tangent, result, *_: tangent.astype(result.dtype))
+def with_gradient_of(x: Array, like: Array) -> Array:
+    """`x`, with the gradient of `like`."""
+    return x
+
+
+def dynamically_rounded(x: Array) -> Array:
+    """`x` after `dynamic_quantize` and back. The gradient passes straight through."""
+    return with_gradient_of(dequantize(*dynamic_quantize(x)), x)
+
+
 def _signed(x: Array, zero: Array | None) -> tuple[Array, Array]:
     """The same differences x - zero, with `x` as int8, which has the fast product."""
     if x.dtype not in (np.int8, np.uint8):
@@ -115,7 +127,7 @@ def _signed(x: Array, zero: Array | None) -> tuple[Array, Array]:
     return (x, offset) if x.dtype == np.int8 else ((x ^ 128).view(np.int8), offset - 128)
 
 
-def _per_row(values: Array) -> Array:
+def per_row(values: Array) -> Array:
     return values.reshape(()) if values.size == 1 else values[:, None] if values.ndim == 1 else values
 
 
@@ -134,12 +146,12 @@ def integer_matmul(
     """
     vectors = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
     (a, a_offset), (b, b_offset) = _signed(xp.atleast_2d(a), a_zero), _signed(b[:, None] if b.ndim == 1 else b, b_zero)
-    a_offset = _per_row(a_offset)
+    a_offset = per_row(a_offset)
     y = xp.matmul(a, b, preferred_element_type=np.int32)
     y = y - a_offset * b.sum(-2, np.int32, keepdims=True)
     y = y - b_offset * (a.sum(-1, np.int32, keepdims=True) - a_offset * a.shape[-1])
     if a_scale is not None and b_scale is not None:
-        y = y.astype(np.float32) * (_per_row(widened(a_scale)) * widened(b_scale))
+        y = y.astype(np.float32) * (per_row(widened(a_scale)) * widened(b_scale))
     return y.squeeze(vectors)
 
 
@@ -159,21 +171,23 @@ def integer_conv(
 ) -> Array:
     """`conv` of x - x_zero with w - w_zero, exact in int32. `w_zero` may have a value for each output channel."""
     (x, x_offset), (w, w_offset) = _signed(x, x_zero), _signed(w, w_zero)
-    rest, w = x - x_offset.reshape(()), w - _spread(w_offset, w.shape, 0, 0)
-    # XLA is fast only on floats, whose sums are exact below 2^24. So x goes in digits that are small enough.
-    bits = (2**24 // (255 * max(math.prod(w.shape[1:]), 1))).bit_length() - 1
-    inner, bits = (np.float32, bits) if bits > 0 else (np.int32, 8)
+    rest, w = x - x_offset.reshape(()), w - spread(w_offset, w.shape, 0, 0)
+    # Only floats are fast, and a GPU has no int32 convolution. Their sums are exact below 2^24, so the operands go
+    # in digits that are small enough.
+    room = 2**24 // max(math.prod(w.shape[1:]), 1)
+    if room < 4:
+        raise GraphrtError(f"An integer convolution with weights of shape {w.shape} has too many terms to be exact.")
+    w_bits = 8 if room >= 2 * 255 else (room.bit_length() - 1) // 2
+    x_bits = (room // min(2**w_bits, 255)).bit_length() - 1
+    attrs: Any = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "padding": padding}
     y = xp.zeros((), np.int32) if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
-    for shift in range(0, 8, bits):
-        digits = rest >> shift if shift + bits >= 8 else (rest >> shift) & (2**bits - 1)
-        part = conv(
-            digits.astype(inner),
-            w.astype(inner),
-            strides=strides,
-            pads=pads,
-            dilations=dilations,
-            groups=groups,
-            padding=padding,
-        )
-        y = y + (part.astype(np.int32) << shift)
+    for (x_shift, x_digit), (w_shift, w_digit) in itertools.product(_digits(rest, x_bits), _digits(w, w_bits)):
+        part = xp.round(conv(x_digit, w_digit, **attrs))  # A GPU may convolve by transforms, which are not exact.
+        y = y + (part.astype(np.int32) << (x_shift + w_shift))
     return y
+
+
+def _digits(x: Array, bits: int) -> list[tuple[int, Array]]:
+    """The place and the float32 value of each digit of numbers from -255 to 255. Only the highest has a sign."""
+    shifts = range(0, 8, bits)
+    return [(n, (x >> n if n == shifts[-1] else (x >> n) & (2**bits - 1)).astype(np.float32)) for n in shifts]

@@ -23,6 +23,7 @@ Coordinates: TypeAlias = Literal[
 Nearest: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_up_ceil_down"]
 Aspect: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
+_TIE = 1e-6  # As in onnxruntime, a position this close to halfway is a tie that float32 has missed.
 _MAX_GATHERS = 4  # With more source elements per output, one dense matrix product is cheaper.
 
 
@@ -119,7 +120,7 @@ def stages(
         elif plan.old != plan.new or plan.scale != 1 or tuple(span) != (0, 1):
             places = _positions(plan, coordinates, span, by_ratio, from_sizes=sizes is not None and sizes.size > 0)
             if mode == "nearest":
-                found.append(Stage(axis, _round(places, nearest, plan.scale), None, places))
+                found.append(Stage(axis, _round(places, nearest, plan.scale, 0 if by_ratio else _TIE), None, places))
             else:
                 width = min(float(plan.scale), 1.0) if antialias else 1.0
                 found.append(Stage(axis, *_filter(places, plan.old, mode, width, cubic_a, exclude_outside), places))
@@ -168,14 +169,15 @@ def _positions(axis: _Axis, coordinates: Coordinates, span: tuple, by_ratio: boo
         index = index + 0.5
     places = index * (real(old) / real(new) if from_sizes else 1 / scale) if by_ratio else index / scale
     if coordinates == "half_pixel_symmetric":
-        places = places + old / 2 * (1 - new / (scale * old))
+        offset = real(old / 2) * (1 - real(new) / (scale * real(old)))
+        return (offset + index.astype(np.float64) / scale - 0.5).astype(real)
     return places if coordinates in ("asymmetric", "tf_half_pixel_for_nn") else places - 0.5
 
 
-def _round(places: np.ndarray, nearest: Nearest, scale: np.floating) -> np.ndarray:
+def _round(places: np.ndarray, nearest: Nearest, scale: np.floating, tie: float) -> np.ndarray:
     if nearest == "floor_up_ceil_down":
         nearest = "floor" if scale >= 1 else "ceil"
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(nearest, 0)
+    shift = {"round_prefer_floor": -0.5 - tie, "round_prefer_ceil": 0.5 + tie}.get(nearest, 0)
     direction = np.ceil if nearest in ("round_prefer_floor", "ceil") else np.floor
     return direction(places.astype(np.float64) + shift).astype(np.int32)
 

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from graphrt.errors import GraphrtError
 from graphrt.kernels.arrays import lax, nn, xp
 from graphrt.kernels.base import Array, require, widened
-from graphrt.kernels.quantize import dequantize, dynamic_quantize
+from graphrt.kernels.quantize import dynamically_rounded
 from graphrt.kernels.table import op
 
 Activations: TypeAlias = tuple[tuple[str, float, float], ...]
@@ -115,7 +115,7 @@ def lstm(
     gate, activate, squash = _functions(activations, 3)
 
     def operand(values: Array) -> Array:
-        return dequantize(*dynamic_quantize(values)) if quantized else values
+        return dynamically_rounded(values) if quantized else values
 
     recurrent = widened(r).T
     peeps = {} if peepholes is None else dict(zip("iof", xp.split(widened(peepholes), 3), strict=True))

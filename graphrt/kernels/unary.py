@@ -38,13 +38,24 @@ _folding("bitwise_not", "invert")
 for _name in ("sign", "floor", "ceil", "trunc", "logical_not", "isnan", "isinf", "isfinite", "real", "imag", "conj"):
     _folding(_name)
 for _name in (
-    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "reciprocal"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "reciprocal"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
     _in_float(_name, xp)
 for _name in ("rsqrt", "erf", "lgamma", "digamma"):
     _in_float(_name, lax)
 _in_float("erfinv", lax, "erf_inv")
+
+
+@with_slopes(lambda tangent, root, _: tangent * xp.where(root == 0, 0, 0.5 / xp.where(root == 0, 1, root)))
+def _root(x: Array) -> Array:
+    return xp.sqrt(x)
+
+
+@op
+def sqrt(x: Array) -> Array:
+    """The gradient at 0 is 0, as is that of a norm, a distance or a deviation that ends in this root."""
+    return xp.astype(_root(widened(x) if is_inexact(x.dtype) else x.astype(float)), x.dtype)
 
 
 @with_slopes(lambda tangent, _, x: tangent * xp.sign(x))

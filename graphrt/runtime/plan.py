@@ -19,6 +19,7 @@ from graphrt.passes.hoist import hoist
 from graphrt.passes.optimize import optimize, optimize_for_direct
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.passes.scalars import scalar_names, with_constants
+from graphrt.passes.slopes import mend_gradients
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.driver import Compiler, Driver
@@ -180,7 +181,10 @@ def custom_kernels(device: Device) -> list[Kernel]:
 
 def _optimized(program: Program, options: Options, opaque: frozenset[str], training: bool, direct: bool) -> Program:
     targets = options.device.targets
-    if not options.optimize or len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
+    if len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
+        return program
+    program = mend_gradients(program, opaque, training)
+    if not options.optimize:
         return program
     if direct:
         result = optimize_for_direct(program, opaque)

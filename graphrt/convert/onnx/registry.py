@@ -44,6 +44,9 @@ class Node(Protocol):
     def known(self, value: str | None) -> np.ndarray | None:
         """The data of `value` if the file stores it, else None. It then belongs to the program, not to the params."""
 
+    def peek(self, value: str | None) -> np.ndarray | None:
+        """As `known`, but the value stays a parameter, and so may change later."""
+
     def untrainable(self, *values: str | None) -> None:
         """Say that stored tensors behind these values are not weights: statistics, masks, scales and the like."""
 
@@ -107,9 +110,17 @@ class Lowering:
                 raise GraphrtError(f"It lacks the attribute {name!r}, which is required.")
 
 
+def refuse_inputs(**inputs: str | None) -> None:
+    """Refuse the optional inputs that are there, by their names in the schema."""
+    for name, value in inputs.items():
+        if value:
+            raise GraphrtError(f"The input {name} is not supported. Export the model without it.")
+
+
 FAMILIES = (
     *("elementwise", "shape", "reduce", "index", "norm", "conv", "vision", "random", "control", "quantize", "rnn"),
-    *("signal", "attention", "fused", "fused_attention", "fused_quantized", "optimizers"),
+    *("signal", "attention", "fused", "fused_attention", "grouped_attention", "fused_quantized", "experts"),
+    *("retired", "optimizers"),
 )
 """The files in `lowerings/`, most used first. They are imported until an op is found, so all its versions share one."""
 

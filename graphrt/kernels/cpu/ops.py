@@ -19,7 +19,7 @@ from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
 from graphrt.kernels.cpu.fence import fence, fence_gradient
 from graphrt.kernels.cpu.xla import MAX_TERMS, product, total
 from graphrt.kernels.linalg import matmul
-from graphrt.kernels.norm import along
+from graphrt.kernels.norm import along, softmax_slope
 from graphrt.kernels.pool import avg_pool, max_pool, window_counts
 from graphrt.kernels.table import op
 from graphrt.kernels.window import Padding, Rounding, Window, pad_for, place_window, taps
@@ -147,7 +147,7 @@ def _stored_softmax(x: Array, axis: int) -> Array:
 @_stored_softmax.defjvp
 def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     y, (tangent,) = _stored_softmax(*primals, axis), tangents
-    return y, fence(y * tangent - y * fence((y * tangent).sum(axis, keepdims=True)))
+    return y, fence(softmax_slope(tangent, y, axis, fence))
 
 
 @op(jax_only=True)

@@ -214,6 +214,11 @@ def cast_like(x: Fact, like: Fact, **_: Any) -> Fact:
     return cast(x, dtype=like.dtype)
 
 
+@rule("_graft")
+def graft(x: Fact, _: Fact) -> Fact:
+    return Fact(x.dtype, x.shape)
+
+
 @rule()
 def bitcast(x: Fact, *, dtype: str) -> Fact:
     same_width = x.dtype is not None and DTYPES[x.dtype].itemsize == DTYPES[dtype].itemsize

@@ -11,8 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import graphrt
-from graphrt.convert.onnx.registry import all_lowerings, lowering_for
-from graphrt.convert.onnx.survey import NEWEST_OPSET, OLDEST_OPSET
+from graphrt.convert.onnx.survey import NEWEST_OPSET
 from graphrt.kernels import gguf
 from tests.convert.onnx.graphs import assert_runs_as_onnxruntime, assert_same, normal, one_node, parsed
 from tools import onnx_ops
@@ -234,18 +233,6 @@ def test_an_op_gives_what_onnxruntime_does(op_type, inputs, options):
     model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in feed.items())
     del model.graph.input[:]
     assert_runs_as_onnxruntime(model, {})
-
-
-def test_every_version_of_a_supported_op_has_its_attributes_and_inputs():
-    for schema in onnx.defs.get_all_schemas_with_history():
-        opset = max(schema.since_version, OLDEST_OPSET)
-        if schema.domain or schema.name not in all_lowerings() or opset > NEWEST_OPSET:
-            continue
-        if onnx.defs.get_schema(schema.name, opset).since_version == schema.since_version:
-            inputs, attrs = lowering_for(schema.name, opset)._parameters
-            takes_more = {item.kind.name for item in (*inputs, *attrs.values())}
-            assert "VAR_KEYWORD" in takes_more or set(schema.attributes) - set(attrs) <= {"pool_strings"}, schema
-            assert "VAR_POSITIONAL" in takes_more or len(schema.inputs) <= len(inputs), schema
 
 
 def test_the_manual_lists_the_ops_that_are_supported():

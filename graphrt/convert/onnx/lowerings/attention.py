@@ -121,6 +121,7 @@ def linear_attention(
     v_num_heads: int = 0,
     chunk_size: int = 64,
     scale: float = 0.0,
+    state_window: Literal[0] = 0,
     update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
 ) -> tuple[str, ...]:
     if ("gated" in update_rule) != bool(decay) or ("delta" in update_rule) != bool(beta):

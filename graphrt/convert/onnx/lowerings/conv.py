@@ -91,11 +91,30 @@ def causal_conv(
     state: str | None = None,
     *,
     activation: Literal["none", "silu", "swish"] = "none",
+    channels_last: Literal[0, 1] = 0,
     dilation: int = 1,
+    input_channel_offset: Literal[0] = 0,
+    input_channels: Literal[0] = 0,
     ndim: Literal[1] = 1,
+    state_channels_last: Literal[-1] = -1,
+    state_length: Literal[0] = 0,
+    state_update_capacity: Literal[0] = 0,
+    state_window: Literal[0] = 0,
 ) -> tuple[str, str]:
-    y, present = node.b.ops("causal_conv", x, w, bias, state, dilation=dilation, outputs=2)
-    return y if activation == "none" else node.b.op("mul", y, node.b.op("sigmoid", y)), present
+    b = node.b
+
+    def first(value: str) -> str:
+        """[batch, time, *channels] -> [batch, channels, time]."""
+        return b.op("transpose", b.op("flatten", value, start=2), perm=(0, 2, 1)) if channels_last else value
+
+    def last(value: str) -> str:
+        if not channels_last:
+            return value
+        dims = b.op("concat", [0, 0], b.op("shape", x, start=2))
+        return b.op("reshape", b.op("transpose", value, perm=(0, 2, 1)), dims)
+
+    y, present = b.ops("causal_conv", first(x), w, bias, state and first(state), dilation=dilation, outputs=2)
+    return last(y if activation == "none" else b.op("mul", y, b.op("sigmoid", y))), last(present)
 
 
 @lowers("Col2Im")

@@ -24,12 +24,16 @@ Activation: TypeAlias = Literal[
     "Softplus",
     "Softsign",
     "ThresholdedRelu",
+    "ScaledTanh",
+    "ParametricSoftplus",
 ]
 
 # The attributes of the standard op that a fused activation's parameters stand for.
-_PARAMETERS = {"HardSigmoid": ("alpha", "beta"), "Selu": ("alpha", "gamma")} | dict.fromkeys(
-    ("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)
-)
+_PARAMETERS = {
+    "Selu": ("alpha", "gamma"),
+    **dict.fromkeys(("HardSigmoid", "ScaledTanh", "ParametricSoftplus"), ("alpha", "beta")),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+}
 
 
 def _sum(b: Builder, x: str, *terms: str | None) -> str:

@@ -90,6 +90,14 @@ def lp_normalization(node: Node, x: str, *, axis: int = -1, p: Literal[1, 2] = 2
     return node.b.op("lp_normalize", x, axis=axis, p=p)
 
 
+@lowers("MeanVarianceNormalization")
+def mean_variance_normalization_1(node: Node, x: str, *, across_channels: int = 0, normalize_variance: int = 1) -> str:
+    axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
+    if normalize_variance:
+        return node.b.op("standardize", x, axes=axes, epsilon=0.0)
+    return node.b.op("sub", x, node.b.op("reduce_mean", x, axes, keepdims=True))
+
+
 @lowers("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(node: Node, x: str, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9) -> str:
     return node.b.op("standardize", x, axes=axes or None, epsilon=epsilon)

@@ -4,8 +4,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from graphrt.convert.onnx.lowerings.conv import AutoPad, window_attributes
-from graphrt.convert.onnx.registry import Node, lowering_for, lowers
+from graphrt.convert.onnx.lowerings.conv import AutoPad, max_pool, window_attributes
+from graphrt.convert.onnx.registry import Lowering, Node, lowering_for, lowers
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
 from graphrt.kernels import gguf
@@ -133,6 +133,14 @@ def qgemm(
     return _rescaled(node, sums, x_scale, w_scale, y_scale, y_zero)
 
 
+def _channels_first(node: Node, x: str) -> str:
+    return node.b.op("move_axis", x, source=-1, destination=1)
+
+
+def _channels_last(node: Node, x: str) -> str:
+    return node.b.op("move_axis", x, source=1, destination=-1)
+
+
 def _window(
     *,
     auto_pad: AutoPad = "NOTSET",
@@ -179,10 +187,22 @@ def qlinear_conv(
     return _rescaled(node, sums, x_scale, w_scale, y_scale, y_zero)
 
 
+@lowers("com.microsoft.QLinearConv")
+def qlinear_conv_in_layout(node: Node, x: str, *inputs: Any, channels_last: int = 0, **window: Any) -> str:
+    y = qlinear_conv(node, _channels_first(node, x) if channels_last else x, *inputs, **window)
+    return _channels_last(node, y) if channels_last else y
+
+
+@lowers("com.microsoft.NhwcMaxPool")
+def nhwc_max_pool(node: Node, x: str, **window: Any) -> str:
+    return _channels_last(node, Lowering(max_pool, 1)(node, [_channels_first(node, x)], window)[0])
+
+
 def _through_floats(node: Node, triples: tuple[Any, ...], scale: str, zero: str | None, attrs: dict[str, Any]) -> str:
     """QLinearX is X between a dequantize of each (codes, scale, zero) and a quantize."""
     if attrs.pop("channels_last", 0):
-        raise GraphrtError("channels_last=1 is not supported. Use the model as it was before onnxruntime optimised it.")
+        y = _through_floats(node, (_channels_first(node, triples[0]), *triples[1:]), scale, zero, attrs)
+        return _channels_last(node, y)
     inputs = [dequantize(node, *triples[index : index + 3]) for index in range(0, len(triples), 3)]
     node.op_type, node.opset = node.op_type.removeprefix("com.microsoft.QLinear"), attrs.pop("opset", 13)
     if (lowering := lowering_for(node.op_type, node.opset)) is None:
@@ -211,30 +231,21 @@ def qlinear_concat(node: Node, y_scale: str, y_zero: str, *triples: str, axis: i
     return _through_floats(node, triples, y_scale, y_zero, {"axis": axis})
 
 
-@lowers("com.microsoft.MatMulNBits")
-def matmul_n_bits(
+@lowers(*_qlinear("Where"))
+def qlinear_where(
     node: Node,
+    condition: str,
     x: str,
-    codes: str,
-    scales: str,
-    zeros: str | None = None,
-    groups: str | None = None,
-    bias: str | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,
+    x_scale: str,
+    x_zero: str,
+    y: str,
+    y_scale: str,
+    y_zero: str,
+    scale: str,
+    zero: str,
 ) -> str:
-    """`accuracy_level` permits less precision, and does not require it."""
-    b = node.b
-    if groups:
-        raise GraphrtError("The input g_idx is not supported. Quantise the model without reordering its channels.")
-    node.untrainable(scales, zeros)
-    w = b.op("dequantize_packed", codes, scales, zeros, rows=N, columns=K, bits=bits, block_size=block_size)
-    y = b.op("matmul", x, w, transpose_b=True)
-    return b.op("add", y, bias) if bias else y
+    chosen = node.b.op("where", condition, dequantize(node, x, x_scale, x_zero), dequantize(node, y, y_scale, y_zero))
+    return quantize(node, chosen, scale, zero)
 
 
 def _code(bits: int | None, radix: int | None, group_size: int | None) -> dict[str, Any]:
