@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphrt.edit.draft import derived, evaluated, require_model, unused_name, without
+from graphrt.edit.draft import derived, dim_names, evaluated, require_model, unused_name, without
 from graphrt.edit.repairs import REPAIRS, Batching, looped
 from graphrt.edit.samples import Place, Values, after_reshape, agree, drawn, joined, place_in, run_ops
 from graphrt.errors import GraphrtError
@@ -187,10 +187,9 @@ class _Freeing(Batching):
 
     def _finished(self) -> Model:
         program = self.flow.program
-        dims = {n for item in (*program.inputs, *program.outputs) for n in item.type.shape or () if isinstance(n, str)}
         name, axis = next(iter(self.axes.items()))
         old = (dict(program.inputs)[name].shape or ())[axis]
-        batch = unused_name("batch", dims) if isinstance(old, int) else old
+        batch = unused_name("batch", dim_names(program)) if isinstance(old, int) else old
 
         def freed(value: str, type_: TensorType) -> TensorType:
             place, shape = self.places.get(value), list(type_.shape or ())
@@ -240,5 +239,5 @@ def _may_hide(op: Op) -> bool:
 def _mostly_agree(found: np.ndarray, wanted: np.ndarray) -> bool:
     """Rounding may tip a few ties of an argmax."""
     if found.shape == wanted.shape and found.dtype.kind in "biu":
-        return np.count_nonzero(found != wanted) <= found.size // 1000
+        return int(np.count_nonzero(found != wanted)) <= found.size // 1000
     return agree(found, wanted, slack=10)

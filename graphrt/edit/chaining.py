@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from graphrt.edit.draft import CLASS_METADATA, derived, named_values, nearest, unused_name, without
+from graphrt.edit.draft import CLASS_METADATA, derived, dim_names, named_values, nearest, unused_name, without
 from graphrt.errors import GraphrtError
 from graphrt.ir import Dim, Output, Program, TensorType
 from graphrt.model import Model
@@ -92,7 +92,8 @@ def _wires(front: Program, back: Program, wiring: Any) -> dict[str, Output]:
 
 def _meet(front: Program, back: Program, wires: Mapping[str, Output]) -> dict[Dim, Dim]:
     """Check the types at each joint. Returns what the names of the second's dims stand for now."""
-    types, sizes = infer_types(front), {}
+    types = infer_types(front)
+    sizes: dict[Dim, Dim] = {}
     taken = {dim for item in front.inputs for dim in item.type.shape or () if isinstance(dim, str)}
     for name, wanted in back.inputs:
         if name not in wires:
@@ -110,7 +111,7 @@ def _meet(front: Program, back: Program, wires: Mapping[str, Output]) -> dict[Di
         for mine, theirs in zip(wanted.shape or (), given.shape or (), strict=False):
             if isinstance(mine, str) and (isinstance(theirs, int) or theirs in taken):
                 sizes.setdefault(mine, theirs)
-    dims = {dim for item in (*back.inputs, *back.outputs) for dim in item.type.shape or () if isinstance(dim, str)}
+    dims = dim_names(back)
     unrelated: dict[Dim, Dim] = {dim: unused_name(dim, taken | dims) for dim in dims & taken}
     return unrelated | sizes
 

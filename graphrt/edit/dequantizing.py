@@ -176,7 +176,8 @@ class _Floats(Draft):
 
     def _drop_copies(self) -> None:
         """Let the readers of a replaced value read its replacement, unless the value is an output."""
-        old, alias, ops = set(map(id, self.flow.program.ops)), {}, []
+        old, ops = set(map(id, self.flow.program.ops)), []
+        alias: dict[str, str] = {}
         for op in self._ops:
             is_copy = op.kind == "identity" and id(op) not in old and op.outputs[0] not in self.flow.outputs
             op = replace(op, inputs=tuple(alias.get(name, name) for name in op.inputs))

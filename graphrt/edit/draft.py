@@ -37,6 +37,12 @@ def named_values(program: Program) -> dict[str, Output]:
     return {name: Output(name, name) for name in values} | {output.name: output for output in program.outputs}
 
 
+def dim_names(program: Program) -> set[str]:
+    """The names of the dynamic dims of the inputs and outputs."""
+    types = [item.type for item in program.inputs] + [item.type for item in program.outputs]
+    return {dim for type_ in types for dim in type_.shape or () if isinstance(dim, str)}
+
+
 def unused_name(wanted: str, taken: Collection[str]) -> str:
     name, count = wanted, 1
     while name in taken:
@@ -56,7 +62,8 @@ def derived(model: Model, program: Program, params: Mapping[str, Any]) -> Model:
     buckets = {dim: sizes for dim, sizes in (settings.get("buckets") or {}).items() if dim in dims}
     fill = {name: value for name, value in (settings.get("pad_values") or {}).items() if buckets and name in inputs}
     own = {param.name: params[param.name] for param in program.params}
-    return Model(program, own, model.device, **settings | {"buckets": buckets, "pad_values": fill})
+    options: dict[str, Any] = settings | {"buckets": buckets, "pad_values": fill}
+    return Model(program, own, model.device, **options)
 
 
 class Draft(Builder):

@@ -9,7 +9,8 @@ from graphrt.model import Model
 
 
 def with_folded_convolutions(model: Model) -> Model:
-    draft, gone = Draft(model), set()
+    draft = Draft(model)
+    gone: set[int] = set()
     for op in draft.flow.program.ops:
         draft.origin = op.origin
         is_plain = op.kind == "conv" and op.attrs.get("layout") != "nhwc"

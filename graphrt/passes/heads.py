@@ -210,10 +210,10 @@ def _place_after_reshape(
     before: Sequence[Dim] | None, axis: int | None, after: Sequence[Dim], classes: int
 ) -> int | None:
     """The axis of the result that has the classes: as many elements must lie on either side of it as did before."""
-    places = range(len(after))
+    places = list(range(len(after)))
     if before is not None and axis is not None:
         sides = before[:axis], before[axis + 1 :]
-        places = [n for n in places if _may_equal(sides[0], after[:n]) and _may_equal(sides[1], after[n + 1 :])]  # type: ignore[assignment]
+        places = [n for n in places if _may_equal(sides[0], after[:n]) and _may_equal(sides[1], after[n + 1 :])]
     elif axis == -1:
         places = places[-1:]
     exact = [n for n in places if after[n] == classes]
@@ -233,7 +233,8 @@ def _may_equal(first: Sequence[Dim], second: Sequence[Dim]) -> bool:
 def _add_operand(flow: Flow, head: Head, op: Op, position: int, axis: int, start: float | None) -> None:
     """Follow the operand back to its parameter, through ops that merely present it in another shape or dtype."""
     name, inner = op.inputs[position], axis
-    views, sizes = {}, []
+    views: dict[str, int | None] = {}
+    sizes: list[tuple[Op, int, int]] = []
     while len(flow.readers[name]) == 1 and name not in flow.outputs:
         views[name] = inner
         if name in flow.params:

@@ -81,7 +81,7 @@ def _patched_legacy(data: bytes, resizing: Resizing) -> bytes:
 def _patched_pir(data: bytes, resizing: Resizing) -> bytes:
     document = json.loads(data)
     names = value_names(document)
-    makers = {}
+    makers: dict[str, Any] = {}
     for op in document["program"]["regions"][0]["blocks"][0]["ops"]:
         for result in _results(op):
             name = names.get(op["I"][0]["%"] if op["#"] == "1.fetch" else result["%"], "")

@@ -18,11 +18,11 @@ Shape = tuple[int, ...]
 
 
 class Literal(NamedTuple):
-    """A number in an attribute of the node that gives `result`. `index` is its place in a list."""
+    """A number in an attribute of the node that gives `result`. `place` is its index in a list."""
 
     result: str
     attribute: str
-    index: int | None
+    place: int | None
     value: int
 
 
@@ -63,7 +63,7 @@ def resizing_for(params: Mapping[str, Any], path: PathLike, graph: Graph, stored
         if classes in (0, head.classes):
             continue
         for item in head.operands:
-            if item.param not in params:
+            if item.param is None or item.param not in params:
                 raise GraphrtError(
                     f"{weight.param!r} has {classes} classes in place of {head.classes}, but there are no such weights "
                     f"for {item.op.inputs[item.position]!r}. Give all of the resized model's `params`."
