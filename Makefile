@@ -115,3 +115,11 @@ finetune-examples: $(VENV)/.bench
 	$(BIN)/python examples/finetune_text.py build/examples/minilm.onnx
 	$(BIN)/python examples/finetune_ocr.py "$(REC)" build/examples/meter$(suffix $(filter %.onnx,$(REC)))
 	$(BIN)/python examples/saliency.py "$(REC)" build/examples/saliency.png
+
+# The native kernels on random shapes and strides: under AddressSanitizer and UBSan, and built for Arm.
+.PHONY: sanitize neon
+sanitize: $(VENV)/.dev
+	tools/native/sanitize.sh $(BIN)/python $(or $(COUNT),2000)
+
+neon: $(VENV)/.dev
+	tools/native/neon.sh $(BIN)/python $(or $(COUNT),210)

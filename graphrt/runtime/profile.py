@@ -67,7 +67,13 @@ def _direct(plan: Plan, params: Env, values: Env, runs: int, threads: int | None
         bound.run(values, 0, None, threads)
     wall = (time.perf_counter() - start) / runs
     rows = [
-        Row(t.op.origin or next(iter(t.op.outputs), ""), _kind(t.op), t.seconds / runs, t.flops, t.shapes)
+        Row(
+            t.op.origin or next(iter(t.op.outputs), ""),
+            _kind(t.op) + " (NumPy)" * (not t.is_native),
+            t.seconds / runs,
+            t.flops,
+            t.shapes,
+        )
         for t in timers.all
     ]
     return Profile(wall, sorted(rows, key=lambda row: -row.seconds))

@@ -1,9 +1,9 @@
 """The native kernels' rows of the table. Importing this package registers them, if the extension was built."""
 
 from graphrt import native
-from graphrt.kernels.native.binding import LATER, UNSUITABLE, Absorbing
+from graphrt.kernels.native.binding import LATER, UNSUITABLE, Absorbing, Call
 
 if native.kernels:
     from graphrt.kernels.native import chains, moves, products, recurrences, reductions  # noqa: F401
 
-__all__ = ["LATER", "UNSUITABLE", "Absorbing"]
+__all__ = ["LATER", "UNSUITABLE", "Absorbing", "Call"]

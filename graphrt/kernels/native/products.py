@@ -13,6 +13,7 @@ from graphrt.kernels.conv import transpose_geometry
 from graphrt.kernels.epilogue import PRODUCTS
 from graphrt.kernels.native.binding import (
     LATER,
+    UNSUITABLE,
     Absorbing,
     Call,
     Operand,
@@ -122,8 +123,10 @@ def _conv_transpose(
             return crops, sizes
 
         def run(x: np.ndarray, *more: np.ndarray) -> Any:
-            fits = x.ndim == weights.ndim and x.shape[1] == len(weights)
-            return layer.run(*crops_and_sizes(x.shape), x, *more) if fits else NotImplemented
+            try:
+                return layer.run(*crops_and_sizes(x.shape), x, *more)
+            except UNSUITABLE:
+                return NotImplemented
 
         return channels_first(run, attrs["layout"])
 

@@ -95,6 +95,13 @@ nb::object softmax_along(bool logarithm, Index given_axis, nb::handle array) {
   return y.array;
 }
 
+// `length` floats side by side, whose data is null for None.
+std::optional<Held> as_row(nb::handle array, Index length) {
+  if (array.is_none()) return Held();
+  const auto row = floats(array);
+  return row && row->shape == Dims{length} ? std::optional(dense(*row, {0})) : std::nullopt;
+}
+
 // Over the axes from `given_axis` on. `scale` and `bias` are flat, or None.
 nb::object normalized(bool centre, Index given_axis, float epsilon, nb::handle array, nb::handle scale,
                       nb::handle bias) {
@@ -102,13 +109,14 @@ nb::object normalized(bool centre, Index given_axis, float epsilon, nb::handle a
   const auto axis = x ? axis_within(given_axis, x->rank()) : std::nullopt;
   if (!axis) return declined();
   const Index length = Dims(x->shape.begin() + *axis, x->shape.end()).product();
-  const auto factors = optional_vector(scale, length), shifts = optional_vector(bias, length);
+  const auto factors = as_row(scale, length), shifts = as_row(bias, length);
   if (!factors || !shifts) return declined();
   Order order = order_of(*x);
   for (Index inner = *axis; inner < x->rank(); inner++) order = with_innermost(order, inner);
   const Result y(x->shape, order);
   unlocked(x->size(), [&] {
-    normalize(dense(*x, order).floats(), x->size() / length, length, centre, epsilon, *factors, *shifts, y.floats());
+    normalize(dense(*x, order).floats(), x->size() / length, length, centre, epsilon, factors->floats(),
+              shifts->floats(), y.floats());
   });
   return y.array;
 }

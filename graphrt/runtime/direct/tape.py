@@ -20,7 +20,7 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Output, Program
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.kernels.base import Value
-from graphrt.kernels.native import LATER, UNSUITABLE, Absorbing
+from graphrt.kernels.native import LATER, UNSUITABLE, Absorbing, Call
 from graphrt.kernels.table import KERNELS, NATIVE, Key
 from graphrt.passes.prune import prune
 from graphrt.runtime.direct.host import Host
@@ -29,7 +29,6 @@ from graphrt.runtime.direct.memo import by_identity, by_shape
 from graphrt.runtime.driver import Compiler
 from graphrt.runtime.evaluate import failure
 
-Call = Callable[..., Any]
 _GENERIC = Key()
 
 
@@ -37,13 +36,15 @@ _GENERIC = Key()
 class Settings:
     compiler: Compiler  # For the kernels that only JAX can run.
     custom: frozenset[str] = frozenset()  # The ops that have a user's kernel.
-    observer: Callable[[Op, Sequence[Value], Call], Call] | None = None  # Wraps each step, for the profiler.
+    # Wraps each step, for the profiler. It is told the op's constant operands, and whether its kernel is native.
+    observer: Callable[[Op, Sequence[Value], Call, bool], Call] | None = None
 
 
 class Site(NamedTuple):
     """What a step needs only when it is out of the ordinary."""
 
     op: Op
+    names: Sequence[str]  # Of the operands that the step is called with.
     results: tuple[int, ...]  # Slots.
     instead: Call | None  # Takes the operands that a native kernel has declined.
 
@@ -79,7 +80,7 @@ class Tape:
                 else:
                     _store(site, site.instead(*operands(slots)) if result is NotImplemented else result, slots)  # type: ignore[misc]
             except Exception as error:
-                raise _named(site.op, operands(slots), error) from error
+                raise _named(replace(site.op, inputs=tuple(site.names)), operands(slots), error) from error
             result = None
             for slot in dead:
                 slots[slot] = None
@@ -114,7 +115,8 @@ class Tape:
                     from_shapes.update(op.outputs)
                 results = tuple(slot_of(name) if name and reads[name] else _UNUSED for name in op.outputs[:wanted])
                 getter = _getter([slot_of(name) for name in names])
-                self._steps.append(Step(call, getter, (*results, _UNUSED)[0], dead, Site(op, results, instead)))
+                site = Site(op, names, results, instead)
+                self._steps.append(Step(call, getter, (*results, _UNUSED)[0], dead, site))
             for name in op.inputs:
                 reads[name] -= 1
                 if name and not reads[name] and known.pop(name, LATER) is LATER:
@@ -127,7 +129,7 @@ class Tape:
             return dict.fromkeys(op.outputs[:1], op.attrs["value"].array)
         results: list[Value] = [None] * len(op.outputs)
         try:
-            _store(Site(op, tuple(range(len(results))), None), self._body(op, operands)(*operands), results)
+            _store(Site(op, op.inputs, tuple(range(len(results))), None), self._body(op, operands)(*operands), results)
         except Exception as error:
             raise _named(op, operands, error) from error
         return {name: _frozen(result) for name, result in zip(op.outputs, results, strict=True) if name}
@@ -145,7 +147,7 @@ class Tape:
         else:
             instead = self._body(op, operands)
         if self._settings.observer and (instead or not op.subprograms):
-            call = self._settings.observer(op, operands, call)
+            call = self._settings.observer(op, operands, call, instead is not None)
         return _several(call, instead is not None) if wanted > 1 else call, names, instead
 
     def _body(self, op: Op, operands: Sequence[Value]) -> Call:
@@ -174,7 +176,11 @@ class Tape:
 
         def instead(*args: Value) -> Any:
             (body, operands), given = bound(), iter(args)
-            return body(*(next(given) if operand is LATER else operand for operand in operands))
+            operands = [next(given) if operand is LATER else operand for operand in operands]
+            try:
+                return body(*operands)
+            except Exception as error:
+                raise _named(op, operands, error) from error
 
         return instead
 

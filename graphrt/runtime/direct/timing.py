@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ from graphrt.ir import Op
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.base import Value
 from graphrt.kernels.conv import conv_window
-from graphrt.kernels.native import LATER
+from graphrt.kernels.native import LATER, Call
 
 
 @dataclass
 class Timer:
     op: Op
+    is_native: bool
     seconds: float = 0
     flops: float = 0
     shapes: str = ""  # Those of the first two operands, in the last call.
@@ -30,8 +31,8 @@ class Timers:
         self.all: list[Timer] = []
         self.counting = True
 
-    def __call__(self, op: Op, operands: Sequence[Value], call: Callable[..., Any]) -> Callable[..., Any]:
-        self.all.append(timer := Timer(op))
+    def __call__(self, op: Op, operands: Sequence[Value], call: Call, is_native: bool) -> Call:
+        self.all.append(timer := Timer(op, is_native))
         first = op.attrs["body"].ops[0] if op.kind == "_fused" else op
 
         def timed(*args: Value) -> Any:
@@ -39,7 +40,9 @@ class Timers:
             result = call(*args)
             if not self.counting:
                 timer.seconds += time.perf_counter() - start
-            elif result is not NotImplemented:
+            elif result is NotImplemented:
+                timer.is_native = False
+            else:
                 given = iter(args)
                 full = args if len(args) == len(operands) else [next(given) if o is LATER else o for o in operands]
                 timer.flops += flops(first, full)

@@ -1,0 +1,371 @@
+"""Random small programs for the native kernels: any sizes, attributes and memory layouts, from a seed.
+
+A tame case is valid, and its kernels must not decline it. In a wild one, sizes, attributes and values are now and then
+replaced by awkward ones, so that it may make no sense.
+"""
+
+import numpy as np
+
+import graphrt
+from graphrt.kernels.epilogue import BINARY_STEPS, UNARY_STEPS
+
+FAMILIES = []
+SMOOTH = sorted(UNARY_STEPS - {"sqrt", "rsqrt", "reciprocal", "exp"})
+
+
+class Case:
+    def __init__(self, seed, wild=False):
+        self.rng, self.wild = np.random.default_rng([seed, wild]), wild
+        self.b, self.inputs, self.params = graphrt.Builder(), {}, {}
+        self.family = FAMILIES[seed % len(FAMILIES)]
+        results = self.family(self)
+        for index, value in enumerate([results] if isinstance(results, str) else results):
+            self.b.output(f"y{index}", value)
+        self.program = self.b.build()
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def flip(self, chance=0.5):
+        return bool(self.rng.random() < chance)
+
+    def number(self, low, high):
+        """A size or an attribute."""
+        if self.wild and self.flip(0.04):
+            return self.pick(0, -1, -3, 1, high + 7, 2**31, -(2**40), 2**62)
+        return int(self.rng.integers(low, high + 1))
+
+    def numbers(self, count, low, high):
+        return [self.number(low, high) for _ in range(count)]
+
+    def size(self, most):
+        """Small, or next to a multiple of a vector's width, or anything."""
+        near = self.pick(4, 8, 16, 32, 64, 128) + self.pick(-1, 0, 0, 1)
+        return min(most, self.pick(int(self.rng.integers(1, 5)), near, int(self.rng.integers(1, most + 1))))
+
+    def values(self, shape, scale=1.0, positive=False):
+        shape = list(shape)
+        if self.wild and shape and self.flip(0.08):
+            shape[self.rng.integers(len(shape))] = self.pick(0, 1, 2, 5)
+        if self.wild and self.flip(0.03):
+            shape = self.pick(shape[1:], [*shape, 1], [2, *shape])
+        values = self.rng.uniform(0.5, 2, shape) if positive else self.rng.normal(size=shape)
+        return self.laid_out(np.asarray(values * scale, np.float32))
+
+    def laid_out(self, x):
+        """The same values, with axes reordered, reversed or spread out in memory."""
+        if self.flip(0.3) or not x.ndim:
+            return x
+        order = self.pick(self.rng.permutation(x.ndim), [0, *range(2, x.ndim), 1][: x.ndim])
+        steps = [self.pick(1, 1, 1, 1, 1, -1, 2) for _ in order]
+        room = np.empty([x.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)], x.dtype)
+        view = room[tuple(slice(None, None, step) for step in steps)].transpose(np.argsort(order))
+        view[...] = x
+        return view
+
+    def given(self, array):
+        name = self.b.input(f"x{len(self.inputs)}", None, array.dtype)
+        self.inputs[name] = array
+        return name
+
+    def input(self, shape, **how):
+        return self.given(self.values(shape, **how))
+
+    def weight(self, shape, varying=0.15, **how):
+        if self.flip(varying):
+            return self.input(shape, **how)
+        array = self.values(shape, **how)
+        name = self.b.param(f"w{len(self.params)}", array.shape, "float32")
+        self.params[name] = array
+        return name
+
+    def steps(self, y, shape, most=4):
+        """Elementwise ops on `y`, with operands that broadcast in every way."""
+        for _ in range(self.rng.integers(most + 1)):
+            kind = self.pick(*SMOOTH, *sorted(BINARY_STEPS) * 2, "add", "mul", "clip", "square")
+            if kind == "clip":
+                y = self.b.op("clip", y, *(self.pick(None, np.float32(bound)) for bound in (-0.5, 1)))
+            elif kind == "square":
+                y = self.b.op("tanh", self.pick(self.b.op("mul", y, y), self.b.op("pow", y, np.float32(2))))
+            elif kind in BINARY_STEPS:
+                dims = [self.pick(n, n, 1) for n in shape][self.rng.integers(len(shape) + 1) * self.flip(0.4) :]
+                other = self.weight(dims, 0.5, positive=kind == "div")
+                y = self.b.op(kind, *([other, y] if kind not in ("div", "prelu") and self.flip() else [y, other]))
+            else:
+                attrs = {"affine": {"scale": 0.7, "shift": -0.2}, "gelu": {"approximate": self.flip()}}
+                y = self.b.op(kind, y, **attrs.get(kind, {}))
+        return y
+
+
+def family(function):
+    FAMILIES.append(function)
+    return function
+
+
+def _window(c, rank, most_kernel):
+    kernel = [int(c.rng.integers(1, most_kernel + 1)) for _ in range(rank)]
+    attrs = {"strides": c.numbers(rank, 1, 3), "dilations": [c.pick(1, 1, c.number(1, 3)) for _ in range(rank)]}
+    attrs["pads"] = [c.number(0, n - 1) for n in kernel * 2]
+    reach = [(n - 1) * min(max(d, 1), 3) for n, d in zip(kernel, attrs["dilations"], strict=True)]
+    return kernel, attrs, [n + c.size([150, 24, 6][rank - 1]) for n in reach]
+
+
+def _convolution(c, x, inputs, outputs, kernel, groups=1, **attrs):
+    w = c.weight([outputs * groups, inputs, *kernel], scale=(inputs * np.prod(kernel)) ** -0.5)
+    return c.b.op("conv", x, w, c.pick(None, c.weight([outputs * groups])), groups=groups, **attrs)
+
+
+def _counts(sizes, kernel, attrs):
+    """The spatial shape of a convolution's result."""
+    pads, rank = attrs["pads"], len(sizes)
+    spans = [n + pads[i] + pads[i + rank] - (kernel[i] - 1) * attrs["dilations"][i] for i, n in enumerate(sizes)]
+    return [
+        min(max((span - 1) // (stride or 1) + 1, 1), 200) for span, stride in zip(spans, attrs["strides"], strict=True)
+    ]
+
+
+@family
+def conv(c):
+    rank, batch, groups = c.pick(1, 2, 2, 3), c.size(3), c.pick(1, 1, 1, 2, 3)
+    (kernel, attrs, sizes), inputs, outputs = _window(c, rank, 4), c.size(70), c.size(80)
+    padding = c.pick("explicit", "explicit", "explicit", "same_upper", "same_lower")
+    if c.flip(0.15):
+        x = c.input([batch, *sizes, inputs * groups])
+        return _convolution(c, x, inputs, outputs, kernel, groups, padding=padding, layout="nhwc", **attrs)
+    y = _convolution(
+        c, c.input([batch, inputs * groups, *sizes]), inputs, outputs, kernel, groups, padding=padding, **attrs
+    )
+    return c.steps(
+        y, [batch, outputs * groups, *(_counts(sizes, kernel, attrs) if padding == "explicit" else [1] * rank)]
+    )
+
+
+@family
+def pointwise(c):
+    shape, outputs = [c.size(3), c.size(900), c.size(20), c.size(20)], c.size(500)
+    y = _convolution(c, c.input(shape), shape[1], outputs, [1, 1])
+    if c.flip():
+        y = c.b.op("batch_norm", y, *(c.weight([outputs], 0, positive=True) for _ in range(4)))
+    return c.steps(y, [shape[0], outputs, *shape[2:]])
+
+
+@family
+def depthwise(c):
+    rank, batch, channels = c.pick(1, 2, 2, 2, 3), c.size(2), 1 + c.size(100)
+    kernel, attrs, sizes = _window(c, rank, [9, 7, 3][rank - 1])
+    if c.flip(0.7):  # The forms that have a kernel of their own.
+        kernel[-1], attrs["dilations"][-1], attrs["strides"][-1] = c.pick(3, 5, 7, 9), 1, c.pick(1, 2)
+        sizes[-1] += kernel[-1]
+    y = _convolution(c, c.input([batch, channels, *sizes]), 1, 1, kernel, channels, **attrs)
+    return c.steps(y, [batch, channels, *_counts(sizes, kernel, attrs)])
+
+
+@family
+def winograd(c):
+    shape, outputs = [c.size(3), 15 + c.size(60), 12 + c.size(30), 12 + c.size(30)], 15 + c.size(60)
+    attrs = {"pads": c.numbers(4, 0, 2), "strides": [1, 1], "dilations": [1, 1]}
+    y = _convolution(c, c.input(shape), shape[1], outputs, [3, 3], **attrs)
+    y = c.steps(y, [shape[0], outputs, *_counts(shape[2:], [3, 3], attrs)], 2)
+    return _convolution(c, y, outputs, 8, [1, 1])
+
+
+@family
+def conv_transpose(c):
+    rank, groups, inputs, outputs = c.pick(1, 2, 2, 3), c.pick(1, 1, 2), c.size(40), c.size(40)
+    kernel, attrs, sizes = _window(c, rank, 4)
+    if c.flip(0.3):
+        attrs = {"strides": kernel}
+    elif c.flip(0.3):
+        attrs["output_padding"] = [int(c.rng.integers(min(max(n, 1), 3))) for n in attrs["strides"]]
+    x, w = (
+        c.input([c.size(2), inputs * groups, *(n + 4 for n in sizes)]),
+        c.weight([inputs * groups, outputs, *kernel], scale=0.2),
+    )
+    y = c.b.op("conv_transpose", x, w, c.pick(None, c.weight([outputs * groups])), groups=groups, **attrs)
+    return c.steps(y, [1, outputs * groups, *[1] * rank])
+
+
+@family
+def linear(c):
+    rows, depth, columns, transposed = (
+        [c.size(3), c.size(130)][c.pick(0, 1, 1, 2) :],
+        c.size(1000),
+        c.size(500),
+        c.flip(),
+    )
+    w = c.weight([columns, depth] if transposed else [depth, columns], 0.15 * bool(rows), scale=depth**-0.5)
+    return c.steps(c.b.op("matmul", c.input([*rows, depth]), w, transpose_b=transposed), [*rows, columns])
+
+
+@family
+def batched(c):
+    leading, rows, depth, columns = [c.size(3), c.size(5)], c.size(70), c.size(450), c.size(100)
+    flips = {"transpose_a": c.flip(0.3), "transpose_b": c.flip(0.3)}
+    stacks = [[c.pick(n, n, 1) for n in leading][c.pick(0, 0, 1, 2) :] for _ in flips]
+    a = c.input(stacks[0] + [rows, depth][:: 1 - 2 * flips["transpose_a"]], scale=depth**-0.5)
+    b = c.weight(stacks[1] + [depth, columns][:: 1 - 2 * flips["transpose_b"]], 0.8)
+    return c.steps(c.b.op("matmul", a, b, **flips), [*leading, rows, columns])
+
+
+@family
+def attention(c):
+    batch, heads, queries, keys, width = c.size(2), c.size(5), c.size(90), c.size(300), c.size(70)
+    shared = c.pick(heads, 1)
+    q, k = c.input([batch, heads, queries, width]), c.input([batch, shared, width, keys])
+    v, mask = c.input([batch, shared, keys, c.size(70)]), None
+    if c.flip(0.7):
+        mask = c.values([c.pick(n, 1) for n in (batch, heads, queries, keys)][c.pick(0, 0, 2, 3) :])
+        mask[mask < -1], mask[mask > 0] = c.pick(-np.inf, -1e9), 0
+        mask = c.given(mask)
+    return c.b.op("_attention", q, k, v, mask, scale=width**-0.5, replaces=c.flip(0.3), zero_nan=c.flip())
+
+
+def _shape(c, least_rank=1):
+    rank = int(c.rng.integers(least_rank, 6))
+    return [c.size(round(30000 ** (1 / rank)) + 3) for _ in range(rank)]
+
+
+@family
+def chain(c):
+    shape = _shape(c, 0)
+    x = c.input([c.pick(n, n, n, 1) for n in shape], positive=True)
+    return c.steps(c.b.op(c.pick("sqrt", "rsqrt", "reciprocal", "exp"), x), shape, 12)
+
+
+@family
+def aligned(c):
+    shape = _shape(c, 2)
+    axis = int(c.rng.integers(len(shape)))
+    other = c.weight(shape[axis : axis + c.pick(1, 2)], 0.5, positive=True)
+    y = c.b.op(c.pick("add", "sub", "mul", "div"), c.input(shape), other, axis=c.number(axis, axis))
+    layout = c.pick("nchw", "nhwc")
+    vectors = [c.weight([shape[1 if layout == "nchw" else -1]], 0, positive=True) for _ in range(4)]
+    return c.b.op("batch_norm", y, *vectors, layout=layout)
+
+
+@family
+def softmax(c):
+    shape = _shape(c)
+    axis = c.number(-len(shape), len(shape) - 1)
+    return c.b.op(c.pick("softmax", "log_softmax"), c.input(shape, scale=c.pick(1, 30)), axis=axis, flatten=c.flip(0.2))
+
+
+@family
+def norm(c):
+    shape = _shape(c)
+    shape[-1] += 3
+    axis = int(c.rng.integers(len(shape)))
+    vectors = [c.pick(None, c.weight([int(np.prod(shape[axis:]))], 0)) for _ in range(2)]
+    x = c.input(shape, positive=c.flip())
+    if c.flip():
+        return c.b.op("rms_norm", x, vectors[0], axis=c.number(axis, axis))
+    return c.b.op("layer_norm", x, *vectors, axis=c.number(axis, axis) - c.pick(0, len(shape)))
+
+
+@family
+def group_norm(c):
+    groups = c.size(6)
+    channels, space, layout = groups * c.size(9), [3 + c.size(20), c.size(20)][: c.pick(1, 2)], c.pick("nchw", "nhwc")
+    x = c.input([2, channels, *space] if layout == "nchw" else [2, *space, channels])
+    vectors = [c.pick(None, c.weight([channels])) for _ in range(2)]
+    return c.b.op("group_norm", x, *vectors, groups=c.pick(None, c.number(groups, groups)), layout=layout)
+
+
+@family
+def reduce(c):
+    shape = _shape(c)
+    axes = [c.number(axis, axis) for axis in range(len(shape)) if c.flip()]
+    kind, attrs = c.pick("reduce_sum", "reduce_mean", "reduce_max"), {"empty_axes": c.pick("all", "none")}
+    return c.b.op(kind, c.input(shape), c.pick(axes, axes, None), keepdims=c.flip(), **attrs)
+
+
+@family
+def pool(c):
+    rank, layout, mode = c.pick(1, 2, 2, 3), c.pick("nchw", "nchw", "nhwc"), c.pick("max", "avg")
+    (kernel, attrs, sizes), channels = _window(c, rank, 4), c.size(70)
+    form = c.pick("window", "window", "window", "global", "adaptive")
+    if form == "adaptive":
+        sizes = [n * cells for n, cells in zip(sizes, kernel, strict=True)]
+    x = c.input([2, channels, *sizes] if layout == "nchw" else [2, *sizes, channels])
+    if form != "window":
+        return c.b.op(f"{form}_pool", x, *[kernel] * (form == "adaptive"), mode=mode, layout=layout)
+    attrs |= {
+        "rounding": c.pick("floor", "ceil", "ceil_always"),
+        "padding": c.pick("explicit", "explicit", "same_lower"),
+    }
+    attrs |= {"count_padding": c.flip()} if mode == "avg" else {}
+    return c.b.op(f"{mode}_pool", x, kernel=kernel, layout=layout, **attrs)
+
+
+@family
+def recurrent(c):
+    kind, steps, batch, inputs, hidden = c.pick("lstm", "gru"), c.size(9), c.size(9), c.size(40), c.size(70)
+    rows = hidden * (4 if kind == "lstm" else 3)
+    weights = [c.weight([rows, n], scale=n**-0.5) for n in (inputs, hidden)]
+    biases = [c.pick(None, c.weight([rows])) for _ in range(2)]
+    lengths = c.pick(None, c.given(np.array(c.numbers(batch, 0, steps)).astype(c.pick("int32", "int64"))))
+    states = [c.pick(None, c.weight([batch, hidden], 0.8)) for _ in range(1 + (kind == "lstm"))]
+    attrs = {"gates": c.pick("zrh", "rzh"), "linear_before_reset": c.flip()}
+    attrs = {"gates": c.pick("iofc", "ifco")} if kind == "lstm" else attrs
+    operands = c.input([steps, batch, inputs]), *weights, *biases, lengths, *states
+    return c.b.ops(kind, *operands, outputs=1 + len(states), reverse=c.flip(), **attrs)
+
+
+def _of_any_dtype(c, dtype, shape):
+    return c.given(c.laid_out(c.values(shape, 50).astype(np.int64).astype(dtype)))
+
+
+@family
+def concat(c):
+    shape, dtype = _shape(c), c.pick("float32", "float32", "int64", "uint8", "float16")
+    axis = int(c.rng.integers(len(shape)))
+    parts = [_of_any_dtype(c, dtype, [*shape[:axis], c.size(9), *shape[axis + 1 :]]) for _ in range(c.size(4))]
+    return c.b.op("concat", *parts, axis=c.number(axis, axis) - c.pick(0, len(shape)))
+
+
+@family
+def reshape(c):
+    factors = [c.pick(1, 2, 3, 5, 8) for _ in range(6)]
+
+    def grouped():
+        return [int(np.prod(part)) for part in np.split(factors, np.sort(c.rng.integers(0, 7, c.pick(0, 1, 2, 4))))]
+
+    x, shape = _of_any_dtype(c, c.pick("float32", "int64", "bool"), grouped()), grouped()
+    shape[c.rng.integers(len(shape))] = c.number(-1, -1)
+    return c.b.op("reshape", x, shape, allow_zero=c.flip())
+
+
+@family
+def views(c):
+    shape = _shape(c, 2)
+    x, axis = _of_any_dtype(c, c.pick("float32", "int64"), shape), int(c.rng.integers(len(shape)))
+    sliced = c.b.op("slice", x, *c.pick(([0], [99], [axis], [2]), ([-1], [-99], [axis], [c.number(-3, -1)])))
+    picked = c.b.op("gather", sliced, np.array(c.number(-1, 0)), axis=c.number(axis, axis))
+    wider = c.b.op("unsqueeze", picked, [c.number(0, 1)])
+    spread = c.b.ops("unstack", c.b.op("expand", picked, [2, *[1] * len(shape)]), outputs=2)
+    return (
+        *spread,
+        *c.b.ops("split", c.b.op("concat", wider, wider), outputs=2, count=2),
+        c.b.op("squeeze", wider),
+        sliced,
+    )
+
+
+@family
+def pad(c):
+    shape, mode = _shape(c), c.pick("constant", "reflect", "edge", "wrap")
+    widths = [c.number(0, min(n - 1, 4) if mode in ("reflect", "wrap") else 3) for n in shape * 2]
+    return c.b.op("pad", c.input(shape), widths, c.pick(None, np.float32(-1.5)), mode=mode)
+
+
+@family
+def resize(c):
+    shape, layout = [c.size(2), c.size(40), c.size(30), c.size(30)], c.pick("nchw", "nhwc")
+    scales = np.array([1, 1, c.pick(1, 2, 1.7, 3), c.pick(2, 4, 1.3)], np.float32)
+    operands = c.pick([scales], [None, [*shape[:2], *c.numbers(2, 1, 50)]])
+    attrs = {
+        "mode": c.pick("nearest", "linear", "cubic"),
+        "coordinates": c.pick("half_pixel", "asymmetric", "align_corners"),
+    }
+    x = c.input(shape if layout == "nchw" else [shape[0], *shape[2:], shape[1]])
+    return c.b.op("resize", x, *operands, antialias=c.flip(0.2), layout=layout, **attrs)
