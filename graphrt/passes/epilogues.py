@@ -37,7 +37,7 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
             runs[op.outputs[0]] = position, [op]
         elif _is_step(op, fixed, twos):
             ends = [name for name in op.inputs if name in runs and _extends(runs[name][1], op, uses[name])]
-            run = []
+            run: list[Op] = []
             if ends:  # A product's result is the dearest to visit again, and else the latest is still in the cache.
                 end, run = runs.pop(max(ends, key=lambda name: (runs[name][1][0].kind in PRODUCTS, runs[name][0])))
                 kept[end] = None

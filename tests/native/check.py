@@ -101,9 +101,8 @@ def main():
                 check_wild(seed) if wild else check_tame(seed, expected.get(seed))
             except (AssertionError, GraphrtError) as error:
                 failed += 1
-                print(
-                    f"FAIL Case({seed}, {wild}), {Case(seed, wild).family.__name__}: {' '.join(str(error).split())[:300]}"
-                )
+                cause = " ".join(str(error).split())[:300]
+                print(f"FAIL Case({seed}, {wild}), {Case(seed, wild).family.__name__}: {cause}")
     print(f"{native.ISA}: {2 * args.cases - failed} passed, {failed} failed")
     return bool(failed)
 

@@ -102,6 +102,6 @@ def _or_none(function: Callable[..., Any], *args: Any) -> Any:
 
 
 @functools.lru_cache(64)
-def stand_in(shape: tuple[int, ...]) -> np.ndarray:
+def stand_in(shape: tuple[int, ...]) -> Any:
     """An array that takes no memory, for the functions that read only a shape."""
     return np.broadcast_to(np.float32(0), shape)

@@ -27,7 +27,7 @@ class Step(NamedTuple):
 def steps_of(kind: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> list[Step]:
     """Raises ValueError if the op cannot be a step."""
     if kind in BINARY_STEPS:
-        return [_binary(kind, *operands, axis=attrs.get("axis", -1))]
+        return [_binary(kind, operands[0], operands[1], attrs.get("axis", -1))]
     if operands[0] is not RUNNING or any(operand is LATER or operand is RUNNING for operand in operands[1:]):
         raise ValueError(f"Only the first operand of {kind} may vary.")
     if kind == "batch_norm":

@@ -69,9 +69,9 @@ def resize(*_: Operand, **attrs: Any) -> Call | None:
         return None
     del attrs["extrapolation"]
 
-    def plan(shape: tuple[int, ...], *statics: np.ndarray | None) -> Call:
+    def plan(shape: tuple[int, ...], scales: Operand = None, sizes: Operand = None, roi: Operand = None) -> Call:
         tables = []
-        for axis, indices, weights, _ in stages(shape, np.float32, *(*statics, None, None, None)[:3], **attrs):
+        for axis, indices, weights, _ in stages(shape, np.float32, scales, sizes, roi, **attrs):
             sources = np.clip(indices, 0, shape[axis] - 1).astype(np.int32).reshape(len(indices), -1)
             tables.append((axis, sources, None if weights is None else weights.astype(np.float32)))
         return functools.partial(_resample, tables)

@@ -48,8 +48,8 @@ def ending_of(steps: Sequence[Step], bias: np.ndarray | None, channels: int, ran
     factor, least_rank, steps = None, 0, list(steps)
     bias = None if bias is None else flat(np.broadcast_to(bias.reshape(-1), channels))
     while steps and (vector := _per_channel(steps[0], channels, rank)) is not None:
-        step = steps.pop(0)
-        least_rank = max(least_rank, np.ndim(step.operand))
+        step: Any = steps.pop(0)
+        least_rank = max(least_rank, step.operand.ndim)
         if step.name == "add":
             bias = vector if bias is None else bias + vector
         else:

@@ -101,7 +101,7 @@ class Tape:
 
         for op in program.ops:
             operands = [known.get(name, LATER) if name else None for name in op.inputs]
-            dead = []
+            dead: list[int] = []
             if _is_pure(op) and not any(operand is LATER for operand in operands):
                 known.update(self._fold(op, operands))
             else:
