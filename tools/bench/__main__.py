@@ -8,17 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tools.bench import measure, report
-from tools.bench.workloads import INFERENCE, TRAINING
+from tools.bench.workloads import ENDURANCE, INFERENCE, STREAMS, TRAINING
 
 RESULTS = Path("docs/performance.json")
-SECTIONS = ("inference", "training", "endurance")
+SECTIONS = {"streams": STREAMS, "inference": INFERENCE, "training": TRAINING, "endurance": ENDURANCE}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     parser.add_argument("-k", default="", metavar="REGEX", help="only the workloads whose title matches")
     parser.add_argument("--sections", nargs="*", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--skip", nargs="+", choices=["OpenVINO", "bfloat16", "control"], default=[])
+    parser.add_argument("--skip", nargs="+", choices=["OpenVINO", "compiled", "bfloat16", "control"], default=[])
     parser.add_argument("--rounds", type=int, default=7, help="blocks per engine (default: 7)")
     parser.add_argument("--paddle", default=".venv-paddle3/bin/python", help="a Python that has paddlepaddle")
     parser.add_argument("--write", action="store_true", help="put these rows into docs/performance.md and its chart")
@@ -27,8 +27,7 @@ def main() -> None:
 
     results = {section: {} for section in SECTIONS}
     for section in args.sections:
-        workloads = {"inference": INFERENCE, "training": TRAINING, "endurance": INFERENCE[6:7]}[section]
-        for workload in (item for item in workloads if re.search(args.k, item.title, re.IGNORECASE)):
+        for workload in (item for item in SECTIONS[section] if re.search(args.k, item.title, re.IGNORECASE)):
             model = workload.fetch()
             if model is None or (model.suffix == ".pdmodel" and not Path(args.paddle).exists()):
                 print(f"Skipped {workload.title}: it needs GRAPHRT_CORPUS and {args.paddle}.", file=sys.stderr)
@@ -37,12 +36,15 @@ def main() -> None:
             if section == "endurance":
                 results[section][workload.title] = measure.endurance(workload)
                 continue
+            if section == "streams":
+                results[section][workload.title] = measure.stream(workload, ["onnxruntime", "graphrt"], args.rounds)
+                continue
             if section == "training":
                 engines = ["PyTorch", "graphrt gradient"]
             elif model.suffix == ".pdmodel":
-                engines = ["Paddle", "graphrt", "OpenVINO", "bfloat16"]
+                engines = ["Paddle", "graphrt", "OpenVINO", "compiled", "bfloat16"]
             else:
-                engines = ["onnxruntime", "graphrt", "control", "OpenVINO", "bfloat16"]
+                engines = ["onnxruntime", "graphrt", "control", "OpenVINO", "compiled", "bfloat16"]
             engines = [engine for engine in engines if engine not in skipped]
             results[section][workload.title] = measure.compare(workload, engines, args.rounds, args.paddle)
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-THREADS = len(os.sched_getaffinity(0))  # What XLA takes.
+THREADS = len(os.sched_getaffinity(0))  # What graphrt takes.
 Run = Callable[[list[np.ndarray]], Any]
 
 
-def graphrt(path: str, precision: str = "float32") -> Run:
+def graphrt(path: str, **options: Any) -> Run:
     import graphrt
 
-    model = graphrt.load(path, precision=precision)
+    model = graphrt.load(path, **options)
     names = [item.name for item in model.program.inputs]
     return lambda arrays: next(iter(model.run(dict(zip(names, arrays, strict=True))).values()))
 
@@ -27,7 +27,7 @@ def onnxruntime(path: str) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [item.name for item in session.get_inputs()]
     return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
@@ -113,6 +113,7 @@ class _Gradients:
 # Name: (the module whose import is not counted, the loader).
 ENGINES: dict[str, tuple[str, Callable[[str], Run]]] = {
     "graphrt": ("jax", graphrt),
+    "compiled": ("jax", partial(graphrt, executor="compiled")),
     "bfloat16": ("jax", partial(graphrt, precision="bfloat16")),
     "onnxruntime": ("onnxruntime", onnxruntime),
     "control": ("onnxruntime", onnxruntime),

@@ -49,9 +49,9 @@ class Worker:
 
 @contextmanager
 def started(engine: str, model: str | Path, folder: Path, python: str = sys.executable) -> Iterator[Worker]:
-    """A worker that reads its inputs from `folder`, and keeps its output and its cache of executables there."""
+    """A worker that reads its inputs from `folder`, and keeps its output there. It has no disk cache."""
     command = [python, "-m", "tools.bench.worker", engine, model, folder / "inputs.npz", folder / f"{engine}.npy"]
-    environment = os.environ | {"GRAPHRT_CACHE": str(folder / "cache")}
+    environment = os.environ | {"GRAPHRT_CACHE": "off"}
     log, pipe = folder / f"{engine}.log", subprocess.PIPE
     with (
         log.open("w") as errors,
@@ -63,7 +63,8 @@ def started(engine: str, model: str | Path, folder: Path, python: str = sys.exec
 @contextmanager
 def scratch(workload: Workload) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
-        np.savez(Path(name, "inputs.npz"), *workload.inputs())
+        calls = enumerate(workload.calls())
+        np.savez(Path(name, "inputs.npz"), **{f"{i}.{j}": x for i, arrays in calls for j, x in enumerate(arrays)})
         yield Path(name)
 
 
@@ -90,24 +91,51 @@ def compare(workload: Workload, engines: Sequence[str], rounds: int, paddle_pyth
         for engine, row in figures.items():
             row["seconds"] = statistics.median(block[engine]["seconds"] for block in blocks)
             row["ratio"] = statistics.median(b[engine]["seconds"] / b[engines[0]]["seconds"] for b in blocks)
+            if "OpenVINO" in figures:
+                row["to OpenVINO"] = statistics.median(b[engine]["seconds"] / b["OpenVINO"]["seconds"] for b in blocks)
             row["peak"] = blocks[-1][engine]["peak"]
-        if "graphrt" in figures:
-            with started("graphrt", model, folder) as again:
-                figures["graphrt"]["second"] = again.read()["seconds"]
-                figures["graphrt"]["second peak"] = again.block(0)["peak"]
-                figures["graphrt"]["weights"] = _weights(model)
+    if "graphrt" in figures:
+        figures["graphrt"] |= {"weights": _weights(model), "share": _share_of_peak(workload, figures["graphrt"])}
     return figures
 
 
-def endurance(workload: Workload, calls: int = 10_000) -> dict[str, float]:
-    """Resident memory once warm, and again after `calls` more calls."""
+def stream(workload: Workload, engines: Sequence[str], rounds: int) -> dict[str, dict[str, Any]]:
+    """Loading and all the calls, each round in fresh processes."""
+    model, runs = workload.fetch(), []
+    with scratch(workload) as folder:
+        for _ in range(rounds):
+            runs.append({})
+            for engine in engines:
+                time.sleep(PAUSE)
+                with started(engine, model, folder) as worker:
+                    runs[-1][engine] = worker.read()
+        return {
+            engine: {
+                **{name: statistics.median(run[engine][name] for run in runs) for name in ("seconds", "peak")},
+                "ratio": statistics.median(run[engine]["seconds"] / run[engines[0]]["seconds"] for run in runs),
+                "error": _error(folder, engine, engines[0]),
+            }
+            for engine in engines
+        }
+
+
+def endurance(workload: Workload) -> dict[str, float]:
+    """Resident memory after a tenth of the shapes, and after all."""
     with scratch(workload) as folder, started("graphrt", workload.fetch(), folder) as worker:
-        worker.read()
-        before, done = worker.block(1), 0
-        while done < calls:
-            after = worker.block(2)
-            done += int(after["calls"])
-    return {"calls": done, "before": before["resident"], "after": after["resident"]}
+        figures = worker.read()
+    return {"before": figures["early"], "after": figures["resident"]}
+
+
+def _share_of_peak(workload: Workload, figures: dict[str, float]) -> float:
+    """The arithmetic of the products' plain forms in a second, over what the cores reach on multiply-adds alone."""
+    import graphrt
+    from graphrt.native import kernels
+    from graphrt.runtime.profile import profile
+
+    model = graphrt.load(workload.fetch(), "cpu")
+    inputs = dict(zip((item.name for item in model.program.inputs), workload.calls()[0], strict=True))
+    flops = sum(row.flops for row in profile(model.program, model.params, model._options, inputs, 1).rows)
+    return flops / figures["seconds"] / 1e9 / max(kernels.measure_peak() for _ in range(10))
 
 
 def _error(folder: Path, engine: str, reference: str) -> float:

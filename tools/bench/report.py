@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.bench.engines import THREADS
+from tools.bench.workloads import INFERENCE
 
 Rows = dict[str, dict[str, Any]]  # Workload -> engine -> figures. The first engine is the reference.
 
@@ -18,12 +19,12 @@ def tables(results: dict[str, Rows]) -> dict[str, str]:
     inference = results["inference"]
     return {
         "speed": _speed(inference),
+        "streams": _streams(results["streams"]),
         "start": _start(inference),
-        "memory": _memory(inference),
         "endurance": _table(
-            ["workload", "calls", "resident before", "resident after"],
+            ["workload", "resident after a tenth", "resident after all"],
             (
-                [title, f"{row['calls']:,}", f"{row['before']:.1f} MB", f"{row['after']:.1f} MB"]
+                [title, f"{row['before']:.1f} MB", f"{row['after']:.1f} MB"]
                 for title, row in results["endurance"].items()
             ),
         ),
@@ -57,39 +58,45 @@ def _peer(row: dict[str, Any]) -> dict[str, float]:
 
 
 def _speed(rows: Rows) -> str:
-    engines = ("graphrt", "OpenVINO", "control")
+    columns = [("graphrt", "ratio"), ("graphrt", "to OpenVINO"), ("compiled", "ratio"), ("control", "ratio")]
+
+    def ratios(row: dict[str, Any]) -> list[float | None]:
+        return [row.get(engine, {}).get(name) for engine, name in columns]
+
     lines = [
         [title, _ms(row["graphrt"]), _ms(_peer(row))]
-        + [f"{row[engine]['ratio']:.2f}" if engine in row else "" for engine in engines]
-        + [f"{row['graphrt']['error']:.0e}"]
+        + [f"{ratio:.2f}" if ratio else "" for ratio in ratios(row)]
+        + [f"{row['graphrt']['share']:.0%}", f"{row['graphrt']['error']:.0e}"]
         for title, row in rows.items()
     ]
-    if onnx := [row for row in rows.values() if "onnxruntime" in row]:
-        ratios = [[row[engine]["ratio"] for row in onnx if engine in row] for engine in engines]
-        means = [f"**{statistics.geometric_mean(column):.2f}**" if column else "" for column in ratios]
-        lines.append(["**geometric mean, ONNX models**", "", "", *means, ""])
-    return _table(["workload", "graphrt", "peer", "graphrt / peer", "OpenVINO / peer", "control", "difference"], lines)
+    counted = {workload.title for workload in INFERENCE if workload.in_mean}
+    if onnx := [ratios(row) for title, row in rows.items() if "onnxruntime" in row and title in counted]:
+        found = [list(filter(None, column)) for column in zip(*onnx, strict=True)]
+        means = [f"**{statistics.geometric_mean(column):.2f}**" if column else "" for column in found]
+        lines.append([f"**geometric mean of the first {len(onnx)}**", "", "", *means, "", ""])
+    header = ["graphrt / peer", "graphrt / OpenVINO", "compiled / peer", "control", "share of peak", "difference"]
+    return _table(["workload", "graphrt", "peer", *header], lines)
+
+
+def _streams(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        ours, peer = row["graphrt"], _peer(row)
+        times = f"{ours['seconds']:.2f} s", f"{peer['seconds']:.2f} s", f"{ours['ratio']:.2f}"
+        return [title, *times, f"{ours['peak']:.0f} MB", f"{peer['peak']:.0f} MB", f"{ours['peak'] / peer['peak']:.2f}"]
+
+    header = ["workload", "graphrt", "onnxruntime", "time ratio", "graphrt's memory", "onnxruntime's", "memory ratio"]
+    return _table(header, (line(*item) for item in rows.items()))
 
 
 def _start(rows: Rows) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
-        first, second = row["graphrt"]["first"], row["graphrt"]["second"]
-        others = [f"{row[name]['first']:.2f} s" if name in row else "" for name in (next(iter(row)), "OpenVINO")]
-        return [title, f"{first:.2f} s", f"{second:.2f} s", f"{second / first:.2f}", *others]
+        figures = [row.get(engine) for engine in ("graphrt", next(iter(row)), "OpenVINO", "compiled")]
+        cells = [f"{item['first']:.2f} s, {item['peak']:.0f} MB" if item else "" for item in figures]
+        return [title, f"{row['graphrt']['weights']:.0f} MB", *cells]
 
-    header = ["workload", "first process", "second process", "second / first", "peer", "OpenVINO"]
-    return _table(header, (line(*item) for item in rows.items()))
-
-
-def _memory(rows: Rows) -> str:
-    def line(title: str, row: dict[str, Any]) -> list[str]:
-        ours = row["graphrt"]
-        sizes = [ours["weights"], ours["peak"], ours["second peak"], _peer(row)["peak"]]
-        sizes += [row["OpenVINO"]["peak"]] if "OpenVINO" in row else []
-        return [title, *(f"{size:.0f} MB" for size in sizes), *[""] * (5 - len(sizes))]
-
-    header = ["workload", "weights", "first process", "second process", "peer", "OpenVINO"]
-    return _table(header, (line(*item) for item in rows.items()))
+    return _table(
+        ["workload", "weights", "graphrt", "peer", "OpenVINO", "compiled"], (line(*item) for item in rows.items())
+    )
 
 
 def _bfloat16(rows: Rows) -> str:
@@ -138,7 +145,7 @@ def _chart(rows: Rows, path: Path) -> None:
 
     figure = Figure(figsize=(8, 0.55 * len(rows) + 1.2), layout="constrained")
     axes = figure.subplots()
-    series = {"graphrt": ("graphrt", "#1f6fb2"), "bfloat16": ("graphrt, bfloat16", "#9ecae9")}
+    series = {"graphrt": ("graphrt", "#1f6fb2"), "compiled": ("graphrt, compiled", "#9ecae9")}
     for index, (engine, (label, colour)) in enumerate((series | {"OpenVINO": ("OpenVINO", "#b5b5b5")}).items()):
         bars = {at + (index - 1) * 0.27: row[engine]["ratio"] for at, row in enumerate(rows.values()) if engine in row}
         drawn = axes.barh(list(bars), list(bars.values()), 0.27, label=label, color=colour)
