@@ -7,7 +7,7 @@ python=$(realpath -s "$1") cases=$2 folder=$PWD/build/neon
 PATH=$(dirname "$python"):$PATH
 root=$folder/root version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 
-if ! command -v qemu-aarch64 aarch64-linux-gnu-g++ | grep -c . | grep -qx 2; then
+if ! hash qemu-aarch64 aarch64-linux-gnu-g++ 2>/dev/null; then
   sudo=$([ "$(id -u)" = 0 ] || echo sudo)
   $sudo apt-get -qq update
   $sudo apt-get -qq install --no-install-recommends qemu-user g++-aarch64-linux-gnu
@@ -22,15 +22,15 @@ if [ ! -e "$root/complete" ]; then
   arm_apt update
   arm_apt install --download-only --no-install-recommends "python$version" libstdc++6
   for package in "$folder"/apt/archives/*.deb; do dpkg --extract "$package" "$root"; done
-  "$python" -m pip install --quiet --target "$root/wheels" --only-binary :all: \
+  "$python" -m pip install --quiet --no-warn-conflicts --target "$root/wheels" --only-binary :all: \
     --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
     $("$python" -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])')
   touch "$root/complete"
 fi
 
 # This machine's Python headers serve, as both systems are 64-bit little-endian Linux.
-cmake -S graphrt/native -B "$folder/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
-  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE="$python" >/dev/null
+cmake -S graphrt/native -B "$folder/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGRAPHRT_BUILDS=neon \
+  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE="$python" >/dev/null
 cmake --build "$folder/build"
 
 PYTHONHOME=$root/usr PYTHONPATH=$root/wheels qemu-aarch64 -L "$root" "$root/usr/bin/python$version" \
