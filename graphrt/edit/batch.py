@@ -5,6 +5,7 @@ run on two samples, apart and together, and is rewritten until it gives together
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -33,15 +34,26 @@ def free_batch(model: Model) -> Model:
     axes = _batch_axes(model.program, first[0])
     batch = first[0] if isinstance(first[0], int) else 1
     size = _workable_size(model, axes, batch)
-    is_fixed = isinstance(first[0], int)
-    if is_fixed or not _is_free(model, axes, size):  # Someone may have renamed the dim, and left the reshapes.
-        try:
-            return _Freeing(model, axes, batch, size).rewrite(may_loop=is_fixed)
-        except GraphrtError as error:
-            if is_fixed:
-                raise GraphrtError(f"Cannot free the batch. {error}") from error
+    if isinstance(first[0], int):
+        return _freed(model, axes, batch, size)
+    if not _is_free(model, axes, size):  # Someone may have renamed the dim, and left the reshapes.
+        with suppress(GraphrtError):
+            return _Freeing(model, axes, batch, size).rewrite(may_loop=False)
         _workable_size(model, axes, 3)  # It takes any batch, though it does not keep the samples apart.
     return derived(model, model.program, model.params)
+
+
+def _freed(model: Model, axes: dict[str, int], batch: int, size: int) -> Model:
+    """A further input of one number may be a sample's, or a setting such as a count of steps. The model shows which."""
+    try:
+        return _Freeing(model, axes, batch, size).rewrite(may_loop=True)
+    except GraphrtError as error:
+        settings = [name for name in list(axes)[1:] if dict(model.program.inputs)[name].shape == (1,)]
+        if settings:
+            with suppress(GraphrtError):
+                fewer = {name: axis for name, axis in axes.items() if name not in settings}
+                return _Freeing(model, fewer, batch, size).rewrite(may_loop=True)
+        raise GraphrtError(f"Cannot free the batch. {error}") from error
 
 
 def _is_free(model: Model, axes: dict[str, int], size: int) -> bool:

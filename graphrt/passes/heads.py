@@ -16,10 +16,10 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _RESHAPES = frozenset({"reshape", "flatten", "as_matrix", "squeeze", "unsqueeze"})
 _POOLS = frozenset({"global_pool", "avg_pool", "max_pool", "adaptive_pool", "resize"})
 _REDUCTIONS = frozenset({"reduce_mean", "reduce_sum", "reduce_max", "argmax", "argmin"})
+_SELECTIONS = frozenset({"slice", "gather"})
 _IN_PLACE = _PROBABILITIES | {"identity", "cast", "affine", "stop_gradient", "relu", "exp", "log", "clip"}
-_AFTER_A_HEAD = (
-    (_IN_PLACE - {"clip"}) | _ARITHMETIC | _RESHAPES | _POOLS | _REDUCTIONS | {"transpose", "top_k", "batch_norm"}
-)
+_AFTER_A_HEAD = _IN_PLACE - {"clip"} | _ARITHMETIC | _RESHAPES | _POOLS | _REDUCTIONS | _SELECTIONS
+_AFTER_A_HEAD |= {"transpose", "top_k", "batch_norm"}
 _QUANTIZED = frozenset({"quantize", "dequantize", "integer_matmul", "integer_conv", "stop_gradient"})
 
 
@@ -83,6 +83,7 @@ def _last_layer(flow: Flow, name: str) -> tuple[Op, list[str]]:
                 raise GraphrtError(f"comes from the {op.label}{through}, as features do")
             return op, passed
         sources = [source for source in data_inputs(op) if source not in flow.fixed]
+        sources = [name for name in sources if name == op.inputs[0]] if op.kind in _SELECTIONS else sources
         if op.kind in _QUANTIZED or any(flow.producer(source, "cast") and _is_sums(flow, source) for source in sources):
             raise GraphrtError(f"comes from the quantised {op.label}{through}: dequantize the model first")
         if op.kind not in _AFTER_A_HEAD or len(sources) != 1:
@@ -142,6 +143,8 @@ def _follow(flow: Flow, head: Head, op: Op, source: str) -> None:
             return
         if op.kind != "top_k" and not attributes_of(op)["keepdims"]:
             axis -= sum(n < axis for n in reduced)
+    elif op.kind in _SELECTIONS and source == op.inputs[0] and axis is not None and shape is not None:
+        axis = _follow_selection(flow, head, op, axis, len(shape))
     else:
         raise _in_the_way(head, op)
     head.values.update(dict.fromkeys(filter(None, op.outputs), axis))
@@ -158,6 +161,21 @@ def _reduced_axes(flow: Flow, op: Op, rank: int) -> list[int]:
     attrs = attributes_of(op)
     listed = [attrs["axis"]] if "axis" in attrs else flow.literals(op.inputs[1]) if any(op.inputs[1:]) else None
     return [n % rank for n in listed or () if n is not None] or list(range(rank))
+
+
+def _follow_selection(flow: Flow, head: Head, op: Op, axis: int, rank: int) -> int:
+    """Taking some positions, such as the last token's, leaves the classes whole."""
+    if op.kind == "gather":
+        indices, along = flow.shape(op.inputs[1]), attributes_of(op)["axis"] % rank
+        if indices is not None and along != axis:
+            return axis + (len(indices) - 1) * (along < axis)
+    elif any(op.inputs[3:4]):
+        axes = flow.literals(op.inputs[3])
+        if axes is not None and all(n is not None and n % rank != axis for n in axes):
+            return axis
+    elif (starts := flow.literals(op.inputs[1])) is not None and len(starts) <= axis:
+        return axis
+    raise _in_the_way(head, op)
 
 
 def _follow_arithmetic(flow: Flow, head: Head, op: Op, source: str, axis: int | None) -> int | None:

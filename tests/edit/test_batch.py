@@ -92,6 +92,12 @@ def test_other_dims_stay_dynamic():
     close(run(free, x=x), np.exp(x).reshape(3, 5, 2, 4))
 
 
+def test_an_input_that_is_a_setting_stays_one_number():
+    text = "g (float[1, 8] x, int64[1] k) => (y) { y, places = TopK(x, k) }"
+    free, x = free_batch(graphrt.load(parsed(text))), normal(3, 8)
+    close(run(free, x=x, k=[2]), -np.sort(-x)[:, :2])
+
+
 def test_a_free_model_stays_as_it_is():
     for proto in (perceptron(), fixed(mean_over_all, 1, "n")):
         model = graphrt.load(proto)

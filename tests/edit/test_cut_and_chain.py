@@ -1,9 +1,10 @@
 import numpy as np
+import optax
 import pytest
 
 import graphrt
 from graphrt import GraphrtError
-from graphrt.edit import chain, cut
+from graphrt.edit import chain, cut, dequantize, quantize, resize_head
 from tests.convert.onnx.graphs import normal, onnxruntime_outputs, parsed
 from tests.edit.models import close, convnet, labelled, perceptron, run
 
@@ -85,3 +86,16 @@ def test_a_wrong_joint_is_named():
     ]:
         with pytest.raises(GraphrtError, match=message):
             chain(*arguments)
+
+
+def test_a_model_after_every_edit_trains_and_runs_in_onnxruntime(tmp_path):
+    features = cut(dequantize(quantize(graphrt.load(convnet()))), outputs=["flat"])
+    model = resize_head(chain(features, cut(graphrt.load(convnet()), inputs=["flat"])), 2)
+    x, labels = normal(16, 3, 8, 8), np.arange(16) % 2
+
+    def loss(outputs, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(outputs["y"], labels).mean()
+
+    trained = graphrt.train(model, loss, [({"x": x}, labels)] * 60, optax.adam(3e-3), progress=False)
+    graphrt.Model(model.program, trained.params).save(tmp_path / "m.onnx")
+    assert onnxruntime_outputs(tmp_path / "m.onnx", {"x": x})[0].argmax(1).tolist() == labels.tolist()

@@ -35,6 +35,8 @@ def model_of(body, **shapes):
         (1, CONV + "r = Relu(c) \n p = GlobalAveragePool(r) \n y = Reshape(p, s)", {"s": [4, 4]}),
         (1, CONV + 'y = Resize <mode="linear"> (c, "", "", s)', {"s": [4, 4, 8, 8]}),
         (1, CONV + "n = Shape <end=1> (x) \n s = Concat <axis=0> (n, rest) \n y = Reshape(c, s)", {"rest": [4, 16]}),
+        (2, "p = MatMul(x, w) \n y = Gather <axis=1> (p, last)", {"last": -1}),
+        (1, CONV + "y = Slice(c, one, three, three)", {"one": [1], "three": [3]}),
         (0, CONV + "m = ReduceMean <keepdims=0> (c, axes) \n y = Sigmoid(m)", {"axes": [0]}),
     ],
 )
@@ -90,6 +92,7 @@ def test_one_of_several_heads():
             {"s": [4, -1, 2]},
             "reshape op 'y' after",
         ),
+        (CONV + "y = Slice(c, one, three, one)", {"one": [1], "three": [3]}, "slice op 'y' after"),
         ("y = Sigmoid(x)", {}, "comes from 'x', through sigmoid, without any layer"),
     ],
 )

@@ -34,13 +34,15 @@ def kinds(model):
     "scheme, limit, op",
     [("dynamic int8", 0.02, "integer_matmul"), ("static int8", 0.04, "quantize"), ("int4", 0.15, "dequantize_packed")],
 )
-def test_there_and_back(name, scheme, limit, op):
+def test_there_and_back(name, scheme, limit, op, tmp_path):
     proto, feed = MODELS[name]
     model, (want,) = graphrt.load(proto), onnxruntime_outputs(proto, feed)
     small = quantize(model, scheme[-4:], [feed] if "static" in scheme else None)
     assert op in kinds(small) and str(scheme_of(small.program)) == scheme and size(small) < 0.5 * size(model)
     assert 1e-4 < error(run(small, **feed), want) < limit
-    back = dequantize(small)
+    small.save(tmp_path / "small.onnx")
+    assert error(onnxruntime_outputs(tmp_path / "small.onnx", feed)[0], want) < limit
+    back = dequantize(graphrt.load(tmp_path / "small.onnx"))
     assert scheme_of(back.program) is None and error(run(back, **feed), want) < limit
     if (name, scheme) != ("tied", "int4"):  # There the table and the head are rounded differently.
         assert sorted(back.trainable) == sorted(model.trainable)
