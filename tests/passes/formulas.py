@@ -90,6 +90,22 @@ def tensorflow_layer_norm(w, x, width):
     return x * factor + (w.weight(1, width) - mean * factor)
 
 
+def keras_layer_norm(w, x, width):
+    rows = x("reshape", [1, -1, width, 1])
+    mean = w.op("reduce_mean", rows, [0, 2, 3], keepdims=True)
+    centred, count = rows - mean, x("shape", end=-1)("reduce_prod", keepdims=True)
+    variance = (centred * centred)("reduce_sum", [0, 2, 3]) / float(width)
+    ones, zeros = (w.op("expand", np.array(n + w.spoils("constant"), w.dtype), count) for n in (1, 0))
+    y = rows("batch_norm", ones, zeros, mean("squeeze", [0, 2, 3]), variance, epsilon=1e-3)
+    return y("reshape", x("shape")) * w.weight(width) + w.weight(width)
+
+
+def pooled_layer_norm(w, x, width):
+    x = w.input(2, 4, width)
+    centred = x - x("global_pool", mode="max" if w.spoils("axis") else "avg")
+    return centred / ((centred**2)("global_pool", mode="avg") + 1e-3)("sqrt")
+
+
 def paddle_layer_norm(w, x, width):
     centred = x - w.reduce("mean", x)
     return centred * w.reduce("mean", centred**2)("affine", shift=1e-3)("rsqrt") * w.weight(width)
@@ -206,6 +222,7 @@ def unguarded_rows(w, q, width):
 
 FORMULAS = {
     **ELEMENTWISE_AND_NORMS,
+    "layer_norm": [*ELEMENTWISE_AND_NORMS["layer_norm"], keras_layer_norm, pooled_layer_norm],
     "group_norm": [torch_group_norm, instance_norm],
     "_attention": [bert_attention, paddle_attention, sdpa, masked_fill, unguarded_rows],
 }

@@ -45,7 +45,7 @@ def test_a_formula_becomes_one_op_whatever_the_order_of_its_operands(kind, formu
         w = written(formula, seed=seed)
         program = fused_from(w)
         assert program.ops[-1].kind == kind
-        assert "x0" in program.ops[-1].inputs[:1]
+        assert program.ops[-1].inputs[0] in w.inputs
         assert kinds(program).keys() <= {kind, "reshape", "transpose", "where", "gather", "mul", "add"}
         assert kind == "group_norm" or kinds(program).keys().isdisjoint({"mul", "add"})
 
@@ -57,7 +57,11 @@ def test_a_near_miss_at_any_place_stays_right(kind, formula):
             w = written(formula, spoil=(how, place))
             if how == "parameter":
                 w.params = {name: np.asarray(value * 1.1 + 0.1, w.dtype) for name, value in w.params.items()}
-            if how != "rank" or kind != "_attention" or formula is formulas.bert_attention:
+            try:
+                CheckedRun(w.b.build(), w.inputs | w.params)
+            except ValueError:
+                assert how == "rank"  # More dims do not fit every formula.
+            else:
                 fused_from(w)
 
 

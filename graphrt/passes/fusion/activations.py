@@ -41,7 +41,7 @@ def _from_zero(g: Graph, clip: Node) -> dict[str, Any] | None:
     return {"high": high} if low == 0 and high is not None and 0 < high < math.inf else None
 
 
-_RAMP = Call("clip", number("slope") * x + number("shift"), _from_zero) * number("scale")
+_RAMP = Call("clip", number("slope") * x + number("shift"), details=_from_zero) * number("scale")
 
 
 @fusion("hard_swish", x * _RAMP)
@@ -58,7 +58,7 @@ def hard_sigmoid(g: Graph, x: str, slope: float, shift: float, high: float, scal
     return g.op("hard_sigmoid", x, alpha=slope / high, beta=shift / high)
 
 
-@fusion("hard_swish", x * Call("hard_sigmoid", x, lambda g, node: {"line": node.attrs}))
+@fusion("hard_swish", x * Call("hard_sigmoid", x, details=lambda g, node: {"line": node.attrs}))
 def gated_by_hard_sigmoid(g: Graph, x: str, line: dict[str, float]) -> str:
     return g.op("hard_swish", x, **{"alpha": 0.2, **line})
 

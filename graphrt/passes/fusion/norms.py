@@ -1,9 +1,10 @@
 """Norms and softmax that were written out as arithmetic, and the scale and bias that follow a norm."""
 
+from collections.abc import Callable
 from typing import Any
 
 from graphrt.passes.fusion.graph import Graph, Node
-from graphrt.passes.fusion.patterns import Call, Pattern, Value, fusion, number, rewrite, shared
+from graphrt.passes.fusion.patterns import Call, Pattern, Value, close_to, fusion, number, rewrite, shared
 
 x, scale, bias = Value("x"), Value("scale"), Value("bias")
 Axes = tuple[int, ...]
@@ -24,7 +25,7 @@ def _kept_axes(g: Graph, node: Node) -> dict[str, Any] | None:
 
 
 def _over_axes(kind: str, operand: Pattern) -> Pattern:
-    return Call(kind, operand, _kept_axes)
+    return Call(kind, operand, details=_kept_axes)
 
 
 def _pooled_axes(g: Graph, node: Node) -> dict[str, Any] | None:
@@ -35,7 +36,7 @@ def _pooled_axes(g: Graph, node: Node) -> dict[str, Any] | None:
 
 def _mean(operand: Pattern) -> Pattern:
     """tf2onnx writes a mean over all but the first two axes as a pool."""
-    return _over_axes("reduce_mean", operand) | Call("global_pool", operand, _pooled_axes)
+    return _over_axes("reduce_mean", operand) | Call("global_pool", operand, details=_pooled_axes)
 
 
 _MEAN = _mean(x)
@@ -66,6 +67,44 @@ def tensorflow_layer_norm(g: Graph, x: str, scale: str, bias: str, axes: Axes, e
     if not _are_last(axes) or not all(vectors):
         return None
     return g.op("layer_norm", x, *vectors, axis=axes[0], epsilon=epsilon)
+
+
+def _filled(value: float) -> Pattern:
+    def is_vector_of_it(g: Graph, expand: Node) -> dict[str, Any] | None:
+        return {} if g.facts[expand.inputs[0]].values == (value,) and g.rank(expand.outputs[0]) == 1 else None
+
+    return Call("expand", details=is_vector_of_it)
+
+
+def _with_listed(key: str) -> Callable[[Graph, Node], Any]:
+    """Bind the elements of the second operand."""
+    return lambda g, node: {key: g.facts[node.inputs[1]].values} if node.inputs[1:] and node.inputs[1] else None
+
+
+_ROWS = Call("reshape", x, details=_with_listed("rows"))
+_ROW_MEAN = _over_axes("reduce_mean", _ROWS)
+_ROW_NORM = Call(
+    "batch_norm",
+    _ROWS,
+    _filled(1),
+    _filled(0),
+    Call("squeeze", _ROW_MEAN, details=_with_listed("listed")),
+    shared(Call("reduce_sum", (_ROWS - _ROW_MEAN) ** 2, details=_with_listed("listed")) * number("share")),
+    details=lambda g, node: {"norm": node} if node.attr("layout") == "nchw" and g.rank(node.inputs[4]) == 1 else None,
+)
+
+
+@fusion("layer_norm", Call("reshape", _ROW_NORM, details=_with_listed("shape")))
+def keras_layer_norm(
+    g: Graph, x: str, rows: Any, shape: Any, axes: Axes, listed: Any, share: float, norm: Node
+) -> str | None:
+    """Keras takes each row for a channel of a batch norm."""
+    dims = g.facts[x].shape
+    if not dims or shape != dims or rows != (1, -1, dims[-1], 1) or (axes, listed) != ((-4, -2, -1), (0, 2, 3)):
+        return None
+    if type(dims[-1]) is not int or not close_to(share * dims[-1], 1, g.facts[x].dtype):
+        return None
+    return g.op("layer_norm", x, epsilon=norm.attr("epsilon"))
 
 
 @fusion("rms_norm", x * (_mean(x**2) + number("epsilon")) ** -0.5)
@@ -166,4 +205,7 @@ def group_norm(g: Graph, node: Node) -> str | None:
     return g.op("group_norm", x, *vectors, **{**norm.attrs, "groups": groups})
 
 
-FUSIONS = (layer_norm, tensorflow_layer_norm, rms_norm, softmax, norm_weights, group_norm_weights, group_norm)
+FUSIONS = (
+    *(layer_norm, tensorflow_layer_norm, keras_layer_norm, rms_norm, softmax),
+    *(norm_weights, group_norm_weights, group_norm),
+)

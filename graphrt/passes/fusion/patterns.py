@@ -97,18 +97,28 @@ class Either(Pattern):
 
 
 class Call(Pattern):
-    """An op of one `kind` on `x`. `details(graph, node)` gives what else is to be bound, or None for no match."""
+    """An op of one `kind`, by its first operands. `details(graph, node)` gives more to bind, or None for no match."""
 
-    def __init__(self, kind: str, x: Pattern, details: Callable[[Graph, Node], Any] = lambda *_: {}) -> None:
-        self.kind, self.x, self.details = kind, x, details
+    def __init__(self, kind: str, *operands: Pattern, details: Callable[[Graph, Node], Any] = lambda *_: {}) -> None:
+        self.kind, self.operands, self.details = kind, operands, details
         self.kinds = frozenset({kind})
-        self.needs = x.needs | {self.kinds}
+        self.needs = frozenset({self.kinds}).union(*(operand.needs for operand in operands))
 
     def match(self, name: str, m: Match) -> Iterator[Match]:
         if not (node := m.graph.producer(name, self.kind)) or (found := self.details(m.graph, node)) is None:
             return
-        if all(m.bound.get(key, value) == value for key, value in found.items()):
-            yield from self.x.match(node.inputs[0], Match(m.graph, m.dtype, m.bound | found, (*m.nodes, node)))
+        names = node.inputs[: len(self.operands)]
+        agrees = all(m.bound.get(key, value) == value for key, value in found.items())
+        if agrees and len(names) == len(self.operands) and all(names):
+            yield from _match_each(self.operands, names, Match(m.graph, m.dtype, m.bound | found, (*m.nodes, node)))
+
+
+def _match_each(patterns: Sequence[Pattern], names: Sequence[str], m: Match) -> Iterator[Match]:
+    if not names:
+        yield m
+    else:
+        for further in patterns[0].match(names[0], m):
+            yield from _match_each(patterns[1:], names[1:], further)
 
 
 class Product(Pattern):
@@ -118,7 +128,8 @@ class Product(Pattern):
 
     def __init__(self, number: float, powers: tuple[tuple[Pattern, float], ...], free: str = "") -> None:
         self.number, self.powers, self.free = number, powers, free
-        self.needs = frozenset().union(*(pattern.needs for pattern, _ in powers))
+        self._bases = [pattern for pattern, _ in powers]
+        self.needs = frozenset().union(*(pattern.needs for pattern in self._bases))
         if len(powers) == 1 and powers[0][1] == 1 and free:
             self.kinds = powers[0][0].kinds and powers[0][0].kinds | PRODUCT_KINDS  # type: ignore[assignment]
 
@@ -134,14 +145,7 @@ class Product(Pattern):
                 if all(map(_may_match, self.powers, order, itertools.repeat(m.graph))):
                     inside = m.through(*term.nodes)
                     for start in inside.binding(self.free, term.number / self.number) if self.free else [inside]:
-                        yield from self._match_from(0, order, start)
-
-    def _match_from(self, index: int, order: Sequence[tuple[str, float]], m: Match) -> Iterator[Match]:
-        if index == len(order):
-            yield m
-        else:
-            for further in self.powers[index][0].match(order[index][0], m):
-                yield from self._match_from(index + 1, order, further)
+                        yield from _match_each(self._bases, [name for name, _ in order], start)
 
 
 def _may_match(wanted: tuple[Pattern, float], found: tuple[str, float], graph: Graph) -> bool:
