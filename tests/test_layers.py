@@ -9,8 +9,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
-    *("__main__", "cli", "onnx_backend", "__init__", "api", "plugins", "training", "edit", "model", "convert"),
-    *("runtime", "passes", "kernels", "native", "formats", "ir", "extras", "errors"),
+    *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "api", "plugins", "training", "edit", "model"),
+    *("convert", "runtime", "passes", "kernels", "native", "formats", "ir", "extras", "errors"),
 ]
 
 
@@ -35,7 +35,7 @@ def test_imports_point_down(layer):
     for path in paths:
         assert "config.update" not in path.read_text(), path
         for module in imports(path):
-            assert not module.startswith(("jax._", "paddle", "torch")), f"{path} imports {module}"
+            assert not module.startswith(("jax._", "paddle", "torch", "onnxruntime")), f"{path} imports {module}"
             if module.split(".")[0] == "graphrt":
                 assert layer_of(module) >= LAYERS.index(layer), f"{path} imports {module}"
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import TYPE_CHECKING
 
+from graphrt.convert.onnx.types import dropped_dim_names
 from graphrt.ir import Program
 
 if TYPE_CHECKING:
@@ -25,6 +27,9 @@ def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]
     about |= {key: _text(getattr(model.graph, field)) for key, field in _GRAPH_FIELDS.items()}
     about["version"] = str(model.model_version) if model.HasField("model_version") else ""
     about["onnx_opsets"] = " ".join(f"{_text(item.domain)}:{item.version}" for item in model.opset_import)
+    values = (*model.graph.input, *model.graph.output)
+    dims = {_text(value.name): names for value in values if (names := dropped_dim_names(value))}
+    about["onnx_dims"] = json.dumps(dims) if dims else ""
     metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
     return {"metadata": tuple(metadata.items()), "about": tuple(item for item in about.items() if item[1])}
 

@@ -54,6 +54,13 @@ def declared_type(value: onnx.ValueInfoProto) -> TensorType:
         raise GraphrtError(f"Output {value.name!r}: {error}") from error
 
 
+def dropped_dim_names(value: onnx.ValueInfoProto) -> list[str] | None:
+    """The file's name for each dim of a tensor, or "", if its type leaves any of them out."""
+    names = [dim.dim_param if isinstance(dim.dim_param, str) else "" for dim in value.type.tensor_type.shape.dim]
+    given = list(filter(None, names))
+    return names if len(set(given)) < len(given) or any(map(_PLACEHOLDER.fullmatch, given)) else None
+
+
 def _type(proto: onnx.TypeProto) -> TensorType:
     optional = proto.HasField("optional_type")
     proto = proto.optional_type.elem_type if optional else proto

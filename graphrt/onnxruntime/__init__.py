@@ -1,0 +1,72 @@
+"""onnxruntime's Python interface, over `Model`. After `install()`, `import onnxruntime` gives this module."""
+
+from contextlib import suppress
+from typing import Any
+
+from graphrt.errors import GraphrtError
+from graphrt.onnxruntime.binding import IOBinding, OrtValue
+from graphrt.onnxruntime.description import ModelMetadata, NodeArg
+from graphrt.onnxruntime.exceptions import (
+    EngineError,
+    EPFail,
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    InvalidProtobuf,
+    ModelLoaded,
+    NoModel,
+    NoSuchFile,
+    NotFound,
+    NotImplemented,
+    RuntimeException,
+)
+from graphrt.onnxruntime.importing import VERSION, install
+from graphrt.onnxruntime.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from graphrt.onnxruntime.providers import get_all_providers, get_available_providers, get_device
+from graphrt.onnxruntime.session import InferenceSession, set_seed
+
+with suppress(GraphrtError):  # Without the `convert` extra, a session still opens a .grt.
+    import graphrt.convert.onnx  # So that the first session does not wait for it.
+
+__version__ = VERSION
+__all__ = [  # Without the exceptions, as in onnxruntime: one of them would hide the built-in NotImplemented.
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "get_version_string",
+    "install",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
+]
+
+
+def get_version_string() -> str:
+    return VERSION
+
+
+def _without_effect(*args: Any, **kwargs: Any) -> None:
+    """graphrt has no telemetry and no log, and JAX loads CUDA's libraries itself."""
+
+
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _without_effect
+set_default_logger_severity = set_default_logger_verbosity = _without_effect
