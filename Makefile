@@ -74,6 +74,11 @@ PADDLE_3 = paddlepaddle==3.3.1 setuptools
 models: $(VENV)/.bench
 	$(BIN)/python -m pytest -q -s tools/models -k '$(ONLY)'
 
+# Five libraries, unchanged, on onnxruntime and on graphrt. DROP_IN takes their names, and --rounds.
+.PHONY: drop-in
+drop-in: $(VENV)/.bench
+	$(BIN)/python -m tools.drop_in $(DROP_IN)
+
 EXECUTOR ?= direct
 .PHONY: conformance
 conformance: $(VENV)/.dev
