@@ -1,5 +1,6 @@
 """Run the manual's Python, page by page, and follow its links."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -20,6 +21,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
+    if "import torch" in code_of(page) and not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed")
     for folder in ("programs", "tests/data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "page.py").write_text(code_of(page))
