@@ -120,7 +120,8 @@ def key_bias(g: Graph, mask: Value, keys: Value, *, fill: float) -> Value:
     batch, count = keys.dim(0), keys.dim(2)
     if mask.rank == 1:
         place, limits = g.count(count), g.vector(mask, g.constant(0).expand(batch)).unsqueeze(1)
-        real = (place < limits.cut(0, 0, batch)) & (place >= limits.cut(0, batch, batch * 2))
+        starts = (mask.dim(0) > batch * 2).choose(limits.like(0), limits.cut(0, batch, batch * 2))
+        real = (place < limits.cut(0, 0, batch)) & (place >= starts)
     else:
         real = mask > 0
     return real.choose(keys.like(0), fill).unsqueeze(*range(1, 5 - real.rank)).expand(count)
@@ -185,7 +186,8 @@ def linear_attention(
             return split.take([head for head in range(count) for _ in range(wanted // count)], 2)
         return split
 
-    queries, keys, values = steps(q, heads[0], heads[2]), steps(k, heads[1], heads[2]), steps(v, heads[2])
+    queries, values, key_heads = steps(q, heads[0], heads[2]), steps(v, heads[2]), k.dim(2) * heads[0] / q.dim(2)
+    keys = steps(k, key_heads).take(g.count(g.vector(heads[2])) * key_heads / heads[2], 2)
     shrinks, rates = decay and steps(decay, heads[2]).apply("exp"), beta and steps(beta, beta.dim(2))
     kept, width = (state or q).dtype, keys.dim(3)
 
