@@ -96,11 +96,13 @@ def region_proposals(
     eta: float = 1.0,
     min_size: float = 1.0,
     inclusive: bool = False,
+    scaled: bool = False,
 ) -> tuple[np.ndarray, ...]:
     """Faster R-CNN's proposals: the best `candidates` anchors, moved, clipped to the image, and suppressed.
 
     `scores` is [batch, anchors, height, width], and `deltas` has four channels for each of its. Gives the boxes, their
     scores as a column, and the number in each image. An image without a proposal gets one box of zeros.
+    If `scaled`, each image's height and width are followed by a factor, and `min_size` is from before that scaling.
     """
     found = []
     for score, delta, size in zip(scores, deltas, image_sizes, strict=True):
@@ -111,7 +113,7 @@ def region_proposals(
         with on_numpy():
             boxes = apply_deltas(moves, anchors.reshape(-1, 4)[order], inclusive)
         boxes = boxes.clip(0, np.tile(size[1::-1], 2) - inclusive).astype(scores.dtype)
-        large = (boxes[:, 2:] - boxes[:, :2] + inclusive >= max(min_size, 1)).all(1)
+        large = ((boxes[:, 2:] - boxes[:, :2]) / (size[2] if scaled else 1) + inclusive >= max(min_size, 1)).all(1)
         rows = np.column_stack([boxes, score[order]])[large]
         if iou_threshold > 0:
             rows = rows[_suppress(rows[:, :4], iou_threshold, eta, inclusive, per_image or -1)]
@@ -129,12 +131,18 @@ def pyramid_levels(
     Gives a column of each box's place once they are sorted by level, the number in each level and image, and then
     the indices of each level's boxes.
     """
-    counts = np.array([len(boxes)]) if counts is None else counts
+    counts = _checked(counts, len(boxes))
     chosen = np.floor(np.log2(np.sqrt(_area(boxes, inclusive)) / size + 1e-6) + level).clip(*levels)
     members = [np.flatnonzero(chosen == each) for each in range(levels[0], levels[1] + 1)]
     image = np.repeat(np.arange(len(counts)), counts)
     totals = np.array([np.bincount(image[indices], minlength=len(counts)) for indices in members], np.int32)
     return (np.argsort(np.concatenate(members)).astype(np.int32)[:, None], totals, *members)
+
+
+def _checked(counts: np.ndarray | None, total: int) -> np.ndarray:
+    if counts is not None and (counts.sum() != total or (counts < 0).any()):
+        raise GraphrtError(f"The images are said to have {counts.tolist()} boxes, but there are {total} in all.")
+    return np.array([total]) if counts is None else counts
 
 
 def _images(
@@ -145,7 +153,7 @@ def _images(
     if boxes.shape != ((*scores.shape, 4) if scores.ndim == 2 else (*scores.shape[::2], 4)):
         raise GraphrtError(f"Boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}.")
     if scores.ndim == 2:
-        edges = itertools.accumulate([len(scores)] if counts is None else counts.tolist(), initial=0)
+        edges = itertools.accumulate(_checked(counts, len(scores)).tolist(), initial=0)
         yield from ((places[start:stop].T,) * 2 for start, stop in itertools.pairwise(edges))
     else:
         box_places = np.arange(boxes.size // 4).reshape(boxes.shape[:2])

@@ -59,16 +59,25 @@ def call(scope: Scope, node: Node, lowering: Lowering) -> dict[str, Binding]:
         if names:
             raise GraphrtError(f"Its input {slot!r} is not supported.")
     results = lowering.function(scope, *operands, **_attributes(lowering, attrs))
+    inherited = _counts_among(scope, operands)
     bindings: dict[str, Binding] = {}
     for slot, result in zip(slots, results if isinstance(results, tuple) else (results,), strict=False):
         names = node.outputs.get(slot, ())
         if result is None or not names:
             continue
+        for value in (result if isinstance(result, list) else [result]) if inherited else ():
+            scope.counts.setdefault(value, inherited)
         if scope.is_legacy and isinstance(result, list):
             bindings.update(zip(names, result, strict=True))
         else:
             bindings[names[0]] = tuple(result) if isinstance(result, list) else result
     return bindings
+
+
+def _counts_among(scope: Scope, operands: list[Any]) -> Var | None:
+    """As in Paddle, a result's rows belong to the same images as those of its first operand that has any."""
+    values = (value for item in operands for value in (item if isinstance(item, list) else [item]))
+    return next((scope.counts[value] for value in values if value in scope.counts), None)
 
 
 def read_all(scope: Scope, node: Node, names: tuple[str, ...]) -> list[Var]:

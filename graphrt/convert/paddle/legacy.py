@@ -14,7 +14,8 @@ from graphrt.ir import TensorType
 _DENSE, _ARRAY = 7, 13
 # Ops list these as outputs, but inference neither changes nor reads them.
 _TRAINING_OUTPUTS = {"MeanOut", "VarianceOut", "SavedMean", "SavedVariance", "ReserveSpace", "Reserve", "XShape"}
-_TRAINING_OUTPUTS |= {"DropoutState", "OutScale", "OutState", "OutAccum"}
+_TRAINING_OUTPUTS |= {"DropoutState", "OutScale", "OutScales", "OutState", "OutAccum"}
+_MEASURE_SCALES = {"fake_quantize_abs_max", "fake_channel_wise_quantize_abs_max"}  # Their OutScale is read.
 _ATTRIBUTE_FIELDS = (  # By attribute type.
     *("i", "f", "s", "ints", "floats", "strings", "b", "bools", "block", "l", "blocks", "longs", "doubles"),
     *("var", "vars", "d", "scalar", "scalars"),
@@ -94,7 +95,8 @@ def _read_nodes(unread: dict[int, Any], index: int, types: dict[str, TensorType]
         inputs, outputs = (
             {slot.name: tuple(slot.variables) for slot in slots if slot.variables} for slots in (op.inputs, op.outputs)
         )
-        outputs = {slot: names for slot, names in outputs.items() if slot not in _TRAINING_OUTPUTS}
+        if op.type not in _MEASURE_SCALES:
+            outputs = {slot: names for slot, names in outputs.items() if slot not in _TRAINING_OUTPUTS}
         attrs = {}
         for attr in op.attrs:
             if attr.name.startswith("op_"):  # The call stack, role, name scope and device.
@@ -118,6 +120,8 @@ def _read_nodes(unread: dict[int, Any], index: int, types: dict[str, TensorType]
         else:
             if op.type == "write_to_array":  # It also reads the array, to keep the other items.
                 inputs["Out"] = outputs["Out"]
+            if op.type == "fake_channel_wise_quantize_abs_max" and attrs.get("is_test"):  # It keeps the stored scales.
+                inputs["OutScale"] = outputs.pop("OutScale")
             nodes.append(Node(op.type, inputs, outputs, attrs, types))
     return join_branches(nodes)
 

@@ -156,6 +156,8 @@ def _alias(scope: Scope, value: Var, name: str | None) -> Var:
     alias = scope.op("identity", value, name=name)
     if value in scope.ranges:
         scope.ranges[alias] = scope.ranges[value]
+    if value in scope.counts:
+        scope.counts[alias] = scope.counts[value]
     return alias
 
 
@@ -188,6 +190,8 @@ def _enter(
             captures[value] = declare(type_)
             if value in outer.ranges:
                 inner.ranges[captures[value]] = tuple(map(capture, outer.ranges[value]))
+            if value in outer.counts:
+                inner.counts[captures[value]] = capture(outer.counts[value])
         return captures[value]
 
     for _ in range(2 * is_loop):  # The iteration number and the condition.

@@ -101,6 +101,8 @@ class _Reader:
             return None
         if dialect == "0":
             type_ = f"builtin.{type_}"
+        if type_ == "rms_norm" and "begin_norm_axis" in attrs:  # Paddle 3.3 gave this op's name to a simpler one.
+            type_ = "fused_rms_norm_quant"
         operands = [self._lookup(operand["%"], type_) for operand in op["I"]]
         blocks = tuple(self.block(region, depth + 1) for region in op.get("regions", ()))
         results = [self._define(result["%"], type_.removeprefix("builtin.").rstrip("_")) for result in op["O"]]

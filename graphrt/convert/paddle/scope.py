@@ -33,6 +33,8 @@ class Scope(Builder):
         self.constants: dict[Var, np.ndarray] = {}
         self.pieces: dict[Var, list[Var]] = {}  # What a vector was joined from.
         self.ranges: dict[Var, tuple[Var, ...]] = {}  # The start, step and length of an integer range, as int64.
+        self.counts: dict[Var, Var] = {}  # How many of a value's rows belong to each image: Paddle's hidden LoD.
+        self.codes: dict[Var, Var | None] = {}  # Floats that hold int8 numbers, and what `quantize` rounds to those.
         self.statistics: set[Var] = set()  # Values that an op reads as running statistics or quantisation scales.
         self.names: set[str] = set()  # The source's names that values have been given.
 
@@ -62,9 +64,10 @@ class Scope(Builder):
             if not done.keys().isdisjoint(op.outputs + op.inputs):
                 inputs, outputs = (tuple(done.get(name, name) for name in part) for part in (op.inputs, op.outputs))
                 self._ops[index] = replace(op, inputs=inputs, outputs=outputs)
-        facts: tuple[dict[Var, Any], ...] = (self.constants, self.pieces, self.ranges)
+        facts: tuple[dict[Var, Any], ...] = (self.constants, self.pieces, self.ranges, self.counts, self.codes)
         for known in facts:
             known.update({new: known[old] for old, new in done.items() if old in known})
+        self.counts.update({new: done[old] for new in done.values() if (old := self.counts.get(new)) in done})
         self._taken.update(done.values())
         return done
 
@@ -167,6 +170,14 @@ class Scope(Builder):
         if not isinstance(x, str):
             x = self.scalar(x, like=str(y))
         return self.op(kind, x, y if isinstance(y, str) else self.scalar(y, like=x))
+
+    def rounded(self, kind: str, x: Var, y: Var) -> Var:
+        """A product or quotient whose last bit matters. A compiler would fuse it with a sum, or use a reciprocal."""
+        return self.op("cast_like", self.op(kind, self.cast(x, "float64"), self.cast(y, "float64")), x)
+
+    def straight_through(self, value: Var, smooth: Var) -> Var:
+        """`value`, with the gradient of `smooth`."""
+        return self.op("add", self.op("stop_gradient", value), self.op("sub", smooth, self.op("stop_gradient", smooth)))
 
     def cast(self, x: Var, dtype: str | None) -> Var:
         if dtype in ("int32", "int64") and x in self.constants and self.constants[x].dtype.kind == "i":

@@ -100,9 +100,12 @@ def _next_record(file: BinaryIO, end: int, name: str, expected: TensorType) -> R
 
 
 def _fits(found: TensorType, expected: TensorType) -> bool:
-    if expected.dtype not in (None, found.dtype):
+    is_quantized = expected.dtype == "float32" and found.dtype == "int8"  # PaddleSlim leaves the declaration as it was.
+    if expected.dtype not in (None, found.dtype) and not is_quantized:
         return False
     if expected.shape is None or {found.shape, expected.shape} == {(), (1,)}:  # Before 2.5, a scalar had shape [1].
         return True
     shape = found.shape or ()
+    if len(expected.shape) == 1 and shape == (1, *expected.shape):  # PaddleSlim's scales are a row, declared a vector.
+        return True
     return len(shape) == len(expected.shape) and all(m in (None, n) for n, m in zip(shape, expected.shape, strict=True))

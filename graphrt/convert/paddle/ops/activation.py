@@ -96,6 +96,11 @@ def softplus(s: Scope, x: Var, *, beta: float = 1.0, threshold: float = 20.0) ->
     return s.op("where", s.math("greater", scaled, threshold), x, s.math("div", s.op("softplus", scaled), beta))
 
 
+@lowers("", "soft_relu")
+def soft_relu(s: Scope, x: Var, *, threshold: float = 40.0) -> Var:
+    return s.op("softplus", hardtanh(s, x, t_min=-threshold, t_max=threshold))
+
+
 @lowers("mish", "mish", renames={"lambda": "threshold"})
 def mish(s: Scope, x: Var, *, threshold: float = 20.0) -> Var:
     if threshold >= 20:  # Beyond that, tanh(softplus(x)) is 1 in any precision.
@@ -145,6 +150,15 @@ def log_softmax(s: Scope, x: Var, *, axis: int = -1) -> Var:
     return s.op("log_softmax", x, axis=axis)
 
 
+@lowers("gumbel_softmax", "gumbel_softmax")
+def gumbel_softmax(s: Scope, x: Var, *, temperature: float = 1.0, hard: bool = False, axis: int = -1) -> Var:
+    """A `hard` result is one-hot, and has the gradient of the soft one."""
+    waits = s.op("neg", s.op("log", s.op("random_uniform", s.dims(x), low=1e-5)))
+    noisy = s.op("sub", x, s.op("cast_like", s.op("log", waits), x))
+    soft = s.op("softmax", s.math("div", noisy, temperature), axis=axis)
+    return s.straight_through(s.op("hardmax", soft, axis=axis), soft) if hard else soft
+
+
 @lowers("dropout", "dropout(X, Seed, dropout_prob, mode=dropout_implementation)")
 def dropout(
     s: Scope,
@@ -169,24 +183,3 @@ def dropout(
 def label_smooth(s: Scope, x: Var, prior: Var | None = None, *, epsilon: float = 0.0) -> Var:
     prior = prior or s.op("reciprocal", s.op("cast_like", s.dim(x, -1), x))
     return s.op("add", s.op("affine", x, scale=1 - epsilon), s.op("affine", prior, scale=epsilon))
-
-
-@lowers("cross_entropy_with_softmax", "softmax_with_cross_entropy(Logits, Label) -> Softmax, Loss")
-def cross_entropy(
-    s: Scope,
-    x: Var,
-    label: Var,
-    *,
-    soft_label: bool = False,
-    use_softmax: bool = True,
-    numeric_stable_mode: bool = True,
-    ignore_index: int = -100,
-    axis: int = -1,
-) -> tuple[Var, Var]:
-    probabilities = s.op("softmax", x, axis=axis) if use_softmax else x
-    losses = s.op("neg", s.op("log_softmax", x, axis=axis) if use_softmax else s.op("log", x))
-    if soft_label:
-        return probabilities, s.op("reduce_sum", s.op("mul", losses, label), [axis], keepdims=True)
-    counts = s.math("not_equal", label, ignore_index)
-    picked = s.op("gather_elements", losses, s.op("where", counts, label, s.like(0, label)), axis=axis)
-    return probabilities, s.op("where", counts, picked, s.like(0, x))

@@ -32,7 +32,7 @@ def _binary(kind: str, pir: str, *legacy: str) -> None:
 
 
 _binary("add", "add", "elementwise_add", "grad_add")
-_binary("sub", "subtract", "elementwise_sub")
+_binary("sub", "subtract", "elementwise_sub", "minus")
 _binary("mul", "multiply", "elementwise_mul")
 _binary("div", "divide", "elementwise_div")
 _binary("floor_div", "floor_divide", "elementwise_floordiv")
@@ -69,6 +69,18 @@ for _name in (
     unary(_name, _name, _name)
 for _name in ("isnan", "isinf", "isfinite"):
     unary(_name, _name, f"{_name}_v2")
+unary("round", "rint")
+unary("lgamma", "gammaln")
+
+
+@lowers("copysign")
+def copysign(s: Scope, x: Var, y: Var) -> Var:
+    """The reciprocal shows the sign of a zero."""
+    x, y = promoted(s, x, y)
+    is_negative = s.math("less", y, 0)
+    if is_inexact(s.result.dtype or s.dtype(x)):
+        is_negative = s.op("logical_or", is_negative, s.math("less", s.op("reciprocal", y), 0))
+    return s.op("where", is_negative, s.op("neg", s.op("abs", x)), s.op("abs", x))
 
 
 @lowers("trunc_divide")

@@ -1,11 +1,13 @@
 """Convolutions and pools."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from graphrt.convert.paddle.ops.layouts import DataFormat, PaddingAlgorithm, layout_of, padding_of, spatial_dims
 from graphrt.convert.paddle.registry import Ints, lowers
 from graphrt.convert.paddle.scope import Scope, Var
+from graphrt.errors import GraphrtError
 
 
 @lowers(
@@ -107,8 +109,12 @@ def pool(
     norm_type: float = 2.0,
 ) -> Var:
     layout = layout_of(data_format)
+    if pooling_type == "lp" and norm_type == math.inf:
+        pooling_type = "max"
+    if pooling_type == "lp" and (global_pooling or adaptive):
+        raise GraphrtError("A global or adaptive pool with pooling_type='lp' is not supported.")
     if global_pooling or (adaptive and kernel_size in s.constants and (s.constants[kernel_size] == 1).all()):
-        return s.op("global_pool", x, mode=pooling_type, p=norm_type, layout=layout)
+        return s.op("global_pool", x, mode=pooling_type, layout=layout)
     if adaptive:
         return s.op("adaptive_pool", x, kernel_size, mode=pooling_type, layout=layout)
     kernel = s.ints(kernel_size, "kernel size")
@@ -119,13 +125,25 @@ def pool(
         "rounding": "ceil_always" if ceil_mode else "floor",
         "layout": layout,
     }
-    if pooling_type != "avg":
-        window |= {"p": norm_type} if pooling_type == "lp" else {}
-        return s.op(f"{pooling_type}_pool", x, **window, **padding)
+    if pooling_type == "max":
+        return s.op("max_pool", x, **window, **padding)
+    if pooling_type == "lp":
+        return _power_pool(s, x, norm_type, window | padding)
     pads = padding.get("pads", [])
     if not exclusive and (padding_algorithm == "SAME" or pads[: len(kernel)] != pads[len(kernel) :]):
         return _uneven_average(s, x, window, padding)
     return s.op("avg_pool", x, count_padding=not exclusive, **window, **padding)
+
+
+def _power_pool(s: Scope, x: Var, p: float, window: dict[str, Any]) -> Var:
+    """The p-th root of the sum of p-th powers. Unlike a norm, it takes no magnitudes."""
+    if p > 0 and p % 2 == 0:
+        return s.op("lp_pool", x, p=p, **window)
+    powers = x if p == 1 else s.math("pow", x, p)
+    is_negative, zero = s.math("less", powers, 0), s.like(0, x)
+    parts = s.op("where", is_negative, zero, powers), s.op("where", is_negative, powers, zero)
+    total = s.op("sub", *(s.op("lp_pool", part, p=1, **window) for part in parts))
+    return total if p == 1 else s.math("pow", total, 1 / p)
 
 
 def _uneven_average(s: Scope, x: Var, window: dict[str, Any], padding: dict[str, Any]) -> Var:
@@ -172,7 +190,12 @@ def max_pool_with_index(
     return s.op("max_pool", x, **window), s.cast(s.op("max_pool_indices", x, within="channel", **window), "int32")
 
 
-@lowers("unpool", "unpool(X, Indices, output_size, padding=paddings)")
+@lowers(
+    "unpool unpool3d",
+    "unpool(X, Indices, output_size)",
+    "unpool3d(X, Indices, output_size)",
+    renames={"paddings": "padding"},
+)
 def unpool(
     s: Scope,
     x: Var,
@@ -182,10 +205,10 @@ def unpool(
     ksize: Sequence[int],
     strides: Sequence[int],
     padding: Sequence[int],
-    data_format: Literal["NCHW"] = "NCHW",
+    data_format: Literal["NCHW", "NCDHW"] = "NCHW",
     unpooling_type: Literal["max"] = "max",
 ) -> Var:
-    window = {"kernel": ksize, "strides": strides, **padding_of(padding, "EXPLICIT", 2)}
+    window = {"kernel": ksize, "strides": strides, **padding_of(padding, "EXPLICIT", len(ksize))}
     return s.op("max_unpool", x, indices, output_size, within="channel", **window)
 
 

@@ -53,7 +53,7 @@ def empty(s: Scope, shape: Ints, *, dtype: DType = "float32") -> Var:
     return full(s, shape, s.constant(0), dtype=dtype)
 
 
-@lowers("full_like empty_like fill", "fill_any_like(X, value)", "fill_zeros_like(X)")
+@lowers("full_like empty_like fill", "fill_any_like(X, value)", "fill_zeros_like(X)", "fill_zeros_like2(X)")
 def full_like(s: Scope, x: Var, value: Var | None = None, *, dtype: DType = None) -> Var:
     return _fill(s, s.dims(x), value or s.constant(0), dtype or s.dtype(x))
 
@@ -125,6 +125,23 @@ def linspace(s: Scope, start: Var, stop: Var, number: Var, *, dtype: DType = "fl
     return s.cast(s.op("where", s.op("equal", steps, gaps), stop, line), dtype)
 
 
+@lowers("logspace", "logspace(Start, Stop, Num, Base)")
+def logspace(s: Scope, start: Var, stop: Var, number: Var, base: Var, *, dtype: DType = "float32") -> Var:
+    start, stop, base = (s.cast(s.cast(s.reshape(part), dtype), "float64") for part in (start, stop, base))
+    return s.cast(s.op("pow", base, linspace(s, start, stop, number, dtype="float64")), dtype)
+
+
+@lowers(
+    "tril_indices triu_indices",
+    "tril_indices() -> out",
+    "triu_indices() -> out",
+    renames={"row": "rows", "col": "cols"},
+)
+def triangle_indices(s: Scope, *, rows: int, cols: int, offset: int = 0, dtype: DType = "int64") -> Var:
+    inside = s.op("triangle", s.op("expand", True, [rows, cols]), offset, upper=s.node.type == "triu_indices")
+    return s.cast(s.op("nonzero", inside), dtype)
+
+
 @lowers("eye", "eye(num_rows, num_columns)")
 def eye(s: Scope, num_rows: Ints, num_columns: Ints, *, dtype: DType = "float32") -> Var:
     columns = s.op("where", s.math("less", num_columns, 0), num_rows, num_columns)
@@ -167,6 +184,16 @@ def gaussian(s: Scope, shape: Ints, *, mean: float = 0.0, std: float = 1.0, dtyp
 def randint(s: Scope, shape: Ints, *, low: int, high: int, dtype: DType = "int64") -> Var:
     offsets = s.cast(s.op("random_uniform", shape, high=float(high - low)), dtype)
     return s.math("add", s.math("minimum", offsets, high - low - 1), low)
+
+
+@lowers("randperm", "randperm()")
+def randperm(s: Scope, *, n: int, dtype: DType = "int64") -> Var:
+    return s.cast(s.ops("sort", s.op("random_uniform", [n], dtype="float64"), outputs=2)[1], dtype)
+
+
+@lowers("exponential", "exponential", renames={"lambda": "lam"})
+def exponential(s: Scope, x: Var, *, lam: float = 1.0) -> Var:
+    return s.math("div", s.op("log1p", s.op("neg", s.op("random_uniform", s.dims(x), dtype=s.dtype(x)))), -lam)
 
 
 @lowers("bernoulli", "bernoulli")

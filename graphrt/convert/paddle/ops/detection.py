@@ -1,14 +1,14 @@
-"""Detection heads: decoding boxes, pooling regions, and suppressing overlaps."""
+"""Detection heads: decoding boxes, and suppressing overlaps."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
-from graphrt.convert.paddle.ops.shape import owners
-from graphrt.convert.paddle.registry import lowers
+from graphrt.convert.paddle.ops.create import count_to
+from graphrt.convert.paddle.ops.groups import by_image, grouped, images_of
+from graphrt.convert.paddle.registry import Vars, lowers
 from graphrt.convert.paddle.scope import Scope, Var
 from graphrt.errors import GraphrtError
-
-_MAX_PRIORS = 64
 
 
 @lowers("yolo_box", "yolo_box(X, ImgSize) -> Boxes, Scores")
@@ -40,41 +40,6 @@ def yolo_box(
     )
 
 
-@lowers("prior_box", "prior_box(Input, Image) -> Boxes, Variances")
-def prior_box(
-    s: Scope,
-    features: Var,
-    image: Var,
-    *,
-    min_sizes: Sequence[float],
-    max_sizes: Sequence[float] = (),
-    aspect_ratios: Sequence[float] = (),
-    variances: Sequence[float],
-    flip: bool = True,
-    clip: bool = True,
-    step_w: float = 0.0,
-    step_h: float = 0.0,
-    offset: float = 0.5,
-    min_max_aspect_ratios_order: bool = False,
-) -> tuple[Var, Var]:
-    if len(min_sizes) > _MAX_PRIORS or len(aspect_ratios) > _MAX_PRIORS:
-        raise GraphrtError(f"It has more than {_MAX_PRIORS} sizes or aspect ratios, which is the limit.")
-    ratios = [1.0]
-    for ratio in aspect_ratios:
-        if all(abs(ratio - other) >= 1e-6 for other in ratios):
-            ratios += [ratio, 1 / ratio] if flip else [ratio]
-    sizes: list[tuple[float, float]] = []
-    for index, side in enumerate(min_sizes):
-        shapes = [(side * ratio**0.5, side / ratio**0.5) for ratio in ratios]
-        if max_sizes:
-            larger = (side * max_sizes[index]) ** 0.5
-            shapes.insert(1 if min_max_aspect_ratios_order else len(shapes), (larger, larger))
-        sizes += shapes
-    steps = (step_w, step_h) if step_w and step_h else None
-    boxes = s.op("prior_boxes", features, image, sizes=sizes, steps=steps, offset=offset, clip=clip)
-    return boxes, s.op("expand", s.op("cast_like", list(variances), features), s.dims(boxes))
-
-
 @lowers("box_coder", "box_coder(PriorBox, PriorBoxVar, TargetBox) -> OutputBox")
 def box_coder(
     s: Scope,
@@ -92,45 +57,59 @@ def box_coder(
         return s.op("encode_boxes", s.op("unsqueeze", targets, [1]), priors, variances, inclusive=not box_normalized)
     if axis == 1:
         priors, variances = (s.op("unsqueeze", part, [-2]) for part in (priors, variances))
-    return s.op("decode_boxes", targets, priors, variances, inclusive=not box_normalized)
+    boxes = s.op("decode_boxes", targets, priors, variances, inclusive=not box_normalized)
+    return grouped(s, boxes, s.counts[targets]) if axis == 0 and targets in s.counts else boxes
 
 
-def _images_of(s: Scope, x: Var, boxes: Var, counts: Var | None) -> Var:
-    """The image that each box belongs to. Without counts, the reshape checks that there is only one."""
-    counts = counts or s.reshape(s.dim(boxes, 0), s.dim(x, 0))
-    return owners(s, counts, s.dim(boxes, 0))
+@lowers("", "box_decoder_and_assign(PriorBox, PriorBoxVar, TargetBox, BoxScore) -> DecodeBox, OutputAssignBox")
+def box_decoder_and_assign(
+    s: Scope, priors: Var, variances: Var | None, deltas: Var, scores: Var, *, box_clip: float = 4.135
+) -> tuple[Var, Var]:
+    """Each class's boxes, and those of the likeliest class. Class 0, the background, stands for the prior itself."""
+    moves, priors = s.reshape(deltas, s.dims(scores), 4), s.op("unsqueeze", priors, [1])
+    if variances is not None:
+        moves = s.op("mul", moves, s.op("slice", s.reshape(variances, -1), [0], [4]))
+    moves = s.op("minimum", moves, s.op("cast_like", [math.inf, math.inf, box_clip, box_clip], moves))
+    boxes = s.op("decode_boxes", moves, priors, s.like(1, moves), inclusive=True)
+    is_background = s.math("equal", count_to(s, s.dim(scores, 1)), 0)
+    best = s.op("argmax", s.op("where", is_background, s.like(-1, scores), scores), axis=1, keepdims=True)
+    choices = s.op("where", s.reshape(is_background, -1, 1), priors, boxes)
+    return s.op("as_matrix", boxes), s.op("gather_nd", choices, best, batch_dims=1)
 
 
-@lowers("roi_align", "roi_align(X, ROIs, RoisNum)")
-def roi_align(
-    s: Scope,
-    x: Var,
-    boxes: Var,
-    counts: Var | None = None,
-    *,
-    pooled_height: int = 1,
-    pooled_width: int = 1,
-    spatial_scale: float = 1.0,
-    sampling_ratio: int = -1,
-    aligned: bool = False,
-) -> Var:
-    images, size, samples = _images_of(s, x, boxes, counts), (pooled_height, pooled_width), max(sampling_ratio, 0)
-    return s.op("roi_align", x, boxes, images, size=size, scale=spatial_scale, samples=samples, aligned=aligned)
+def _inside(s: Scope, boxes: Var, info: Var) -> Var:
+    """Clip boxes to the image before it was scaled. The last axis of `info` is (height, width, scale)."""
+    sizes = s.op("div", s.op("gather", info, [1, 0, 1, 0], axis=-1), s.op("gather", info, [2], axis=-1))
+    last = s.math("sub", s.op("round", sizes, ties="away"), 1)
+    return s.math("maximum", s.op("minimum", boxes, last), 0)
 
 
-@lowers("roi_pool", "roi_pool(X, ROIs, RoisNum)")
-def roi_pool(
-    s: Scope,
-    x: Var,
-    boxes: Var,
-    counts: Var | None = None,
-    *,
-    pooled_height: int = 1,
-    pooled_width: int = 1,
-    spatial_scale: float = 1.0,
-) -> Var:
-    images = _images_of(s, x, boxes, counts)
-    return s.op("roi_pool", x, boxes, images, size=(pooled_height, pooled_width), scale=spatial_scale)
+@lowers("box_clip", "box_clip(Input, ImInfo) -> Output")
+def box_clip(s: Scope, boxes: Var, info: Var) -> Var:
+    per_row = s.op("gather", info, images_of(s, boxes, info))
+    return _inside(s, boxes, s.op("unsqueeze", per_row, list(range(1, s.rank(boxes) - 1))))
+
+
+@lowers("", "iou_similarity")
+def iou_similarity(s: Scope, x: Var, y: Var, *, box_normalized: bool = True) -> Var:
+    def sides(low: Var, high: Var) -> Var:
+        return s.math("add", s.op("sub", high, low), int(not box_normalized))
+
+    def area(lengths: Var) -> Var:
+        return s.op("mul", *s.ops("unstack", lengths, axis=-1, outputs=2))
+
+    first, second = (s.ops("split", boxes, axis=-1, count=2, outputs=2) for boxes in (s.op("unsqueeze", x, [1]), y))
+    shared = area(s.op("relu", sides(s.op("maximum", first[0], second[0]), s.op("minimum", first[1], second[1]))))
+    union = s.op("sub", s.op("add", area(sides(*first)), area(sides(*second))), shared)
+    return s.op("div", shared, s.math("add", union, 1e-10))
+
+
+@lowers("", "polygon_box_transform(Input) -> Output")
+def polygon_box_transform(s: Scope, x: Var) -> Var:
+    """EAST's corners. The channels are x and y in turn, as offsets from cells that lie 4 pixels apart."""
+    rows, columns = s.reshape(count_to(s, s.dim(x, 2)), -1, 1), count_to(s, s.dim(x, 3))
+    is_y = s.reshape(s.cast(s.math("mod", count_to(s, s.dim(x, 1)), 2), "bool"), -1, 1, 1)
+    return s.op("sub", s.op("cast_like", s.math("mul", s.op("where", is_y, rows, columns), 4), x), x)
 
 
 def _detections(s: Scope, boxes: Var, chosen: Sequence[Var], score: Var) -> tuple[Var, Var, Var]:
@@ -138,7 +117,7 @@ def _detections(s: Scope, boxes: Var, chosen: Sequence[Var], score: Var) -> tupl
     labels, box_indices, _, counts = chosen[:4]
     columns = [s.op("unsqueeze", s.op("cast_like", column, boxes), [1]) for column in (labels, score)]
     rows = s.op("concat", *columns, s.op("gather", s.op("as_matrix", boxes, axis=2), box_indices), axis=1)
-    return rows, s.op("unsqueeze", box_indices, [1]), counts
+    return grouped(s, rows, counts), s.op("unsqueeze", box_indices, [1]), counts
 
 
 @lowers(
@@ -161,6 +140,10 @@ def multiclass_nms(
     nms_eta: float = 1.0,
     background_label: int = 0,
 ) -> tuple[Var, Var, Var]:
+    if counts is None and s.rank(scores) == 2:
+        if s.counts and boxes not in s.counts:
+            raise GraphrtError("Its boxes have no LoD that graphrt can follow, to tell which image each is in.")
+        counts = s.counts.get(boxes)
     chosen = s.ops(
         "multiclass_nms",
         *(boxes, scores, counts),
@@ -177,7 +160,7 @@ def multiclass_nms(
     if not s.wants("Index"):  # Then Paddle reports no detections as [[-1]].
         is_empty = s.math("equal", s.dim(rows, 0), 0)
         rows = s.op("concat", rows, s.op("expand", s.like(-1, boxes), s.vector(is_empty, 1)))
-    return rows, indices, counts
+    return grouped(s, rows, counts), indices, counts
 
 
 @lowers("matrix_nms", "matrix_nms(BBoxes, Scores) -> Out, Index, RoisNum")
@@ -224,55 +207,39 @@ def nms(s: Scope, boxes: Var, *, threshold: float = 1.0) -> Var:
     return s.op("gather", kept, 2, axis=1)
 
 
-@lowers(
-    "generate_proposals",
-    "generate_proposals_v2(Scores, BboxDeltas, ImShape, Anchors, Variances, "
-    "pre_nms_top_n=pre_nms_topN, post_nms_top_n=post_nms_topN) -> RpnRois, RpnRoiProbs, RpnRoisNum",
-)
-def generate_proposals(
+@lowers("", "retinanet_detection_output(BBoxes, Scores, Anchors, ImInfo)")
+def retinanet_detections(
     s: Scope,
-    scores: Var,
-    deltas: Var,
-    image_sizes: Var,
-    anchors: Var,
-    variances: Var,
+    deltas: Vars,
+    scores: Vars,
+    anchors: Vars,
+    info: Var,
     *,
-    pre_nms_top_n: int,
-    post_nms_top_n: int,
-    nms_thresh: float,
-    min_size: float,
-    eta: float,
-    pixel_offset: bool = True,
-) -> tuple[Var, ...]:
-    return s.ops(
-        "region_proposals",
-        *(s.op("stop_gradient", part) for part in (scores, deltas, image_sizes, anchors, variances)),
-        candidates=pre_nms_top_n,
-        per_image=post_nms_top_n,
-        iou_threshold=nms_thresh,
-        eta=eta,
-        min_size=min_size,
-        inclusive=pixel_offset,
-        outputs=3,
-    )
+    score_threshold: float,
+    nms_top_k: int,
+    keep_top_k: int,
+    nms_threshold: float,
+    nms_eta: float = 1.0,
+) -> Var:
+    """Rows of (class from 1, score, box), best first in each image. The last level has no threshold."""
+    thresholds = [score_threshold] * (len(scores) - 1) + [0.0]
+    levels = [_candidates(s, level, least, nms_top_k) for level, least in zip(scores, thresholds, strict=True)]
+    chances = s.op("transpose", s.op("concat", *levels, axis=1), perm=[0, 2, 1])
+    priors, info = s.op("concat", *(s.reshape(level, -1, 4) for level in anchors)), s.op("unsqueeze", info, [1])
+    boxes = s.op("decode_boxes", s.op("concat", *deltas, axis=1), priors, s.like(1, priors), inclusive=True)
+    boxes = _inside(s, s.op("div", boxes, s.op("gather", info, [2], axis=-1)), info)
+    limits = {"iou_threshold": nms_threshold, "eta": nms_eta, "per_image": keep_top_k}
+    chosen = s.ops("multiclass_nms", boxes, chances, score_threshold=-1e30, inclusive=True, outputs=4, **limits)
+    score = s.op("gather", s.reshape(chances, -1), chosen[2])
+    rows, _, counts = _detections(s, boxes, (s.math("add", chosen[0], 1), *chosen[1:]), score)
+    order = by_image(s, s.ops("sort", score, descending=True, outputs=2)[1], images_of(s, rows, info))
+    return grouped(s, s.op("gather", rows, order), counts)
 
 
-@lowers(
-    "distribute_fpn_proposals",
-    "distribute_fpn_proposals(FpnRois, RoisNum) -> MultiFpnRois, MultiLevelRoIsNum, RestoreIndex",
-)
-def distribute_fpn_proposals(
-    s: Scope,
-    boxes: Var,
-    counts: Var | None = None,
-    *,
-    min_level: int,
-    max_level: int,
-    refer_level: int,
-    refer_scale: int,
-    pixel_offset: bool = True,
-) -> tuple[list[Var], list[Var], Var]:
-    attrs = {"levels": (min_level, max_level), "level": refer_level, "size": refer_scale, "inclusive": pixel_offset}
-    restore, level_counts, *members = s.ops("pyramid_levels", boxes, counts, outputs=2 + s.result_count, **attrs)
-    per_level = s.ops("unstack", level_counts, outputs=len(members))
-    return [s.op("gather", boxes, indices) for indices in members], list(per_level), restore
+def _candidates(s: Scope, scores: Var, threshold: float, limit: int) -> Var:
+    """Minus infinity in place of all but each image's best `limit` scores above the threshold."""
+    flat, lowest = s.op("as_matrix", scores), s.like(-math.inf, scores)
+    if limit >= 0:
+        best, places = s.ops("top_k", flat, s.math("minimum", s.dim(flat, 1), limit), outputs=2)
+        flat = s.op("scatter_elements", s.op("expand", lowest, s.dims(flat)), places, best, axis=1)
+    return s.reshape(s.op("where", s.math("greater", flat, threshold), flat, lowest), s.dims(scores))

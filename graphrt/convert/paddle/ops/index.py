@@ -7,6 +7,7 @@ from graphrt.convert.paddle.ops.create import count_to
 from graphrt.convert.paddle.ops.shape import broadcast_tensors
 from graphrt.convert.paddle.registry import DType, Ints, Vars, lowers
 from graphrt.convert.paddle.scope import Scope, Var
+from graphrt.ir import is_inexact
 
 
 @lowers("gather", "gather(X, Index, Axis|axis)")
@@ -57,9 +58,11 @@ def embedding_of_column(s: Scope, ids: Var, table: Var, *, padding_idx: int = -1
 
 @lowers("scatter", "scatter(X, Ids, Updates)")
 def scatter(s: Scope, x: Var, index: Var, updates: Var, *, overwrite: bool = True) -> Var:
-    """Without `overwrite`, a row becomes the sum of its updates."""
+    """Without `overwrite`, a row becomes the sum of its updates. Updates beyond the last index are ignored."""
     rows = s.reshape(index, -1, 1)
-    updates = s.op("unsqueeze", updates, [0]) if s.rank(index) == 0 else updates
+    if s.rank(updates) < s.rank(x):
+        updates = s.op("unsqueeze", updates, [0])
+    updates = s.op("slice", updates, [0], s.dims(rows, 0, 1))
     if overwrite:
         return s.op("scatter_nd", x, rows, updates)
     return s.op("scatter_nd", s.op("scatter_nd", x, rows, s.like(0, x)), rows, updates, reduction="add")
@@ -93,6 +96,7 @@ def put_along_axis(
     def put(into: Var, updates: Var, reduction: str = "none") -> Var:
         return s.op("scatter_elements", into, indices, updates, axis=axis, reduction=reduction)
 
+    divide = "div" if s.is_legacy or is_inexact(s.dtype(x)) else "floor_div"  # Paddle 2 rounds toward zero.
     values = s.op("slice", values, [0] * s.rank(indices), s.dims(indices))
     if reduce == "assign":
         return put(x, values)
@@ -102,7 +106,7 @@ def put_along_axis(
     if reduce != "mean":
         return put(x, values, reduction)
     counts = put(s.op("expand", s.like(int(include_self), x), s.dims(x)), s.like(1, x), "add")
-    return s.op("div", put(x, values, "add"), s.math("maximum", counts, 1))
+    return s.op(divide, put(x, values, "add"), s.math("maximum", counts, 1))
 
 
 @lowers("index_put", "index_put(x, indices, value) -> out")
@@ -200,3 +204,10 @@ def unique_consecutive(
     )
     runs = s.math("sub", s.op("cumsum", s.cast(is_first, dtype), 0), 1)
     return s.op("gather", x, firsts, axis=along), runs, s.cast(counts, dtype)
+
+
+@lowers("shard_index", "shard_index")
+def shard_index(s: Scope, x: Var, *, index_num: int, nshards: int, shard_id: int, ignore_value: int = -1) -> Var:
+    size = -(-index_num // nshards)
+    is_own = s.math("equal", s.math("floor_div", x, size), shard_id)
+    return s.op("where", is_own, s.math("mod", x, size), s.like(ignore_value, x))

@@ -1,8 +1,9 @@
-"""Products of matrices and vectors, and diagonals."""
+"""Products of matrices and vectors, linear systems, and diagonals."""
 
+import functools
 from typing import Literal
 
-from graphrt.convert.paddle.ops.create import count_to
+from graphrt.convert.paddle.ops.create import count_to, eye
 from graphrt.convert.paddle.registry import Vars, lowers
 from graphrt.convert.paddle.scope import Scope, Var
 
@@ -28,13 +29,13 @@ def matmul(
     return product if alpha == 1 else s.op("affine", product, scale=alpha)
 
 
-@lowers("", "mul")
+@lowers("matmul_with_flatten", "mul")
 def mul(s: Scope, x: Var, y: Var, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Var:
     product = s.op("matmul", s.op("as_matrix", x, axis=x_num_col_dims), s.op("as_matrix", y, axis=y_num_col_dims))
     return s.reshape(product, s.dims(x, 0, x_num_col_dims), s.dims(y, y_num_col_dims))
 
 
-@lowers("", "fc(Input, W, Bias)")
+@lowers("fc", "fc(Input, W, Bias)")
 def fc(
     s: Scope,
     x: Var,
@@ -86,6 +87,66 @@ def cross(s: Scope, x: Var, y: Var, *, axis: int = 9) -> Var:
 @lowers("inverse", "inverse(Input) -> Output")
 def inverse(s: Scope, x: Var) -> Var:
     return s.op("inverse", x)
+
+
+def _solved(s: Scope, matrix: Var, y: Var) -> Var:
+    """A product with the inverse, then one correction by what that leaves over, which restores the lost digits."""
+    inverted = s.op("inverse", matrix)
+    first = s.op("matmul", inverted, y)
+    return s.op("add", first, s.op("matmul", inverted, s.op("sub", y, s.op("matmul", matrix, first))))
+
+
+@lowers("solve", "solve")
+def solve(s: Scope, x: Var, y: Var) -> Var:
+    """`y` holds vectors if it has one axis, or the shape of `x` without its last."""
+    if s.rank(y) == s.rank(x) - 1 > 1 and None in (*s.shape(x)[:-1], *s.shape(y)):
+        are_vectors = all(None in pair or len(set(pair)) == 1 for pair in zip(s.shape(x), s.shape(y), strict=False))
+        y = s.reshape(y, s.dims(x, 0, -1)) if are_vectors else y  # An error if the sizes then say otherwise.
+    else:
+        are_vectors = s.rank(y) == 1 or s.shape(y) == s.shape(x)[:-1]
+    if are_vectors:
+        return s.op("squeeze", _solved(s, x, s.op("unsqueeze", y, [-1])), [-1])
+    return _solved(s, x, y)
+
+
+def _transposed(s: Scope, x: Var) -> Var:
+    return s.op("move_axis", x, source=-1, destination=-2)
+
+
+@lowers("triangular_solve", "triangular_solve")
+def triangular_solve(
+    s: Scope, x: Var, y: Var, *, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Var:
+    matrix = s.op("triangle", x, unitriangular * (1 if upper else -1), upper=upper)
+    if unitriangular:
+        matrix = s.op("add", matrix, _identity(s, x))
+    return _solved(s, _transposed(s, matrix) if transpose else matrix, y)
+
+
+@lowers("cholesky_solve", "cholesky_solve")
+def cholesky_solve(s: Scope, y: Var, factor: Var, *, upper: bool = False) -> Var:
+    halfway = triangular_solve(s, factor, y, upper=upper, transpose=upper)
+    return triangular_solve(s, factor, halfway, upper=upper, transpose=not upper)
+
+
+def _identity(s: Scope, like: Var) -> Var:
+    return eye(s, s.dims(like, -1), s.dims(like, -1), dtype=s.dtype(like))
+
+
+@lowers("matrix_power", "matrix_power")
+def matrix_power(s: Scope, x: Var, *, n: int) -> Var:
+    if n == 0:
+        return s.op("expand", _identity(s, x), s.dims(x))
+    result = base = x if n > 0 else s.op("inverse", x)
+    for bit in f"{abs(n):b}"[1:]:
+        result = s.op("matmul", result, result)
+        result = s.op("matmul", result, base) if bit == "1" else result
+    return result
+
+
+@lowers("multi_dot", "multi_dot")
+def multi_dot(s: Scope, factors: Vars) -> Var:
+    return s.scalar_as_declared(functools.reduce(functools.partial(s.op, "matmul"), factors))
 
 
 @lowers("det", "determinant(Input)")
@@ -143,6 +204,14 @@ def diag_embed(s: Scope, x: Var, *, offset: int = 0, dim1: int = -2, dim2: int =
     matrices = s.op("where", on_diagonal, s.op("unsqueeze", by_column, [-2]), s.like(0, x))
     order = [axis for axis in range(rank) if axis not in (dim1 % rank, dim2 % rank)] + [dim1 % rank, dim2 % rank]
     return s.op("transpose", matrices, perm=[order.index(axis) for axis in range(rank)])
+
+
+@lowers("fill_diagonal_tensor", "fill_diagonal_tensor")
+def fill_diagonal_tensor(s: Scope, x: Var, y: Var, *, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Var:
+    places = s.reshape(count_to(s, s.op("size", x)), s.dims(x))
+    s.types[places] = s.type(x)
+    chosen = s.reshape(diagonal(s, places, offset=offset, axis1=dim1, axis2=dim2), -1)
+    return s.reshape(s.op("scatter_elements", s.reshape(x, -1), chosen, s.reshape(y, -1)), s.dims(x))
 
 
 @lowers("kron", "kron")

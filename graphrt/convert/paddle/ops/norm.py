@@ -6,6 +6,7 @@ from graphrt.convert.paddle.ops.layouts import DataFormat, layout_of
 from graphrt.convert.paddle.registry import lowers
 from graphrt.convert.paddle.scope import Scope, Var
 from graphrt.errors import GraphrtError
+from graphrt.ir import TensorType
 
 _MAX_POWER_ITERS = 1000  # Each is written out as ops. Real models use one or two.
 _BATCH_NORM = "(X, Mean, Variance, Scale, Bias, data_format=data_layout) -> Y"
@@ -46,11 +47,46 @@ def layer_norm(
     return s.op("layer_norm", x, scale, bias, axis=begin_norm_axis, epsilon=epsilon)
 
 
-@lowers("rms_norm")
+@lowers("rms_norm fused_rms_norm_ext fast_rms_norm")
 def rms_norm(
-    s: Scope, x: Var, scale: Var | None = None, *, normalized_shape: Sequence[int], epsilon: float = 1e-5
-) -> Var:
-    return s.op("rms_norm", x, scale, axis=-len(normalized_shape), epsilon=epsilon)
+    s: Scope, x: Var, scale: Var | None = None, *, normalized_shape: Sequence[int] = (), epsilon: float = 1e-5
+) -> tuple[Var, Var]:
+    """Also gives the inverse of each root mean square."""
+    axis = -max(len(normalized_shape), 1)
+    y, inverse = s.ops("rms_norm", x, scale, axis=axis, epsilon=epsilon, outputs=2)
+    return y, _as_second_result(s, inverse, s.dims(x, 0, axis))
+
+
+def _as_second_result(s: Scope, statistics: Var, shape: Var) -> Var:
+    declared = s.node.types.get(s.node.results[-1], TensorType())
+    return s.cast(s.reshape(statistics, -1 if len(declared.shape or ()) == 1 else shape), declared.dtype)
+
+
+@lowers("fused_rms_norm_quant", "rms_norm(x, bias, residual, norm_weight, norm_bias) -> out, residual_out")
+def fused_rms_norm(
+    s: Scope,
+    x: Var,
+    bias: Var | None,
+    residual: Var | None,
+    scale: Var,
+    shift: Var | None = None,
+    *,
+    epsilon: float,
+    begin_norm_axis: int,
+    quant_scale: float = -1.0,
+    quant_round_type: int = 0,
+    quant_max_bound: float = 0.0,
+    quant_min_bound: float = 0.0,
+) -> tuple[Var, Var | None]:
+    """`bias` counts only beside `residual`. Their sum with `x` is the second result."""
+    if quant_scale > 0:
+        raise GraphrtError(f"Its attribute quant_scale={quant_scale} is not supported.")
+    row = s.dims(x, begin_norm_axis)
+    if residual is not None:
+        x = s.op("add", x, residual)
+        x = x if bias is None else s.op("add", x, s.reshape(bias, row))
+    y = s.op("rms_norm", x, s.reshape(scale, row), axis=begin_norm_axis, epsilon=epsilon)
+    return y if shift is None else s.op("add", y, s.reshape(shift, row)), None if residual is None else x
 
 
 @lowers("group_norm", "group_norm(X, Scale, Bias) -> Y", renames={"data_layout": "data_format"})
@@ -121,3 +157,11 @@ def spectral_norm(
 @lowers("clip_by_norm", "clip_by_norm")
 def clip_by_norm(s: Scope, x: Var, *, max_norm: float) -> Var:
     return s.op("mul", x, s.math("div", max_norm, s.math("maximum", s.op("reduce_l2", x), max_norm)))
+
+
+@lowers("renorm", "renorm")
+def renorm(s: Scope, x: Var, *, p: float, axis: int, max_norm: float) -> Var:
+    """Scale down each slice along `axis` whose norm is above `max_norm`."""
+    others = [other for other in range(s.rank(x)) if other != axis % s.rank(x)]
+    powers = s.op("reduce_sum", s.math("pow", s.op("abs", x), p), others, keepdims=True, empty_axes="none")
+    return s.op("mul", x, s.math("div", max_norm, s.math("pow", s.math("maximum", powers, max_norm**p), 1 / p)))

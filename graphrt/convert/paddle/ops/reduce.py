@@ -1,7 +1,6 @@
-"""Reductions, running totals and orderings."""
+"""Reductions and running totals."""
 
 import math
-from typing import Literal
 
 from graphrt.convert.paddle.registry import DType, Ints, lowers
 from graphrt.convert.paddle.scope import Scope, Var
@@ -35,6 +34,7 @@ _reduction("reduce_min", "min amin", "reduce_min", "reduce_amin")
 _reduction("reduce_all", "all", "reduce_all")
 _reduction("reduce_any", "any", "reduce_any")
 _reduction("reduce_logsumexp", "logsumexp", "logsumexp")
+_reduction("reduce_l1", "l1_norm", "l1_norm")
 _reduction("reduce_l2", "frobenius_norm", "frobenius_norm")
 
 
@@ -62,29 +62,14 @@ def std(
     return s.op("sqrt", var(s, x, axis, keepdim=keepdim, correction=correction))
 
 
-@lowers("median")
-def median(
-    s: Scope, x: Var, axis: Ints, *, keepdim: bool = False, mode: Literal["avg", "min"] = "avg"
-) -> tuple[Var, Var | None]:
-    """Without an axis, of all the elements. A NaN among them is the result."""
-    (along,) = s.ints(axis, "axis") or [0]
-    rows = s.reshape(x, -1) if s.is_empty(axis) else x
-    ordered, order = s.ops("sort", rows, axis=along, outputs=2)
-    low, high = (s.math("div", s.math("sub", s.dim(rows, along), n), 2) for n in (1, 0))
+@lowers("variance")
+def variance(s: Scope, x: Var, axis: Ints | None = None, *, keepdim: bool = False) -> Var:
+    return var(s, x, axis, keepdim=keepdim, correction=0)
 
-    def at(values: Var, index: Var) -> Var:
-        return s.op("gather", values, index, axis=along)
 
-    def shaped(y: Var) -> Var:
-        kept = range(s.rank(x)) if s.is_empty(axis) else [along]
-        return s.op("unsqueeze", y, list(kept)) if keepdim else y
-
-    middle, last = at(ordered, low), at(ordered, s.constant(-1))
-    if mode == "avg":
-        middle = s.math("div", s.op("add", middle, at(ordered, high)), 2)
-    has_nan, first_nan = s.op("isnan", last), s.op("argmax", s.op("isnan", rows), axis=along)
-    place = shaped(s.op("where", has_nan, first_nan, at(order, low))) if mode == "min" else None
-    return shaped(s.op("where", has_nan, last, middle)), place
+@lowers("squared_l2_norm", "squared_l2_norm")
+def squared_l2_norm(s: Scope, x: Var) -> Var:
+    return s.scalar_as_declared(s.op("reduce_sum", s.op("mul", x, x)))
 
 
 @lowers("p_norm", "p_norm")
@@ -146,21 +131,3 @@ def logcumsumexp(s: Scope, x: Var, *, axis: int = -1, flatten: bool = False) -> 
 @lowers("cumprod", "cumprod")
 def cumprod(s: Scope, x: Var, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Var:
     return s.op("cumprod", x, dim, exclusive=exclusive, reverse=reverse)
-
-
-@lowers("argsort", "argsort -> Out, Indices")
-def argsort(s: Scope, x: Var, *, axis: int = -1, descending: bool = False, stable: bool = False) -> tuple[Var, ...]:
-    """Our sort is always stable."""
-    return s.ops("sort", x, axis=axis, descending=descending, outputs=2)
-
-
-@lowers("topk", "top_k(X, K|k) -> Out, Indices", "top_k_v2(X, K|k) -> Out, Indices")
-def topk(s: Scope, x: Var, k: Var, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Var, ...]:
-    """Without `sorted`, any order is right."""
-    return s.ops("top_k", x, k, axis=axis, largest=largest, outputs=2)
-
-
-@lowers("kthvalue", "kthvalue -> Out, Indices")
-def kthvalue(s: Scope, x: Var, *, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Var, ...]:
-    ordered = s.ops("sort", x, axis=axis, outputs=2)
-    return tuple(s.op("gather", part, [k - 1] if keepdim else k - 1, axis=axis) for part in ordered)

@@ -123,7 +123,10 @@ def tile(s: Scope, x: Var, repeat_times: Ints) -> Var:
 def concat(s: Scope, parts: Vars, axis: Var) -> Var:
     if s.is_legacy:  # Before Paddle 2.5, a scalar had shape [1].
         parts = [s.reshape(part, 1) if s.type(part).shape == () else part for part in parts]
-    return s.op("concat", *parts, axis=s.number(axis, "axis"))
+    joined = s.op("concat", *parts, axis=s.number(axis, "axis"))
+    if s.number(axis, "axis") == 0 and all(part in s.counts for part in parts):
+        s.counts[joined] = s.op("concat", *(s.counts[part] for part in parts))
+    return joined
 
 
 @lowers("stack", "stack -> Y")
@@ -153,9 +156,9 @@ def unstack(s: Scope, x: Var, *, axis: int = 0, num: int = 0) -> list[Var]:
     return list(s.ops("unstack", x, axis=axis, outputs=s.result_count))
 
 
-@lowers("flip", "flip", "reverse")
-def flip(s: Scope, x: Var, *, axis: Sequence[int]) -> Var:
-    return s.op("flip", x, axes=axis)
+@lowers("flip reverse", "flip(X, axis)", "reverse(X, axis)")
+def flip(s: Scope, x: Var, axis: Ints) -> Var:
+    return s.op("flip", x, axes=s.ints(axis, "axis"))
 
 
 @lowers("roll", "roll(X, ShiftsTensor|shifts)")

@@ -9,6 +9,7 @@ from graphrt.convert.paddle.registry import lowers
 from graphrt.convert.paddle.scope import Scope, Var
 
 Normalization = Literal["backward", "forward", "ortho"]
+_OPPOSITES: dict[str, Normalization] = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
 def _transform(s: Scope, pairs: Var, axes: Sequence[int], forward: bool) -> Var:
@@ -49,13 +50,16 @@ def fft_c2r(
     *,
     axes: Sequence[int],
     normalization: Normalization,
-    forward: Literal[False],
+    forward: bool,
     last_dim_size: int = 0,
 ) -> Var:
+    """The forward transform of a Hermitian signal is the inverse one of its conjugate, but for the scale."""
     axes = [axis % s.rank(x) for axis in axes]
-    pairs = _transform(s, as_real(s, x), axes[:-1], forward)
+    if forward:
+        x, normalization = s.op("conj", x), _OPPOSITES[normalization]
+    pairs = _transform(s, as_real(s, x), axes[:-1], forward=False)
     y = s.op("squeeze", s.op("dft", pairs, last_dim_size or None, axes[-1], inverse=True, onesided=True), [-1])
-    return _normalized(s, y, y, axes, normalization, forward)
+    return _normalized(s, y, y, axes, normalization, forward=False)
 
 
 @lowers("frame", "frame")
@@ -64,3 +68,22 @@ def frame(s: Scope, x: Var, *, frame_length: int, hop_length: int, axis: Literal
     starts = s.op("range", 0, s.math("sub", s.dim(x, axis), frame_length - 1), hop_length)
     places = s.op("add", s.reshape(starts, -1, 1), count_to(s, s.constant(frame_length)))
     return s.op("gather", x, s.op("transpose", places) if axis else places, axis=axis)
+
+
+@lowers("overlap_add", "overlap_add")
+def overlap_add(s: Scope, x: Var, *, hop_length: int, axis: Literal[0, -1] = -1) -> Var:
+    """Add up what `frame` would give."""
+    frames = s.op("transpose", x, perm=[s.rank(x) - 1, s.rank(x) - 2, *range(s.rank(x) - 2)]) if axis else x
+    count, width = s.dim(frames, 0), s.dim(frames, 1)
+    places = s.op("add", s.reshape(s.math("mul", count_to(s, count), hop_length), -1, 1), count_to(s, width))
+    length = s.op("add", s.math("mul", s.math("sub", count, 1), hop_length), width)
+    zeros = s.op("expand", s.like(0, x), s.vector(length, s.dims(frames, 2)))
+    sums = s.op("scatter_nd", zeros, s.op("unsqueeze", places, [-1]), frames, reduction="add")
+    return s.op("move_axis", sums, source=0, destination=-1) if axis else sums
+
+
+@lowers("stft", "stft(X, Window)")
+def stft(s: Scope, x: Var, window: Var, *, n_fft: int, hop_length: int, normalized: bool, onesided: bool) -> Var:
+    pairs = s.op("stft", x, hop_length, window, n_fft, onesided=onesided)
+    pairs = s.op("affine", pairs, scale=n_fft**-0.5) if normalized else pairs
+    return as_complex(s, s.op("transpose", pairs, perm=[0, 2, 1, 3]))

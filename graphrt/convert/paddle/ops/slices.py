@@ -80,8 +80,14 @@ def _range_item(s: Scope, x: Var, index: Var) -> Var:
 
 
 @lowers("crop", "crop_tensor(X, ShapeTensor|Shape|shape, OffsetsTensor|Offsets|offsets)")
-def crop(s: Scope, x: Var, shape: Ints, offsets: Ints) -> Var:
+def crop(s: Scope, x: Var, shape: Ints, offsets: Ints | None = None) -> Var:
+    offsets = s.vector([0] * s.rank(x)) if offsets is None or s.is_empty(offsets) else offsets
     return s.op("slice", x, offsets, s.op("where", s.math("less", shape, 0), s.dims(x), s.op("add", offsets, shape)))
+
+
+@lowers("", "crop(X, Y, Offsets|offsets)")
+def crop_like(s: Scope, x: Var, y: Var | None = None, offsets: Ints | None = None, *, shape: Sequence[int] = ()) -> Var:
+    return crop(s, x, s.vector(shape) if y is None else s.dims(y), offsets)
 
 
 def _columns(s: Scope, parts: Vars, start: int, length: int) -> list[Var]:

@@ -1,62 +1,10 @@
-"""Resizing, sampling and rearranging images."""
+"""Sampling and rearranging images."""
 
-from collections.abc import Sequence
 from typing import Literal
 
-from graphrt.convert.paddle.ops.layouts import DataFormat, layout_of, spatial_dims
+from graphrt.convert.paddle.ops.layouts import DataFormat, layout_of
 from graphrt.convert.paddle.registry import Ints, lowers
 from graphrt.convert.paddle.scope import Scope, Var
-
-_METHODS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
-
-
-@lowers(
-    " ".join(f"{method}_interp" for method in _METHODS),
-    *(f"{method}_interp{version}(X, OutSize, SizeTensor, Scale)" for method in _METHODS for version in ("", "_v2")),
-    renames={"data_layout": "data_format"},
-)
-def interpolate(
-    s: Scope,
-    x: Var,
-    out_size: Ints | None = None,
-    size_tensor: Ints | None = None,
-    scale_tensor: Var | None = None,
-    *,
-    interp_method: Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"],
-    data_format: DataFormat = "NCHW",
-    out_d: int = 0,
-    out_h: int = 0,
-    out_w: int = 0,
-    scale: Sequence[float] | float = (),
-    align_corners: bool = True,
-    align_mode: Literal[0, 1] = 1,
-) -> Var:
-    rank = s.rank(x) - 2
-    listed = [scale] if isinstance(scale, float) else list(scale)
-    factors = scale_tensor or (s.constant(listed, "float32") if listed and min(listed) > 0 else None)
-    sizes, scales = size_tensor or out_size, None
-    if sizes is None and factors is None:
-        sizes = s.vector([out_d, out_h, out_w][-rank:])
-    elif sizes is None and isinstance(scale, float):  # The first version uses its one scale only to get the sizes.
-        sizes = s.cast(s.op("mul", s.cast(spatial_dims(s, x, data_format), "float32"), factors), "int64")
-    elif sizes is None:
-        scales = (
-            s.constant(listed, "float32")
-            if len(listed) == rank and not scale_tensor
-            else s.op("expand", factors, [rank])
-        )
-    mode = {"nearest": "nearest", "bicubic": "cubic"}.get(interp_method, "linear")
-    is_centred = mode == "cubic" or (mode == "linear" and align_mode == 0)
-    return s.op(
-        "resize",
-        *(x, scales, sizes),
-        axes=range(2, 2 + rank),
-        mode=mode,
-        coordinates="align_corners" if align_corners else "pytorch_half_pixel" if is_centred else "asymmetric",
-        nearest="round_prefer_ceil" if align_corners else "floor",
-        by_ratio=True,
-        layout=layout_of(data_format),
-    )
 
 
 @lowers("grid_sample", "grid_sampler(X, Grid) -> Output")

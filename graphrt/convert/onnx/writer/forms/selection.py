@@ -192,6 +192,7 @@ def region_proposals(
     eta: float,
     min_size: float,
     inclusive: bool,
+    scaled: bool,
 ) -> Sequence[Value]:
     def image(number: Value) -> list[Value]:
         score, delta = (x.take(number).transpose(1, 2, 0) for x in (scores, deltas))
@@ -201,7 +202,8 @@ def region_proposals(
         corner = scores.like(image_sizes.take(number).take([1, 0, 1, 0])) - int(inclusive)
         boxes = apply_deltas(moves, anchors.reshape(-1, 4).take(order), inclusive).apply("clip", 0, corner)
         low, high = halves(boxes)
-        large = (high - low + int(inclusive) >= max(min_size, 1)).reduce("all", 1)
+        sides = (high - low) / scores.like(image_sizes.take(number).take([2])) if scaled else high - low
+        large = (sides + int(inclusive) >= max(min_size, 1)).reduce("all", 1)
         rows = joined(boxes, score.flat().take(order).unsqueeze(1)).take(_where(large))
         if iou_threshold > 0:
             rows = rows.take(_suppress(rows.cut(1, 0, 4), iou_threshold, eta, inclusive, per_image or -1))
