@@ -63,6 +63,17 @@ paddle-check: $(VENV)/.convert .venv-paddle2/bin/python .venv-paddle3/bin/python
 	.venv-paddle3/bin/python tools/paddle_check/record.py build/paddle-check '$(CASES)'
 	$(BIN)/python tools/paddle_check/compare.py build/paddle-check '$(CASES)'
 
+# Check cases as above, then keep them for the tests.
+.PHONY: paddle-record paddle-recorded
+paddle-record: paddle-check
+	$(BIN)/python -m tools.paddle_check.recorded build/paddle-check '$(CASES)'
+
+# The kept cases on both executors, with their gradients. This needs no Paddle.
+paddle-recorded: $(VENV)/.convert
+	rm -rf build/paddle-recorded
+	$(BIN)/python -c "from tools.paddle_check.recorded import cases; list(cases('build/paddle-recorded'))"
+	$(BIN)/python tools/paddle_check/compare.py build/paddle-recorded '$(CASES)'
+
 PADDLE_2 = paddlepaddle==2.6.2 'numpy<2' setuptools
 PADDLE_3 = paddlepaddle==3.3.1 setuptools
 .venv-paddle%/bin/python:

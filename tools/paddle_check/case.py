@@ -54,20 +54,22 @@ class Case(NamedTuple):
     inputs: tuple[Spec, ...]
     is_network: bool
     gradients: bool
+    like: Callable | None  # Gives the expected results, where Paddle can export the case but not run it on a CPU.
+    rewrite: Callable | None  # Changes the exported model, given its prefix and a sample of its inputs.
 
 
 CASES: dict[str, Case] = {}
 
 
-def add(name, function, inputs, *, only=None, is_network=False, gradients=False):
+def add(name, function, inputs, *, only=None, is_network=False, gradients=False, like=None, rewrite=None):
     assert name not in CASES, name
     if only in (None, FORMAT):
-        CASES[name] = Case(function, inputs, is_network, gradients)
+        CASES[name] = Case(function, inputs, is_network, gradients, like, rewrite)
 
 
-def case(*inputs, only=None):
+def case(*inputs, only=None, like=None):
     """A function from tensors to a list of tensors, which is built as a static program."""
-    return lambda function: add(function.__name__, function, inputs, only=only)
+    return lambda function: add(function.__name__, function, inputs, only=only, like=like)
 
 
 def network(*inputs, only=None, gradients=True):
@@ -79,8 +81,31 @@ def raw(type_, inputs, outputs="Out", /, **attrs):
     """Add a legacy op that Paddle 2.6's Python API no longer writes. `outputs` lists slots, as "Out" or "Out:int32"."""
     helper = paddle.base.layer_helper.LayerHelper(type_)
     slots = [(*slot.split(":"), "float32")[:2] for slot in outputs.split()]
-    results = {slot: helper.create_variable_for_type_inference(dtype) for slot, dtype in slots}
-    helper.append_op(type=type_, inputs=inputs, outputs=results, attrs=attrs)
+    results = [helper.create_variable_for_type_inference(dtype) for _, dtype in slots]
+    by_slot = {slot: [y for (own, _), y in zip(slots, results, strict=True) if own == slot] for slot, _ in slots}
+    helper.append_op(type=type_, inputs=inputs, outputs=by_slot, attrs=attrs)
+    return results
+
+
+def either(name, inputs, outputs="Out", /, **attrs):
+    """An op that has no Python function in one version. `inputs` and `attrs` are in the order of Paddle 3's."""
+    if LEGACY:
+        return raw(name, {slot: x for slot, x in inputs.items() if x is not None}, outputs, **attrs)
+    return paddle.utils.flatten(getattr(_C_ops, name)(*inputs.values(), *attrs.values()))
+
+
+def retired(type_, inputs, outputs, /, **attrs):
+    """Add a legacy op that this Paddle lacks. `outputs` has shapes by slot. It gets its name once it is exported."""
+    block = paddle.static.default_main_program().global_block()
+    results = {slot: block.create_var(shape=shape, dtype="float32") for slot, shape in outputs.items()}
+    op = raw("share_data", {"X": next(iter(inputs.values()))})[0].op.desc
+    op.remove_input("X")
+    op.remove_output("Out")
+    for assign, slots in ((op.set_input, inputs), (op.set_output, results)):
+        for slot, variable in slots.items():
+            assign(slot, [variable.name])
+    for name, value in {"retired": type_, **attrs}.items():
+        op._set_attr(name, value)
     return list(results.values())
 
 

@@ -1,4 +1,4 @@
-"""Run the cases that record.py wrote through graphrt, and list the supported op types that no passing case holds.
+"""Run the cases that record.py wrote through both executors, and list the op types that no passing case holds.
 
 usage: python tools/paddle_check/compare.py FOLDER [PATTERN]
 """
@@ -28,8 +28,9 @@ def difference(got, want, floor=1e-12):
     return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {want[wrong][:3]}" if wrong.any() else ""
 
 
-def problems(folder):
-    model = graphrt.load(folder)
+def problems(folder, executor="compiled"):
+    """Gradients are always compiled, so only that executor's check has them."""
+    model = graphrt.load(folder, executor=executor)
     for path in sorted(folder.glob("io_*.npz")):
         arrays = dict(np.load(path))
         inputs = {name[3:]: value for name, value in arrays.items() if name.startswith("in.")}
@@ -39,7 +40,8 @@ def problems(folder):
         found = [(i, difference(got, arrays[f"out.{i}"])) for i, got in enumerate(outputs.values())]
         if any(text for _, text in found):
             return [f"{path.stem} output {i}: {text}" for i, text in found if text]
-    return gradient_problems(model, folder, list(outputs)) if (folder / "grad.npz").exists() else []
+    has_gradients = executor == "compiled" and (folder / "grad.npz").exists()
+    return gradient_problems(model, folder, list(outputs)) if has_gradients else []
 
 
 def gradient_problems(model, folder, output_names):
@@ -60,7 +62,7 @@ def main(root, pattern="."):
     covered, failures = {"legacy": set(), "pir": set()}, 0
     for folder in folders:
         try:
-            found = problems(folder)
+            found = problems(folder, "direct") + problems(folder)
         except graphrt.GraphrtError as error:
             found = [str(error)]
         for problem in found:

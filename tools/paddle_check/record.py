@@ -7,6 +7,7 @@ import importlib
 import re
 import shutil
 import sys
+import tempfile
 import traceback
 import warnings
 from pathlib import Path
@@ -31,7 +32,7 @@ def export_program(case, data, prefix):
         ]
         executor = paddle.static.Executor(paddle.CPUPlace())
         executor.run(startup)
-        paddle.static.save_inference_model(prefix, inputs, outputs, executor, program=main)
+        paddle.static.save_inference_model(prefix, inputs, outputs, executor, program=main, clip_extra=not case.like)
 
 
 def export_network(case, data, prefix):
@@ -72,12 +73,15 @@ def eager_gradients(layer, data):
     return gradients | {f"cot.{i}": cotangent for i, cotangent in cotangents.items()}
 
 
-def drop_call_stacks(path):
-    """They hold this machine's paths, and most of the file's bytes."""
+def finish_legacy(path):
+    """Drop the call stacks, which hold this machine's paths and most of the file's bytes. Name the retired ops."""
     program = paddle.base.core.ProgramDesc(path.read_bytes())
     for block in map(program.block, range(program.num_blocks())):
         for op in map(block.op, range(block.op_size())):
             op.remove_attr("op_callstack")
+            if op.has_attr("retired"):
+                op.set_type(op.attr("retired"))
+                op.remove_attr("retired")
     path.write_bytes(program.serialize_to_string())
 
 
@@ -87,9 +91,18 @@ def record(case, folder):
     paddle.seed(0)
     with paddle.utils.unique_name.guard():
         (export_network if case.is_network else export_program)(case, samples[0], prefix)
-    if FORMAT == "legacy":
-        drop_call_stacks(folder / "model.pdmodel")
     paddle.enable_static()
+    if case.rewrite:
+        case.rewrite(prefix, samples[0])
+    if FORMAT == "legacy":
+        finish_legacy(folder / "model.pdmodel")
+    with tempfile.TemporaryDirectory() as scratch:
+        if case.like:
+            export_program(case._replace(function=case.like, like=None), samples[0], prefix := f"{scratch}/model")
+        save_results(prefix, samples, folder)
+
+
+def save_results(prefix, samples, folder):
     for index, data in enumerate(samples):
         with paddle.static.scope_guard(paddle.static.Scope()), paddle.static.program_guard(paddle.static.Program()):
             executor = paddle.static.Executor(paddle.CPUPlace())

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ARCHIVES = Path(__file__).parents[2] / "tests" / "data" / "paddle" / "recorded"
-MAX_BYTES = 1 << 20  # Of a case that is stored, before compression.
+MAX_BYTES = 600 << 10  # Of a case that is stored, before compression.
 MAX_RERUN_BYTES = 16 << 10  # A second run is kept for the other branches that it takes, which small cases have.
 
 

@@ -159,3 +159,14 @@ class DetachedInBranches(nn.Layer):
                 x = x * x.detach().detach()
             x = x + paddle.cos(x).detach()
         return x
+
+
+@case(floats(-3, 4), only="pir")
+def asserting(x):
+    """An assertion is exported only from within a branch."""
+
+    def checked():
+        paddle.static.nn.control_flow.Assert(x.max() < 100, [x])
+        return x * 2
+
+    return paddle.static.nn.cond(x.max() > 0, checked, lambda: -x)

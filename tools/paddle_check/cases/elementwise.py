@@ -190,33 +190,6 @@ def products(a, b, v, m, w):
     ]
 
 
-@case(floats(-2, 3, 4), floats(3, low=1), floats(1, low=1))
-def quantization(x, scales, scale):
-    one = paddle.ones([1])
-    if not LEGACY:
-        linear = [(scales, 1, 8, -128, 127, 0, True, False), (scale, -1, 4, -8, 7, 1, True, False)]
-        return [
-            # No dequantize_linear: Paddle 3.3.1 runs the kernel of quantize_linear for it.
-            [_C_ops.quantize_linear(x, s, s * 0, one, one, *attrs)[0] for s, *attrs in linear],
-            _C_ops.fake_quantize_dequantize_abs_max(x, 4, 1)[0],
-            _C_ops.fake_channel_wise_quantize_dequantize_abs_max(x, 8, 1, 1)[0],
-            _C_ops.fake_quantize_dequantize_moving_average_abs_max(x, scale, one, one, 0.9, 8, True, 1)[0],
-        ]
-    average = {"X": x, "InScale": scale}
-    return [
-        [
-            raw(name, {"X": x, "Scale": s, "ZeroPoint": s * 0}, "Y", quant_axis=axis, **attrs)
-            for name in ("quantize_linear", "dequantize_linear")
-            for s, axis in ((scales, 1), (scale, -1))
-            for attrs in ({}, {"round_type": 1, "bit_length": 4})
-        ],
-        raw("fake_quantize_dequantize_abs_max", {"X": x}, "Out OutScale", bit_length=4)[0],
-        raw("fake_channel_wise_quantize_dequantize_abs_max", {"X": x}, "Out OutScale", quant_axis=1)[0],
-        raw("fake_quantize_dequantize_moving_average_abs_max", average, "Out OutScale", is_test=True)[0],
-        raw("moving_average_abs_max_scale", {"X": x}, "Out OutScale", is_test=True)[0],
-    ]
-
-
 @case(floats(3, 4, 5), ints(6, low=-9, high=9), only="pir")
 def pir_statistics(x, n):
     gaps = paddle.sqrt(x + 1.7)

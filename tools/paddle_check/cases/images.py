@@ -4,7 +4,7 @@ import itertools
 
 import paddle
 import paddle.nn.functional as F
-from case import LEGACY, boxes, case, constant, floats, given, multiclass_nms, raw
+from case import LEGACY, boxes, case, constant, floats, given, ints, multiclass_nms, raw
 from paddle import _C_ops
 from paddle.vision import ops
 
@@ -211,3 +211,64 @@ def proposals(scores, deltas, sizes, anchors):
     variances = paddle.full_like(anchors, 0.3)
     variants = [(40, 10, 0.5, 0.1, 1.0, False), (100, 100, 0.7, 8.0, 0.9, True), (40, 10, 0.5, 500.0, 1.0, False)]
     return [ops.generate_proposals(scores, deltas, sizes, anchors, variances, *variant, True) for variant in variants]
+
+
+@case(floats(-1, 2, 7, 6), floats(-1, 2, 4, 6, 4))
+def more_pools(x, volume):
+    pooled, where = F.max_pool3d(volume, 2, return_mask=True)
+    line, places = F.max_pool1d(x[0], 2, return_mask=True)
+    powers = [] if LEGACY else [1, 2, 3, 1.5, -1, -2, float("inf")]
+    return [
+        [F.max_unpool3d(pooled, where, 2, output_size=size) for size in ([4, 6, 4], [5, 7, 4])],
+        F.max_unpool1d(line, places, 2, output_size=[2, 7, 1, 6] if LEGACY else [2, 7, 6]),
+        [[F.lp_pool2d(x, p, 2), F.lp_pool2d(x, p, 3, 2, 1, True), F.lp_pool1d(x[0], p, 2)] for p in powers],
+        [F.lp_pool2d(x, p, [2, 3], 2, "SAME", data_format="NHWC") for p in powers[:2]],
+    ]
+
+
+@case(ints(-1, 1, -9, -11, high=256, dtype="uint8"), given([13, 7], "int32"))
+def integer_resizing(x, size):
+    even = paddle.full([1, 1, 9, 11], 255, "uint8")
+    places = [{"align_mode": 0}, {"align_mode": 1}, {"align_corners": True}]
+    targets = [{"size": [20, 23]}, {"size": size}, {"scale_factor": 2}, {"scale_factor": [0.7, 2.3]}, {"size": [1, 11]}]
+    return [
+        [
+            F.interpolate(y, mode="bilinear", **place, **target)
+            for y in (x, even)
+            for place in places
+            for target in targets
+        ],
+        F.interpolate(x.reshape([1, 3, 11, 3]), [7, 15], mode="bilinear", data_format="NHWC"),
+        [
+            F.interpolate(x.reshape([1, 1, 3, 3, 11]), [4, 7, 15], mode="trilinear", data_format="NCDHW", **p)
+            for p in places
+        ],
+        [
+            F.interpolate(x, scale_factor=2.3),
+            F.interpolate(x[0], [17], mode="linear", data_format="NCW") if LEGACY else [],
+        ],
+    ]
+
+
+@case(floats(-1, 1, -10, -100))
+def inexact_scales(x):
+    """Paddle 2 multiplies sizes by them in float32, and Paddle 3 in float64."""
+    modes = [("nearest", False, 0), ("bicubic", False, 0), ("bicubic", True, 0)]
+    modes += [("bilinear", False, 0), ("bilinear", False, 1), ("bilinear", True, 0)]
+    return [
+        [F.interpolate(x, None, [0.7, 0.29], m, corners, align) for m, corners, align in modes],
+        [F.interpolate(x, None, scales) for scales in ([0.3, 1.15], [1.2, 0.57], [1.01, 1.001])],
+        F.interpolate(x[0], None, 0.57, "linear", data_format="NCW"),
+    ]
+
+
+@case(floats(-1, 2, -11, -14), given([4, 5], "int32"), only="pir")
+def antialiasing(x, size):
+    targets = [{"size": [3, 20]}, {"size": size}, {"scale_factor": [0.5, 0.3]}, {"size": [1, 14]}, {"size": [11, 14]}]
+    targets += [{"size": [3, 2], "data_format": "NHWC"}]
+    return [
+        F.interpolate(x, mode=mode, align_corners=corners, antialias=True, **target)
+        for mode in ("bilinear", "bicubic")
+        for corners in (False, True)
+        for target in targets
+    ]

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-from case import LEGACY, bools, case, constant, floats, given, ints, network, raw
+from case import LEGACY, bools, case, constant, either, floats, given, ints, network, raw
 from paddle import _C_ops
 
 NORMS = ("backward", "ortho", "forward")
@@ -268,3 +268,48 @@ def composites(x, p):
 def partial_rows(x, y):
     spans = [{"start_index": 1, "length": 2}, {"start_index": 2, "length": -1}]
     return [raw(name, {"X": [x, y]}, **span) for name in ("partial_concat", "partial_sum") for span in spans]
+
+
+@case(floats(-2, 40), floats(8, low=0.5), floats(3, 4, 5))
+def signals(x, window, y):
+    fft, signal, z = paddle.fft, paddle.signal, paddle.complex(y, y * y)
+    spectra = [signal.stft(x, 8, 2), signal.stft(x, 8, 3, center=False, normalized=True, onesided=False)]
+    return [
+        [spectra, signal.istft(spectra[0] * spectra[0], 8, 2, length=33)],
+        signal.istft(spectra[1], 8, 3, center=False, normalized=True, onesided=False),
+        [signal.overlap_add(w, hop, axis) for w in (y, y[0], y.astype("int64")) for hop, axis in ((2, -1), (3, 0))],
+        [[fft.hfft(z, 7, 1, norm), fft.hfft2(z, norm=norm), fft.ihfft2(y, norm=norm)] for norm in NORMS],
+        [
+            either(
+                "stft", {"X": x, "Window": window}, "Out:complex64", n_fft=8, hop_length=3, normalized=n, onesided=True
+            )
+            for n in (False, True)
+        ],
+    ]
+
+
+@case(ints(-3, 5, low=-20, high=20), ints(-3, 4, high=5), ints(-3, 4, low=-20, high=20), given([2, 0], "int64"))
+def integer_scatters(x, places, values, rows):
+    return [
+        [paddle.put_along_axis(x, places, values, 1, "mean", own, False) for own in (True, False)],
+        [paddle.scatter(x, rows, x * 2, overwrite) for overwrite in (True, False) if not LEGACY],
+        paddle.scatter(x, rows[0], x[1]),
+    ]
+
+
+@case(floats(-3, 5, 4), floats(2, 2, 3), given([1, 2, 0], "int32"))
+def cropping(x, like, offsets):
+    return [
+        [
+            paddle.crop(x, [2, -1, 3]),
+            paddle.crop(x, paddle.shape(like), offsets),
+            paddle.crop(x, [1, offsets[1:2], -1], offsets),
+        ],
+        [
+            raw("crop", {"X": x, "Y": like}, offsets=[1, 0, 1]),
+            raw("crop", {"X": x, "Offsets": offsets}, shape=[2, 3, 1]),
+            raw("crop", {"X": x}, shape=[-1, 2, 2], offsets=[0, 3, 1]),
+        ]
+        if LEGACY
+        else [],
+    ]
