@@ -29,6 +29,7 @@ def session_of(model):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+@np.errstate(over="ignore")
 def difference(got, want, tolerance):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"{got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
@@ -60,35 +61,40 @@ def check_file(path, case):
                 raise AssertionError(f"{run.stem} output {index}: {text}")
 
 
-def problem_with(case, write, scratch):
-    """What goes wrong when `write` converts the case, or ""."""
-    path = Path(scratch, f"{case.name}.onnx")
+def problem_with(path, case):
+    """What is wrong with the file, or ""."""
     try:
-        write(case, path)
         check_file(path, case)
     except Exception as error:  # onnxruntime has no base class for its errors.
         return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-    finally:
-        path.unlink(missing_ok=True)
     return ""
 
 
-def with_graphrt(opset=None):
-    return lambda case, path: graphrt.load(case).save(path, opset=opset)
+def graphrt_problem(case, scratch, opset=None):
+    path = Path(scratch, "written.onnx")
+    try:
+        graphrt.load(case).save(path, opset=opset)
+    except graphrt.GraphrtError as error:
+        return f"refused: {error}"
+    return problem_with(path, case)
 
 
-def with_paddle2onnx(python, opsets):
-    """It gets several opsets to choose from, and a case counts if any of them passes."""
+def with_paddle2onnx(python, cases, scratch):
+    """For each case, the files that paddle2onnx writes, one for each opset."""
+    script = Path(__file__).with_name("paddle2onnx_export.py")
+    subprocess.run([python, script, scratch, *cases], capture_output=True, check=True)
+    return {case: sorted(Path(scratch).glob(f"{case.name}.*.onnx")) for case in cases}
 
-    def write(case, path):
-        for opset in opsets:
-            script = Path(__file__).with_name("paddle2onnx_export.py")
-            done = subprocess.run([python, script, case, path, str(opset)], capture_output=True, text=True, check=False)
-            if not done.returncode and path.exists():
-                return
-        raise RuntimeError((done.stdout + done.stderr)[-300:])
 
-    return write
+def paddle2onnx_problem(case, files):
+    """A case passes if any of its files does."""
+    return min((problem_with(path, case) for path in files), default="refused")
+
+
+def has_complex_results(case):
+    """onnxruntime has no complex numbers."""
+    with np.load(case / "io_0.npz") as arrays:
+        return any(arrays[name].dtype.kind == "c" for name in arrays)
 
 
 def main():
@@ -96,22 +102,32 @@ def main():
     parser.add_argument("suite", choices=["corpus", "paddle"])
     parser.add_argument("-k", default="", metavar="REGEX", help="run only the cases whose name matches")
     parser.add_argument("--opset", type=int)
-    parser.add_argument("--paddle2onnx", metavar="PYTHON", help="count what the paddle2onnx in this Python passes")
+    parser.add_argument("--paddle2onnx", metavar="PYTHON", help="also count what the paddle2onnx in this Python passes")
     args = parser.parse_args()
-    write = with_paddle2onnx(args.paddle2onnx, [args.opset or 19]) if args.paddle2onnx else with_graphrt(args.opset)
     with tempfile.TemporaryDirectory() as scratch:
         if args.suite == "corpus":
             cases = sorted(run.parent for run in Path(os.environ["GRAPHRT_CORPUS"]).rglob("io_0.npz"))
-            cases = [case for case in cases if re.search(args.k, case.name)]
+            print("Left out for their complex numbers:", *(case.name for case in cases if has_complex_results(case)))
+            cases = [case for case in cases if re.search(args.k, case.name) and not has_complex_results(case)]
         else:
             cases = [recorded.unpack(name, scratch) for name in recorded.names() if re.search(args.k, name)]
-        passed = 0
-        for case in cases:
-            if problem := problem_with(case, write, scratch):
-                print(f"{case.name}: {problem}", flush=True)
-            passed += not problem
-    print(f"{'paddle2onnx' if args.paddle2onnx else 'graphrt'}: {passed} of {len(cases)} {args.suite} cases pass.")
-    return not cases or (not args.paddle2onnx and passed < len(cases) * (PADDLE_SHARE if args.suite == "paddle" else 1))
+        passed = report("graphrt", {case: graphrt_problem(case, scratch, args.opset) for case in cases})
+        if args.paddle2onnx:
+            written = with_paddle2onnx(args.paddle2onnx, cases, scratch)
+            report("paddle2onnx", {case: paddle2onnx_problem(case, files) for case, files in written.items()})
+    return not cases or passed < len(cases) * (PADDLE_SHARE if args.suite == "paddle" else 1)
+
+
+def report(writer, problems):
+    for case, problem in problems.items():
+        if problem:
+            print(f"{writer}, {case.name}: {problem}")
+    passed, refused = (
+        sum(not text for text in problems.values()),
+        sum(x.startswith("refused") for x in problems.values()),
+    )
+    print(f"{writer}: {passed} of {len(problems)} cases pass, and {refused} are refused.", flush=True)
+    return passed
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def causal_conv(
         raise GraphrtError("It has an ONNX form only where the number of channels is fixed.")
     history = (w.dim(2) - 1) * dilation
     joined = padded(x, history, g.vector(0)) if state is None else g.op("concat", state, x, axis=2)
-    return g.op("conv", joined, w, bias, dilations=(dilation,), groups=channels), joined.cut(2, x.dim(2))
+    y = x if x.size(2) == 0 else g.op("conv", joined, w, bias, dilations=(dilation,), groups=channels)
+    return y, joined.cut(2, x.dim(2))
 
 
 @writes("deform_conv")

@@ -150,8 +150,8 @@ def with_alpha(g: Graph, x: Value, *, kind: str, alpha: float) -> Value:
 
 @writes("celu")
 def celu(g: Graph, x: Value, *, alpha: float) -> Value:
-    if x.dtype == "float32" and alpha > 0 and g.opset >= 12:
-        return g.node("Celu", x, alpha=alpha)
+    if x.dtype != "float64" and alpha > 0 and g.opset >= 12:
+        return x.like(g.node("Celu", x.widened(), alpha=alpha))
     return (x > 0).choose(x, (x / alpha).apply("expm1") * alpha)
 
 
@@ -181,9 +181,10 @@ def gelu(g: Graph, x: Value, *, approximate: bool) -> Value:
     """Before opset 20, in the order of operations that onnxruntime fuses."""
     if g.opset >= 20 and x.dtype != "float64":
         return g.node("Gelu", x, approximate="tanh" if approximate else None)
+    y = x.widened()
     if approximate:
-        return x * 0.5 * (((x + x.apply("pow", 3) * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
-    return x * ((x / math.sqrt(2)).apply("erf") + 1) * 0.5
+        return x.like(y * 0.5 * (((y + y**3 * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1))
+    return x.like(y * ((y / math.sqrt(2)).apply("erf") + 1) * 0.5)
 
 
 @writes("cast")
