@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphrt.convert.onnx.types import code_of
-from graphrt.convert.onnx.writer.graph import Graph
+from graphrt.convert.onnx.writer.graph import Graph, refuse_complex
 from graphrt.convert.onnx.writer.values import Body, Value, either
 from graphrt.ir import TensorType
 
@@ -34,6 +34,7 @@ def subgraph(g: Graph, types: Sequence[TensorType], function: Callable[..., Sequ
 
 def close(g: Graph, body: Body, types: Sequence[TensorType]) -> None:
     """Give the body's outputs these types. Each must be a result of the body's own, and of no other output."""
+    refuse_complex(body.outputs)
     with g.inside(body):
         outputs = [conformed(y, type_) for y, type_ in zip(body.outputs, types, strict=True)]
         own, body.outputs = {y for node in body.nodes for y in node.outputs}, []
@@ -64,10 +65,10 @@ def loop(
         keep_going, *results = step(number, *current)
         return [keep_going.scalar().cast("bool"), *results]
 
-    body, types = settled_body(g, [STEP, CONDITION], state, [], function, skipped=1)
+    body, types = _settled_body(g, state, function)
     limits = [count and count.scalar().cast("int64"), condition and condition.scalar().cast("bool")]
     state = [conformed(x, type_) for x, type_ in zip(state, types, strict=True)]
-    stacked = [stacked_type(y.type, None) for y in body.outputs[1 + len(state) :]]
+    stacked = [_stacked(y.type) for y in body.outputs[1 + len(state) :]]
     return g.add("Loop", [*limits, *state], [*types, *stacked], {"body": body})
 
 
@@ -77,31 +78,23 @@ def repeat(count: Value, state: Sequence[Value], step: Callable[..., Sequence[Va
     return loop(g, count, g.constant(True), state, lambda *args: [g.constant(True), *step(*args)])
 
 
-def settled_body(
-    g: Graph,
-    before: Sequence[TensorType],
-    state: Sequence[Value],
-    after: Sequence[TensorType],
-    function: Callable[..., Sequence[Value]],
-    skipped: int = 0,
+def _settled_body(
+    g: Graph, state: Sequence[Value], function: Callable[..., Sequence[Value]]
 ) -> tuple[Body, list[TensorType]]:
-    """A loop's body and the types of its state. It is written again until those types hold for every step.
-
-    The state lies between the inputs `before` and `after`, and follows the first `skipped` outputs.
-    """
+    """A loop's body and the types of its state. It is written again until those types hold for every step."""
     types = [x.type for x in state]
     while True:
-        body = subgraph(g, [*before, *types, *after], function)
-        looser = [either(type_, y.type) for type_, y in zip(types, body.outputs[skipped:], strict=False)]
-        if looser == types and (looser := list(map(_settled, types))) == types:
-            results = [y.type for y in body.outputs]
-            close(g, body, [*results[:skipped], *types, *results[skipped + len(types) :]])
+        body = subgraph(g, [STEP, CONDITION, *types], function)
+        looser = [either(type_, y.type) for type_, y in zip(types, body.outputs[1:], strict=False)]
+        looser = list(map(_settled, types)) if looser == types else looser
+        if looser == types:
+            close(g, body, [CONDITION, *types, *(y.type for y in body.outputs[1 + len(types) :])])
             return body, types
         types = looser
 
 
-def stacked_type(item: TensorType, length: Any) -> TensorType:
-    return replace(item, shape=None if item.shape is None else (length, *item.shape))
+def _stacked(item: TensorType) -> TensorType:
+    return replace(item, shape=None if item.shape is None else (None, *item.shape))
 
 
 def _settled(type_: TensorType) -> TensorType:

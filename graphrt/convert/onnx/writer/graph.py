@@ -10,7 +10,7 @@ import numpy as np
 from onnx.defs import OpSchema
 
 from graphrt.convert.onnx.writer import opsets, protos
-from graphrt.convert.onnx.writer.table import FORMS
+from graphrt.convert.onnx.writer.table import COMPLEX, FORMS, Form
 from graphrt.convert.onnx.writer.values import Body, Call, Node, Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Program, TensorType, dtype_name
@@ -68,7 +68,7 @@ class Graph:
         if kind not in _TAKES_OPTIONALS:
             values = [self.op("unwrap", x) if x is not None and x.type.optional else x for x in values]
         attrs, first = {**SIGNATURES[kind].defaults, **attrs}, next(self._serials)
-        results = self._folded(kind, values, attrs) or FORMS[kind](self, values, attrs, outputs)
+        results = self._folded(kind, values, attrs) or _form_for(kind, values)(self, values, attrs, outputs)
         results = tuple(results) if isinstance(results, tuple | list) else (results,)
         if len(results) < outputs:
             raise GraphrtError(f"It lists {outputs} results, but has {len(results)}.")
@@ -109,6 +109,7 @@ class Graph:
         """
         schema = opsets.schema_of(op_type, self.opset)
         operands, attrs = self._placed(schema, inputs, named)
+        refuse_complex(operands)
         narrow = {}
         for index, x in enumerate(operands):
             if x is not None and not (x.type.sequence or x.type.optional):
@@ -157,6 +158,7 @@ class Graph:
     ) -> list[Value]:
         """A node just as it is given, with results of these types."""
         results = [self.value(type_) for type_ in types]
+        refuse_complex([*inputs, *results])
         self.body.nodes.append(Node(op_type, list(inputs), results, dict(attrs), domain, self._origin))
         return list(results)
 
@@ -190,6 +192,15 @@ class Graph:
                         result.name = name
         self._origin = outer
         return [values[output.value] for output in program.outputs]
+
+
+def refuse_complex(values: Sequence[Value | None]) -> None:
+    if any(x and x.is_complex for x in values):
+        raise GraphrtError("It has no ONNX form for complex numbers.")
+
+
+def _form_for(kind: str, operands: Sequence[Value | None]) -> Form:
+    return COMPLEX[kind] if kind in COMPLEX and any(x and x.is_complex for x in operands) else FORMS[kind]
 
 
 def _keeps_name(kind: str, origin: str, constant: Value) -> bool:

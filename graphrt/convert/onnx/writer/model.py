@@ -143,6 +143,10 @@ def _constants_as_params(program: Program, params: Mapping[str, Any]) -> tuple[P
 
 def _output(g: Graph, output: Output, value: Value, names: dict[Value, str]) -> Value:
     """The value that carries the output's name. This adds it to `names`."""
+    if value.is_complex:
+        raise GraphrtError(
+            f"The output {output.name!r} is {value.dtype}, and ONNX has no ops for that. Return its parts as reals."
+        )
     declared = output.type
     wanted = value.type if value.dtype else replace(declared, sequence=declared.sequence or value.type.sequence)
     wanted = replace(wanted, optional=declared.optional or value.type.optional)

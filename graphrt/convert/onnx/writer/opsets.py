@@ -10,7 +10,7 @@ from graphrt.convert.onnx.types import code_of
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, is_integer
 
-OLDEST, DEFAULT, NEWEST = 11, 17, 28
+OLDEST, DEFAULT, NEWEST = 11, 17, 27
 """onnxruntime loads the default from its release 1.12 on, and the newest in 1.32."""
 
 # Dtypes that the standard allows, but for which onnxruntime has no kernel, or got one only lately.

@@ -44,15 +44,16 @@ class Form:
 
 
 FORMS: dict[str, Form] = {}
+COMPLEX: dict[str, Form] = {}  # For an op with a complex operand.
 
 
-def writes(*kinds: str) -> Callable[[F], F]:
+def writes(*kinds: str, table: dict[str, Form] = FORMS) -> Callable[[F], F]:
     """Register the form of these ops. One that serves several may take `kind`."""
 
     def register(function: F) -> F:
         for kind in kinds:
-            assert kind not in FORMS, kind
-            FORMS[kind] = Form(kind, function)
+            assert kind not in table, kind
+            table[kind] = Form(kind, function)
         return function
 
     return register

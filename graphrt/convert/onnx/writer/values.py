@@ -63,6 +63,7 @@ class Value:
     data: np.ndarray | None = None  # Of a constant.
     weights: Any = None  # Of a tensor that can be replaced, so that nothing may be computed from it ahead.
     made_by: dict[str, Call] = field(default_factory=dict)  # By kind: the op that gave it, and those inside its form.
+    parts: tuple[Value, ...] = ()  # Of a complex value that is computed: the real one, and the imaginary one.
     serial: int = 0  # Values are numbered as they are made.
 
     __array_ufunc__ = None  # So that NumPy leaves `array + value` to this class.
@@ -70,6 +71,10 @@ class Value:
     @property
     def dtype(self) -> str:
         return self.type.dtype or ""
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.startswith("complex")
 
     @property
     def shape(self) -> tuple[Dim, ...]:
@@ -241,6 +246,8 @@ class Value:
         pairs = zip(shape or found.shape, found.shape, strict=True)
         dims = tuple(m if isinstance(m, int) or n is None else n for m, n in pairs)
         self.type = replace(self.type, shape=dims)
+        for part in self.parts:
+            part.refine(found)
 
 
 def either(a: TensorType, b: TensorType) -> TensorType:

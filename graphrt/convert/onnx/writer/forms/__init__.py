@@ -4,6 +4,7 @@ from graphrt.convert.onnx.writer.forms import (  # noqa: F401
     arithmetic,
     attention,
     boxes,
+    complex,
     control,
     conv,
     decoding,

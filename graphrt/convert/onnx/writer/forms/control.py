@@ -38,11 +38,13 @@ def loop(
 
 @writes("scan")
 def scan(g: Graph, *args: Value, body: Program, carried: int, scanned: int) -> list[Value]:
+    """As a Loop, since onnxruntime's Scan takes neither an empty tensor nor a state that changes shape."""
     state, tensors, others = args[:carried], args[carried : carried + scanned], args[carried + scanned :]
-    rows = [replace(x.type, shape=x.type.shape and x.shape[1:]) for x in tensors]
-    inner, types = flow.settled_body(g, [], state, rows, lambda *values: g.call(body, [*values, *others]))
-    stacked = [flow.stacked_type(y.type, tensors[0].size(0)) for y in inner.outputs[carried:]]
-    return g.add("Scan", [*state, *tensors], [*types, *stacked], {"body": inner, "num_scan_inputs": scanned})
+
+    def step(number: Value, *current: Value) -> list[Value]:
+        return g.call(body, [*current, *(x.take(number) for x in tensors), *others])
+
+    return flow.repeat(tensors[0].dim(0), state, step)
 
 
 @writes("sequence_map")

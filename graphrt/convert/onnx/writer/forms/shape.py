@@ -148,7 +148,23 @@ def concat(g: Graph, *parts: Value, axis: int) -> Value:
     call = filled[0].made_by.get("split")
     if call and call.attrs["axis"] == axis and call.results == tuple(filled):
         return call.operands[0]
-    return g.node("Concat", *filled, axis=axis)
+    return g.node("Concat", *(_fitted(filled, axis) if _disagree(filled, axis) else filled), axis=axis)
+
+
+def _disagree(parts: Sequence[Value], axis: int) -> bool:
+    """Whether the parts differ in another dim. They can then be joined only when some turn out to be empty."""
+    if any(part.type.shape is None for part in parts):
+        return False
+    others = set(range(parts[0].rank)) - {parts[0].axis(axis)}
+    return any(len({part.size(other) for part in parts} - {None}) > 1 for other in others)
+
+
+def _fitted(parts: Sequence[Value], axis: int) -> list[Value]:
+    """Each empty part gets the other dims of those that are not."""
+    g = parts[0].g
+    shapes = [part.dims() * (g.op("size", part) > 0).cast("int64") for part in parts]
+    common, is_joined = g.op("stack", *shapes).reduce("max", 0), g.count(parts[0].rank).equals(parts[0].axis(axis))
+    return [part.reshape(is_joined.choose(dims, common)) for part, dims in zip(parts, shapes, strict=True)]
 
 
 @writes("stack")

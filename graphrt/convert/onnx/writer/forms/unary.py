@@ -3,11 +3,11 @@
 import math
 
 from graphrt.convert.onnx.types import code_of
+from graphrt.convert.onnx.writer.forms.complex import cast as complex_cast
 from graphrt.convert.onnx.writer.graph import Graph
 from graphrt.convert.onnx.writer.opsets import opset_for
 from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
-from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, is_float
 
 _IN_FLOAT = {
@@ -59,7 +59,8 @@ def whole(g: Graph, x: Value, *, kind: str) -> Value:
 
 @writes("trunc")
 def trunc(g: Graph, x: Value) -> Value:
-    return (x < 0).choose(x.apply("ceil"), x.apply("floor")) if is_float(x.dtype) else x
+    """A choice between two roundings would lose the sign of a zero in onnxruntime."""
+    return x.apply("abs").apply("floor") * x.apply("sign") if is_float(x.dtype) else x
 
 
 @writes("round")
@@ -68,8 +69,9 @@ def round_(g: Graph, x: Value, *, ties: str) -> Value:
         return x
     if ties == "even":
         return g.node("Round", x)
-    near = x.apply("trunc")
-    return ((x - near).apply("abs") >= 0.5).choose(near + x.apply("sign"), near)
+    size = x.apply("abs")
+    below = size.apply("floor")
+    return (below + x.like(size - below >= 0.5)) * x.apply("sign")
 
 
 @writes("logical_not")
@@ -205,8 +207,8 @@ def saturating_cast(g: Graph, x: Value, like: Value, *, saturate: bool, rounding
 def _cast(g: Graph, x: Value, dtype: str, saturate: bool, rounding: str = "nearest") -> Value:
     if x.dtype == dtype:
         return x
-    if "complex" in x.dtype + dtype:
-        raise GraphrtError("ONNX has no arithmetic on complex numbers.")
+    if x.is_complex or dtype.startswith("complex"):
+        return complex_cast(x, dtype)
     g.require(opset_for(dtype), f"The dtype {dtype}")
     attrs = {"saturate": int(saturate)} if dtype.startswith("float8") else {}
     return g.node("Cast", x, to=code_of(dtype), round_mode=rounding if dtype == "float8_e8m0fnu" else None, **attrs)
