@@ -147,3 +147,15 @@ def test_a_paddle_model_comes_back_byte_for_byte(cli):
     cli("convert -o m.grt", PADDLE / "mlp_legacy")
     cli("export m.grt -o copy --source", PADDLE / "mlp_legacy")
     assert Path("copy/model.pdiparams").read_bytes() == (PADDLE / "mlp_legacy/model.pdiparams").read_bytes()
+
+
+def test_any_model_becomes_onnx_that_onnxruntime_verifies(cli):
+    result = cli("convert dense.grt -o out.onnx --opset 13 --verify")
+    assert "Matches onnxruntime" in result.out and "of opset 13" in result.out
+    assert graphrt.load("out.onnx").params.keys() == graphrt.load("dense.grt").params.keys()
+
+
+def test_onnx_that_onnxruntime_cannot_run_is_not_written(cli):
+    onnx.save(parsed("g (double[2] x) => (double[2] y) { y = Atanh(x) }"), "double.onnx")
+    cli("convert double.onnx -o out.onnx --verify", error="onnxruntime fails")
+    assert not Path("out.onnx").exists()

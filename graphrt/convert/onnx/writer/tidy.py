@@ -35,8 +35,15 @@ def absorb_biases(main: Body) -> None:
         for node in body.nodes:
             product, addend = node.inputs if node.op_type == "Add" else (None, None)
             if product in makers and addend and (bias := _bias_for(maker := makers[product], addend)):
+                if maker.op_type == "MatMul" and _are_dequantized(*maker.inputs) and not _are_dequantized(bias):
+                    node.op_type = "Sum"  # onnxruntime would join an Add too, and then multiply in floats.
+                    continue
                 node.op_type, node.origin = maker.op_type.replace("MatMul", "Gemm"), maker.origin
                 node.inputs, node.attrs = [*maker.inputs, bias], maker.attrs
+
+
+def _are_dequantized(*values: Value | None) -> bool:
+    return all(x and "dequantize" in x.made_by for x in values)
 
 
 def _bias_for(node: Node, addend: Value) -> Value | None:

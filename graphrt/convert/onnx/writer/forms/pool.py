@@ -20,7 +20,7 @@ def _attributes(window: Window, x: Value) -> dict[str, Any] | None:
 
     Readers disagree on whether `ceil_mode` keeps a window that starts in the padding.
     """
-    rank, spans = len(window.kernel), window.spans
+    spans = window.spans
     if window.padding != "explicit" and not x.fixed(2):
         is_usual = max(window.dilations) == 1 and all(np.less_equal(window.strides, window.kernel))
         return window.attributes() if is_usual else None
@@ -32,11 +32,11 @@ def _attributes(window: Window, x: Value) -> dict[str, Any] | None:
         elif window.rounding == "ceil":
             after = np.maximum(after, np.minimum(after + window.strides, spans) - 1)
         elif x.fixed(2):
-            after = after + window.overhang(x).data
+            after = after + window.overhang(x).apply("maximum", 0).data
         else:
             return None
     pads = np.concatenate([before, after])
-    fits = pads.min() >= 0 and all(pads < np.tile(window.kernel, 2)) and len(pads) == 2 * rank
+    fits = pads.min() >= 0 and all(pads < np.tile(window.kernel, 2))
     return window.attributes(pads.tolist()) | attrs if fits else None
 
 

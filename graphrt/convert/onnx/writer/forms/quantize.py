@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from graphrt.convert.onnx.writer.forms.conv import conv_arguments
 from graphrt.convert.onnx.writer.forms.windows import per_channel
@@ -110,6 +111,8 @@ def dequantize(
     target = dtype or ("float32" if DTYPES[scale.dtype].itemsize == 1 else scale.dtype)
     is_code = DTYPES[x.dtype].itemsize <= (1 if is_float(x.dtype) else 2) or (x.dtype == "int32" and zero is None)
     fits = is_code and x.dtype != "bool" and scale.dtype != "float64" and (zero is None or zero.dtype == x.dtype)
+    if x.dtype in ("int8", "uint8") and zero is None and scale.has_rank(0, 1) and not block_size:
+        zero = x.like(np.zeros(scale.fixed() or ()))  # onnxruntime's integer kernels want it spelt out.
     if fits and (found := _arguments(scale.cast("float32"), zero, axis, block_size)):
         if x.dtype in ("int16", "uint16"):
             g.require(21, f"ONNX's DequantizeLinear of {x.dtype}")

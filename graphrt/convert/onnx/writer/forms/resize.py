@@ -46,7 +46,8 @@ def resize(
     plans = [_plan(x, axis, index, scales, sizes) for index, axis in enumerate(chosen)]
     plans = [plan for plan in plans if not _is_kept(plan)]
     is_special = how["antialias"] or how["aspect"] != "stretch" or how["coordinates"] == "tf_crop_and_resize"
-    if is_special or _is_standard(x, plans, **how):
+    is_blocked = how["mode"] == "cubic" and layout == "nhwc"  # onnxruntime would cancel the transposes, and then fail.
+    if is_special or (not is_blocked and _is_standard(x, plans, **how)):
         return in_layout(_standard(x, scales, sizes, roi, chosen, **how), layout)
     y = x if how["mode"] == "nearest" else x.widened() if is_float(x.dtype) else x.cast("float32")
     for plan in sorted(plans, key=lambda plan: -plan.axis):

@@ -53,7 +53,8 @@ class Window:
         rank = len(kernel)
         strides, dilations = per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
         pads = per_axis(pads if padding == "explicit" else (), 2 * rank, "pads", 0)
-        return Window(kernel, strides, pads, dilations, padding, rounding if padding == "explicit" else "floor")
+        rounding = "floor" if padding != "explicit" and rounding == "ceil" else rounding
+        return Window(kernel, strides, pads, dilations, padding, rounding)
 
     @property
     def spans(self) -> list[int]:
@@ -85,6 +86,6 @@ class Window:
         return steps + 1
 
     def overhang(self, x: Value) -> Value:
-        """How far the last window reaches past the padding."""
+        """How far the last window reaches past the padding. It is negative where that window ends earlier."""
         before, after = self.edges(x)
-        return ((self.counts(x) - 1) * self.strides + self.spans - x.dims(2) - before - after).apply("maximum", 0)
+        return (self.counts(x) - 1) * self.strides + self.spans - x.dims(2) - before - after
