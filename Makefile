@@ -123,6 +123,22 @@ edit-check: $(VENV)/.bench .venv-paddle2/bin/python .venv-paddle3/bin/python
 	$(BIN)/python -m tools.edit_check.quantization
 	$(BIN)/python -m tools.edit_check.paddle_heads "$${GRAPHRT_CORPUS:?}" .venv-paddle2/bin/python .venv-paddle3/bin/python
 
+# The ONNX writer: the corpus and the Paddle cases in onnxruntime, ONNX's node cases read again, and PP-OCR's speed.
+.PHONY: writer-corpus writer-paddle writer-round-trip writer-bench
+writer-corpus: $(VENV)/.dev
+	$(BIN)/python -m tools.writer_check.cases corpus -k '$(CASES)'
+
+PADDLE_2onnx = $(PADDLE_3) paddle2onnx==2.1.0 packaging
+writer-paddle: $(VENV)/.dev .venv-paddle2onnx/bin/python
+	$(BIN)/python -m tools.writer_check.cases paddle -k '$(CASES)' --paddle2onnx .venv-paddle2onnx/bin/python
+
+writer-round-trip: $(VENV)/.dev
+	$(BIN)/python -m tools.writer_check.round_trip -k '$(CASES)'
+	$(BIN)/python -m tools.writer_check.round_trip -k '$(CASES)' --onnxruntime
+
+writer-bench: $(VENV)/.dev
+	$(BIN)/python -m tools.writer_check.speed "$${GRAPHRT_CORPUS:?}"
+
 # The training examples. REC is a PP-OCR recognition model; MiniLM is downloaded.
 REC ?= $${GRAPHRT_CORPUS:?set it, or pass REC=MODEL}/paddle/ppocr_v4_rec_legacy
 .PHONY: finetune-examples

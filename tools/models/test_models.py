@@ -58,6 +58,15 @@ def test_matches_onnxruntime(case):
     assert_close(case.name, pairs, scale=1 if case is PIPER else None)
 
 
+@each([*PLAIN, PIPER])
+def test_gives_the_same_once_written_as_onnx(case, tmp_path):
+    graphrt.load(case.fetch()).save(path := tmp_path / "written.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    session, written = reference(case.fetch()), onnxruntime.InferenceSession(path)
+    results = [zip(written.run(None, x), session.run(None, x), strict=True) for x in examples(case, session)]
+    assert_close(f"{case.name}, written", [pair for pairs in results for pair in pairs], 1 if case is PIPER else None)
+
+
 def test_quantized_minilm_matches_from_each_quantiser_to_the_next():
     """A last-bit difference can flip one 8-bit code, and that flips thousands in the layers after it.
 

@@ -104,6 +104,8 @@ def main():
     parser.add_argument("--opset", type=int)
     parser.add_argument("--paddle2onnx", metavar="PYTHON", help="also count what the paddle2onnx in this Python passes")
     args = parser.parse_args()
+    if args.suite == "corpus" and not os.environ.get("GRAPHRT_CORPUS"):
+        parser.error("set GRAPHRT_CORPUS to the corpus's folder")
     with tempfile.TemporaryDirectory() as scratch:
         if args.suite == "corpus":
             cases = sorted(run.parent for run in Path(os.environ["GRAPHRT_CORPUS"]).rglob("io_0.npz"))

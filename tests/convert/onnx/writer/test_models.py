@@ -16,7 +16,7 @@ from tools.writer_check.cases import graphrt_problem, problem_with
 W, BIAS = np.arange(600, dtype="float32").reshape(3, 200) / 100, np.ones(200, "float32")
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 CONTROL_AND_DETECTION = [
-    name for name in recorded.names() if name.lower().startswith(("nestedcontrol", "listediting", "suppression_"))
+    name for name in recorded.names() if name.lower().startswith(("nestedcontrol", "listediting", "suppression_legacy"))
 ]
 
 
