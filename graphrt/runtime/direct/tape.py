@@ -30,6 +30,7 @@ from graphrt.runtime.driver import Compiler
 from graphrt.runtime.evaluate import failure
 
 _GENERIC = Key()
+_SMALL = 256  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class Tape:
         elif isinstance(call, Absorbing):
             varying = [operand is LATER for operand in operands]
             names = tuple(name for name, varies in zip(names, varying, strict=True) if varies)
-            call, instead = call.call, self._with_weights_again(op, varying)
+            call, instead = call.call, self._with_weights_again(op, operands)
         else:
             instead = self._body(op, operands)
         if self._settings.observer and (instead or not op.subprograms):
@@ -161,16 +162,20 @@ class Tape:
             body = functools.partial(body, *context, **op.attrs)
         return jitted_where_needed(op, body, settings.compiler) if op.kind in settings.custom else body
 
-    def _with_weights_again(self, op: Op, varying: list[bool]) -> Call:
+    def _with_weights_again(self, op: Op, operands: list[Value]) -> Call:
         """The op's body, for a kernel that has packed its weights. They are computed again if it ever declines, so that
-        no second copy is kept."""
+        no second copy is kept. Small ones are kept, since finding what computes them walks the whole program."""
         program, fixed, settings = self._program, self._fixed, self._settings
+        named = [(name, operand) for name, operand in zip(op.inputs, operands, strict=True) if operand is not LATER]
+        small = {name: item for name, item in named if isinstance(item, ndarray) and item.nbytes <= _SMALL}
+        names = [name for name, _ in named if name and name not in small]
 
         @functools.cache
         def bound() -> tuple[Call, list[Value]]:
-            names = [name for name, varies in zip(op.inputs, varying, strict=True) if name and not varies]
-            needed = prune(replace(program, outputs=tuple(Output(name, name) for name in names)))
-            values = dict(zip(names, Tape(needed, fixed, settings).run([]), strict=True))
+            values = dict(small)
+            if names:
+                needed = prune(replace(program, outputs=tuple(Output(name, name) for name in names)))
+                values.update(zip(names, Tape(needed, fixed, settings).run([]), strict=True))
             operands = [values.get(name, LATER) if name else None for name in op.inputs]
             return Tape(Program(), {}, settings)._body(op, operands), operands
 
