@@ -14,6 +14,7 @@ from graphrt.formats.durable import target_of
 from graphrt.formats.reading import PathLike, as_path
 from graphrt.formats.together import read_whole
 from graphrt.ir import Program
+from graphrt.ir.garbage import collection_paused
 
 if TYPE_CHECKING:
     from graphrt.convert.onnx.writer import OnnxModel
@@ -27,6 +28,7 @@ def read_model(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
     return read_whole(file, lambda: _read(file))
 
 
+@collection_paused()
 def _read(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
     format_, source = _identify(source)
     if format_ == "graphrt":

@@ -32,7 +32,9 @@ from graphrt.onnxruntime.providers import get_all_providers, get_available_provi
 from graphrt.onnxruntime.session import InferenceSession, set_seed
 
 with suppress(GraphrtError):  # Without the `convert` extra, a session still opens a .grt.
-    import graphrt.convert.onnx  # So that the first session does not wait for it.
+    from graphrt.convert.onnx.registry import all_lowerings
+
+    all_lowerings()  # Imports them, so that the first session does not wait for that.
 
 __version__ = VERSION
 __all__ = [  # Without the exceptions, as in onnxruntime: one of them would hide the built-in NotImplemented.

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, Tensor, verify
+from graphrt.ir.garbage import collection_paused
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
 from graphrt.passes.hoist import hoist
@@ -88,6 +89,7 @@ class Plan:
             self.generation = now
         return True
 
+    @collection_paused()
     def bind(self, params: Env, observer: Any = None) -> BoundProgram:
         """The program with these parameters, for the direct executor. It is optimised for the scalars among them."""
         scalars = {name: Tensor.of(untraced(name, params[name])) for name in self._scalars}

@@ -106,6 +106,7 @@ def survey(model: onnx.ModelProto, functions: Functions, index: Nodes) -> None:
         return size
 
     measure(index.of(model.graph), opsets_of(model), 0)
+    index, functions = Nodes(), {}  # The two functions are a cycle, which would keep the parsed file in memory.
     if unsupported:
         listed = ", ".join(f"{name} ({count})" for name, count in unsupported.most_common())
         raise GraphrtError(

@@ -57,7 +57,8 @@ def parse_without_weights(file: BinaryIO, size: int) -> Any:
         return sum(map(len, parts[first:]))
 
     copy(CLASSES["ModelProto"].DESCRIPTOR, 0, size, 0)
-    return CLASSES["ModelProto"].FromString(b"".join(parts))
+    whole, parts = b"".join(parts), []  # `copy` refers to itself, so the list would outlive this call.
+    return CLASSES["ModelProto"].FromString(whole)
 
 
 def _field_head(data: bytes) -> tuple[int, int, int]:
