@@ -22,8 +22,8 @@ def half_attention(
     if bias is not None:
         seen, bias = [*seen, bias != -jnp.inf], jnp.broadcast_to(jnp.where(bias == -jnp.inf, 0, bias), scores)
     mask = jnp.broadcast_to(functools.reduce(jnp.logical_and, seen), scores) if seen else None
-    operands = (x.swapaxes(1, 2) for x in (q, k, v))
-    y = jax.nn.dot_product_attention(*operands, bias=bias, mask=mask, scale=scale).swapaxes(1, 2)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    y = jax.nn.dot_product_attention(q, k, v, bias=bias, mask=mask, scale=scale).swapaxes(1, 2)
     return y if mask is None else jnp.where(mask.any(-1, keepdims=True), y, 0)
 
 

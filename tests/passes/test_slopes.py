@@ -2,13 +2,20 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import graphrt
-from tests.convert.onnx.graphs import normal, one_node, parsed
+from tests.convert.onnx.graphs import one_node, parsed
 
 f32 = np.float32
 rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
 X, W = normal(2, 3, 4), rng.integers(-127, 128, (4, 4)).astype(np.int8)
 STORED = {"s": f32(0.02), "z": np.uint8(128), "t": f32(0.1), "w": W, "ws": f32(0.01), "wz": np.int8(3)}
 STORED |= {"kernel": W[:3, :3, None], "bias": normal(4), "shape": np.array([6, 4])}
@@ -161,3 +168,11 @@ def test_a_wholly_masked_query_of_the_attention_op_adds_nothing(hidden):
     found = gradient(whole, x, cotangent)
     assert np.isfinite(found).all()
     np.testing.assert_allclose(found, gradient(rest, x, cotangent[:, :, 1:]), atol=1e-6)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_training_reaches_a_weight_behind_a_quantiser(recompute):
+    model = load("h = Add(x, bias) y = com.microsoft.DynamicQuantizeMatMul(h, w, ws, wz)")
+    options = {"recompute": recompute, "progress": False}
+    trained = graphrt.train(model, lambda outputs, _: outputs["y"].sum(), [({"x": X}, X)], optax.sgd(1.0), **options)
+    np.testing.assert_allclose(STORED["bias"] - trained.params["bias"], 6 * REAL.sum(1), rtol=1e-4)

@@ -76,8 +76,8 @@ def transformed(transform: Callable[[Any], Any]) -> Callable[[Callable[..., Any]
     return decorate
 
 
-def with_slopes(*slopes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A decorator that gives a function one `slope(tangent, result, *operands)` for each operand."""
+def with_slopes(*slopes: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator that gives a function one `slope(tangent, result, *operands)` for each operand, or None for 0."""
 
     def differentiable(function: Callable[..., Any]) -> Any:
         custom = jax.custom_jvp(function)

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 import graphrt
-from tests.convert.onnx.graphs import normal, one_node, onnxruntime_outputs
+from tests.convert.onnx.graphs import one_node, onnxruntime_outputs
 
 rng = np.random.default_rng(0)
 f32, u8 = np.float32, np.uint8
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype(np.float32)
 
 
 def int32(*values):

@@ -42,8 +42,7 @@ def mixture(
             b, *_gate_and_value(b, hidden, other, swiglu_fusion), activation_alpha, activation_beta, swiglu_limit
         )
     else:
-        if activation_type != "identity":
-            hidden = b.op(activation_type, hidden, **({"approximate": True} if activation_type == "gelu" else {}))
+        hidden = b.op("gelu", hidden, approximate=True) if activation_type == "gelu" else b.op(activation_type, hidden)
         hidden = b.op("mul", hidden, other) if other else hidden
     shares, chosen = b.ops("top_k", b.op("softmax", b.op("as_matrix", logits, axis=-1)), k, outputs=2)
     if normalize_routing_weights:
