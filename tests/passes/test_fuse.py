@@ -221,7 +221,7 @@ def test_gradients_through_fused_ops():
     w = Writer()
     x = y = w.input(2, 4, 4, 4)
     for formula in (formula for kind, listed in FORMULAS.items() if kind != "_attention" for formula in listed):
-        y = y + formula(w, x, 4)
+        y = y + formula(w, x, 4)("reshape", [2, -1, 4, 4])
     w.b.output("y", y.name)
     cotangents = {"y": w.rng.standard_normal((2, 4, 4, 4), np.float32)}
     assert "gelu" in kinds(fuse(w.b.build()))

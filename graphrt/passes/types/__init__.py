@@ -6,10 +6,20 @@ What it says holds in every run that succeeds. What is not certain is left open,
 from collections.abc import Collection
 
 from graphrt.ir import Program, TensorType
-from graphrt.passes.types import elementwise, layers, rearranging, sequences, special
+from graphrt.passes.types import elementwise, indexing, layers, rearranging, sequences, special
 from graphrt.passes.types.sweep import Inference, infer
 
-__all__ = ["Inference", "elementwise", "infer", "infer_types", "layers", "rearranging", "sequences", "special"]
+__all__ = [
+    "Inference",
+    "elementwise",
+    "indexing",
+    "infer",
+    "infer_types",
+    "layers",
+    "rearranging",
+    "sequences",
+    "special",
+]
 
 
 def infer_types(program: Program, opaque: Collection[str] = ()) -> dict[str, TensorType]:
