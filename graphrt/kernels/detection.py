@@ -95,7 +95,9 @@ def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], sca
 
     def covered(first: Array, last: Array, cells: int, length: int) -> Array:
         """Which pixels each cell covers along one axis: [cells, length]."""
-        edges = xp.arange(cells + 1, dtype=first.dtype)[:, None] * (xp.maximum(last - first + 1, 1) / cells)
+        span = xp.maximum(last - first + 1, 1)
+        cell = span / xp.where(xp.isnan(span), span, cells)  # XLA would multiply by a constant's rounded reciprocal.
+        edges = xp.arange(cells + 1, dtype=first.dtype)[:, None] * cell
         pixel = xp.arange(length, dtype=first.dtype) - first
         return (pixel >= xp.floor(edges[:-1])) & (pixel < xp.ceil(edges[1:]))
 

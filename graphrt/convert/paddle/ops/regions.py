@@ -130,7 +130,7 @@ def psroi_pool(
 ) -> Var:
     """R-FCN's pool: each cell of a box is the mean of channels of its own."""
     corners = s.op("add", s.op("round", s.op("stop_gradient", boxes), ties="away"), s.op("cast_like", [0, 0, 1, 1], x))
-    left, top, right, bottom = s.ops("unstack", s.math("mul", corners, spatial_scale), axis=1, outputs=4)
+    left, top, right, bottom = s.ops("unstack", s.rounded("mul", corners, s.like(spatial_scale, x)), axis=1, outputs=4)
     rows = _shares(s, top, bottom, pooled_height, s.dim(x, 2))
     columns = _shares(s, left, right, pooled_width, s.dim(x, 3))
     is_in = s.op("equal", s.reshape(count_to(s, s.dim(x, 0)), -1, 1, 1, 1, 1, 1), images_of(s, boxes, x, counts))
