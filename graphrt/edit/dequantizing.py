@@ -8,7 +8,7 @@ import numpy as np
 
 from graphrt.edit.draft import Draft, evaluated
 from graphrt.edit.integer_products import with_float_products
-from graphrt.edit.schemes import QUANTIZED_OPS, paddle_steps, scaled_rows
+from graphrt.edit.schemes import QUANTIZED_OPS, paddle_steps, paddle_unrounded, scaled_rows
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Op
 from graphrt.ir.schema import attributes_of
@@ -60,6 +60,9 @@ class _Floats(Draft):
 
     def _replacement(self, op: Op) -> str | None:
         fixed = self.flow.fixed
+        if source := paddle_steps(self.flow, op):
+            steps, rounded = source
+            return rounded or (self._weight(steps, self.data(op.outputs[0])) if op.outputs[0] in fixed else None)
         if op.kind == "dequantize":
             value = self._real(op.inputs[0], op)
             wanted = attributes_of(op)["dtype"]
@@ -74,10 +77,7 @@ class _Floats(Draft):
         if rows := scaled_rows(self.flow, op):
             codes, scales, indices = rows
             return self.op("gather", self._table(codes, scales), indices)
-        if source := paddle_steps(self.flow, op):
-            steps, rounded = source
-            return rounded or (self._weight(steps, self.data(op.outputs[0])) if op.outputs[0] in fixed else None)
-        return None
+        return paddle_unrounded(self.flow, op)
 
     def _quantizer(self, codes: str) -> Op | None:
         op = self.flow.producer(codes, "quantize", "dynamic_quantize")

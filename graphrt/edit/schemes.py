@@ -26,6 +26,7 @@ def scheme_of(program: Program) -> Scheme | None:
     flow = Flow(program)
     ops = [op for op in program.walk() if op.kind in QUANTIZED_OPS]
     simulated = [found for op in program.ops if (found := paddle_steps(flow, op))]
+    simulated += [(exact, exact) for op in program.ops if (exact := paddle_unrounded(flow, op))]
     if not (ops or simulated or any(scaled_rows(flow, op) for op in program.ops)):
         return None
     calibrated = any(op.kind == "quantize" and op.inputs[0] not in flow.fixed for op in ops)
@@ -60,16 +61,30 @@ def scaled_rows(flow: Flow, op: Op) -> tuple[str, str, str] | None:
 
 def paddle_steps(flow: Flow, op: Op) -> tuple[str, str] | None:
     """If `op` ends Paddle's `steps * scale / high`: the steps, and the value that was rounded to them, or ""."""
-    product = flow.producer(op.inputs[0], "mul") if op.kind == "div" and op.inputs[1] else None
-    cast = flow.producer(product.inputs[0], "cast_like") if product else None
-    if not (product and cast and cast.inputs[1] == product.inputs[1]):
-        return None
-    steps = _source(flow, cast.inputs[0])
+    if op.kind == "dequantize":  # Paddle's int8 steps are quantised with a scale of 1.
+        codes = flow.producer(op.inputs[0], "quantize") if flow.producer(op.inputs[1], "div") else None
+        if not (codes and (unit := flow.constant(codes.inputs[1])) is not None and unit.tolist() == 1):
+            return None
+        steps = exact = _source(flow, codes.inputs[0])
+    else:
+        product = flow.producer(op.inputs[0], "mul") if op.kind == "div" and op.inputs[1] else None
+        cast = flow.producer(product.inputs[0], "cast_like") if product else None
+        if not (product and cast and cast.inputs[1] == product.inputs[1]):
+            return None
+        steps, exact = _source(flow, cast.inputs[0]), ""
     total = flow.producer(steps, "add")
-    rest = flow.producer(total.inputs[1], "sub") if total and flow.producer(total.inputs[0], "stop_gradient") else None
-    if rest and (exact := flow.producer(rest.inputs[0], "mul")):
-        return steps, exact.inputs[1]
+    if scaling := flow.producer((total and paddle_unrounded(flow, total)) or exact, "mul"):
+        return steps, scaling.inputs[1]
     return (steps, "") if steps in flow.params else None
+
+
+def paddle_unrounded(flow: Flow, op: Op) -> str | None:
+    """If `op` ends Paddle's rounding to steps, whose gradient passes through: the steps before that rounding."""
+    stopped = flow.producer(op.inputs[0], "stop_gradient") if op.kind == "add" else None
+    clipped = flow.producer(stopped.inputs[0], "clip") if stopped else None
+    rounded = flow.producer(clipped.inputs[0], "round") if clipped else None
+    rest = flow.producer(op.inputs[1], "sub") if rounded else None
+    return rest.inputs[0] if rest and rounded and rest.inputs[0] == rounded.inputs[0] else None
 
 
 def _source(flow: Flow, name: str) -> str:

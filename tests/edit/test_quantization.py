@@ -106,6 +106,23 @@ def test_dequantizing_paddle_leaves_no_rounding(case, tmp_path):
     assert scheme_of(dequantize(small).program) is None
 
 
+@pytest.mark.parametrize("form", ["linear", "by_channel", "by_tensor"])
+def test_dequantizing_what_paddles_quantizer_wrote_keeps_the_results(form, tmp_path):
+    folder = recorded.unpack(f"quantized_{form}_legacy", tmp_path)
+    small, stored = graphrt.load(folder), np.load(folder / "io_0.npz")
+    assert str(scheme_of(small.program)) == "static int8"
+    back = dequantize(small)
+    assert not kinds(back) & {"round", *QUANTIZED_OPS}
+    assert error(run(back, x0=stored["in.x0"]), stored["out.0"]) < 0.03
+
+
+def test_dequantizing_paddle_undoes_a_scale_for_each_channel(tmp_path):
+    folder = recorded.unpack("quantization_pir", tmp_path)
+    inputs = {name[3:]: value for name, value in np.load(folder / "io_0.npz").items() if name.startswith("in.")}
+    for round_trip in list(dequantize(graphrt.load(folder)).run(inputs).values())[2:]:
+        np.testing.assert_array_equal(round_trip, inputs["x0"])
+
+
 def test_a_batch_norm_is_folded_before_calibration():
     text = """g (float[n, 3, 8, 8] x) => (y) {
         c = Conv(x, w)

@@ -46,7 +46,8 @@ def _from_steps(s: Scope, steps: Var, scale: Var, axis: int, high: float) -> Var
     """Numbers that are known to be int8 go through `dequantize`, where an int8 kernel can find them."""
     s.statistics.add(scale)
     if steps not in s.codes and s.dtype(steps) != "int8":
-        return s.op("mul", s.op("cast_like", steps, scale), s.math("div", _along(s, scale, steps, axis), high))
+        scale = _along(s, scale, steps, axis)
+        return s.math("div", s.op("mul", s.op("cast_like", steps, scale), scale), high)
     codes = s.op("quantize", s.codes[steps] or steps, np.float32(1), np.int8(0)) if steps in s.codes else steps
     step = s.math("div", s.reshape(scale) if axis < 0 else s.reshape(scale, -1), high)
     return s.op("dequantize", codes, step, axis=max(axis, 0))
