@@ -30,7 +30,8 @@ def constant(*, value: Tensor) -> np.ndarray:
 
 
 @op(folds=True)
-def identity(x: Value) -> Value:
+def identity(x: Value, *, dropout: float = 0.0) -> Value:
+    """`x` itself. `dropout` records the share of it that training mode drops."""
     return x
 
 

@@ -65,6 +65,7 @@ def multinomial(node: Node, logits: str, *, dtype: int = 6, sample_size: int = 1
 def dropout_7(node: Node, x: str, *, ratio: float = 0.5) -> tuple[str, str | None]:
     """Nothing is dropped outside training. Before opset 10 the mask has the dtype of `x`."""
     b = node.b
+    x = b.op("identity", x, dropout=ratio) if 0 < ratio < 1 else x
     if not node.wants(1):
         return x, None
     return x, b.op("expand", b.scalar(1, x) if node.opset < 10 else True, b.op("shape", x))
@@ -76,7 +77,8 @@ def dropout(
 ) -> tuple[str, str | None]:
     b = node.b
     if training is None or ((known := node.known(training)) is not None and not known.any()):
-        return dropout_7(node, x)
+        stored = np.float32(0.5) if ratio is None else node.known(ratio)
+        return dropout_7(node, x, ratio=float(stored.item()) if stored is not None and stored.size == 1 else 0)
     node.untrainable(ratio)
     rate = b.op("where", training, b.op("cast", ratio or 0.5, dtype="float32"), np.float32(0))
     kept = b.op("greater_equal", random_uniform_like(node, x, dtype=1, seed=seed), rate)

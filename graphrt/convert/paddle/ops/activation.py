@@ -170,6 +170,8 @@ def dropout(
     mode: Literal["downgrade_in_infer", "upscale_in_train"] = "downgrade_in_infer",
 ) -> Var:
     """A model may keep dropout on at inference, as speech synthesisers do."""
+    if is_test and p in s.constants and 0 < (rate := s.number(p, "rate")) < 1:
+        x = s.op("identity", x, dropout=rate)
     if is_test and mode == "upscale_in_train":
         return x
     kept = s.math("sub", 1, s.like(p, x))
