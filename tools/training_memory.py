@@ -23,16 +23,16 @@ def loss(outputs, targets):
 
 def measure(model, inputs, recompute):
     """Megabytes by XLA's account, without the weights and the optimiser's state; and the median seconds."""
-    step = Step(model.program, model._options, None, loss, optax.adam(1e-6), frozenset(), recompute)
+    step = Step(model.program, model._options, loss, optax.adam(1e-6), frozenset(), recompute)
     device, trained = step.options.device, {name: model.params[name] for name in model.trainable}
-    state = initial(trained, step.optimizer, seed_data(0), device)
+    state = initial(trained, {}, step.optimizer, seed_data(0), device)
     fixed = device.place({name: value for name, value in model.params.items() if name not in trained})
     plan, inputs, targets = step.arguments((inputs, None))
     executable, seconds = step.compile(state, fixed, plan, inputs, targets), []
     for _ in range(5):
         start = time.perf_counter()
-        state, value, _ = executable(state, fixed, inputs, targets)
-        value.block_until_ready()
+        state, figures, _ = executable(state, fixed, inputs, targets)
+        figures["loss"].block_until_ready()
         seconds.append(time.perf_counter() - start)
     return executable.memory_analysis().temp_size_in_bytes / 1e6, statistics.median(seconds)
 

@@ -1,5 +1,6 @@
 """Write a copy of an ONNX or Paddle model that holds other weights."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -18,16 +19,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     options.refuse_overwrite(args.output, [args.weights])
     with progress("Exporting"):
-        params = _weights(args.weights)
+        params = _weights(args.weights, args.source)
         if not params:
             raise GraphrtError(f"{args.weights} holds no weights, so there is nothing to export.")
         graphrt.export_weights(params, args.source, args.output)
     show(f"Wrote {args.output}: a copy of {args.source}, with {counted(len(params), 'tensor')} from {args.weights}.")
 
 
-def _weights(path: str) -> dict[str, Any]:
+def _weights(path: str, source: str) -> dict[str, Any]:
     from graphrt.convert.load import read_model
     from graphrt.formats.reading import kind_at
-    from graphrt.training.state import model_weights
+    from graphrt.training.state import extra_in, model_weights, notes_in
 
-    return model_weights(path) if kind_at(path) == "checkpoint" else read_model(path)[1]
+    if kind_at(path) != "checkpoint":
+        return read_model(path)[1]
+    if notes_in(path).get("edited"):
+        raise GraphrtError(
+            f"{path} is from a run that changed more than the model's weights, such as its head or its labels. "
+            "Run the same `graphrt finetune` again: it resumes from this file, and writes the whole result."
+        )
+    if extra := extra_in(path):
+        warnings.warn(
+            f"The run also trained {', '.join(map(repr, extra))}, which the model has no place for, so the copy lacks "
+            f"them. They stay in {path}. To ship a head, add it with graphrt.edit.chain, or use `graphrt finetune`.",
+            stacklevel=2,
+        )
+    return model_weights(path, lambda: read_model(source)[1])

@@ -23,7 +23,7 @@ def numbered(batches: Batches, start: int, steps: int | None) -> Iterator[tuple[
     if not isinstance(batches, Iterable):
         if steps is None:
             raise GraphrtError("`batches` is a function, so it never ends. Pass `steps`.")
-        return ((step, _pair(batches(step), step)) for step in range(start, steps))
+        return ((step, as_pair(batches(step), step)) for step in range(start, steps))
     return _skipping(itertools.islice(batches if steps is None else _passes(batches), steps), start)
 
 
@@ -41,6 +41,35 @@ def narrowed(label: str, value: Any) -> Any:
     return np.asarray(result)
 
 
+def narrowed_tree(label: str, value: Any) -> Any:
+    """`narrowed` for each array of a pytree."""
+    return jax.tree.map(lambda leaf: narrowed(label, leaf), value, is_leaf=_is_list_of_numbers)
+
+
+def held_apart(batches: Batches, validation: Any) -> tuple[Batches, Iterable[Batch] | None]:
+    """The batches to train on and those to validate on. A share is taken from the end, so no seed can move it."""
+    if validation is None:
+        return batches, None
+    if not isinstance(validation, float):
+        if not isinstance(validation, Iterable) or isinstance(validation, Iterator | Mapping | str):
+            raise GraphrtError(
+                "`validation` must be a share such as 0.2, or a collection of (inputs, targets) pairs that can be "
+                f"read again in each epoch, but is a {type(validation).__name__}."
+            )
+        return batches, validation
+    if not (isinstance(batches, list | tuple) and 0 < validation < 1):
+        raise GraphrtError("A share as `validation` must lie between 0 and 1, and needs `batches` to be a list.")
+    if (held := max(round(len(batches) * validation), 1)) >= len(batches):
+        raise GraphrtError(f"Holding out {held} of {len(batches)} batches leaves none to train on. Give more data.")
+    return batches[:-held], batches[-held:]
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """Such a list is one array. A list of arrays is a sequence."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, int | float | complex) or (isinstance(first, list) and _is_list_of_numbers(first))
+
+
 def _passes(batches: Iterable[Batch]) -> Iterator[Batch]:
     """A collection again and again. An iterator, or an empty collection, ends."""
     while True:
@@ -56,7 +85,7 @@ def _skipping(batches: Iterable[Batch], start: int) -> Iterator[tuple[int, Batch
     step = -1
     for step, batch in enumerate(batches):
         if step >= start:
-            yield step, _pair(batch, step)
+            yield step, as_pair(batch, step)
     if step + 1 < start:
         raise GraphrtError(
             f"The checkpoint has done {start} steps, but `batches` ended after {step + 1}. "
@@ -66,7 +95,7 @@ def _skipping(batches: Iterable[Batch], start: int) -> Iterator[tuple[int, Batch
         raise GraphrtError("`batches` is empty. If it is an iterator, something may have used it up.")
 
 
-def _pair(batch: Any, step: int) -> Batch:
+def as_pair(batch: Any, step: int) -> Batch:
     if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Mapping)):
         raise GraphrtError(
             f"The batch of step {step} is a {type(batch).__name__}, not a pair ({{input name: array}}, targets). "

@@ -1,10 +1,11 @@
-"""The training loop."""
+"""The training loop: steps, epochs and the checkpoint."""
 
 import math
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,123 +13,133 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
-from graphrt.formats.reading import PathLike, as_path
-from graphrt.kernels.base import dtype_for
-from graphrt.model import Model
-from graphrt.runtime.devices import to_host
-from graphrt.runtime.plan import plan_for, seed_data
+from graphrt.runtime.inputs import seed_data
 from graphrt.training import state as states
-from graphrt.training.batches import Batches, narrowed, numbered
+from graphrt.training.batches import Batch, narrowed
+from graphrt.training.history import Figures, History
+from graphrt.training.losses import weighted_means
 from graphrt.training.step import Step
-from graphrt.training.weights import checked_extra, frozen_names, in_own_dtypes, master_copy
+from graphrt.training.tuning import Tuning
+from graphrt.training.weights import in_own_dtypes, master_copy
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    """What `train` returns."""
+    """What `train` returns. With validation, the weights are those of the best epoch."""
 
     params: dict[str, np.ndarray] = field(repr=False)  # All of the model's, for `Model` or `export_weights`.
     extra: dict[str, np.ndarray] = field(repr=False)
     losses: list[float]  # One for each step, those before a resume included.
+    epochs: list[Figures] = field(default_factory=list, repr=False)
+    best: Figures | None = None  # That of `epochs` whose weights these are.
 
 
-def train(
-    model: Model,
-    loss: Callable[..., Any],
-    batches: Batches,
-    optimizer: Any,
-    *,
-    steps: int | None = None,
-    fetch: Sequence[str] | None = None,
-    freeze: str | Iterable[str] = (),
-    extra: Mapping[str, Any] | None = None,
-    recompute: bool = False,
-    checkpoint: PathLike | None = None,
-    checkpoint_every: int = 100,
-    seed: int = 0,
-    progress: bool = True,
-) -> Trained:
-    """Train a copy of the model's weights with an optax optimiser, on the model's device. The model is not changed.
+@dataclass(frozen=True)
+class Epochs:
+    """What happens after every `steps` steps, and after the last."""
 
-    A batch is a pair (inputs, targets). `batches` is a collection of them, repeated until `steps`; an iterator; or a
-    function from the step to one. `loss(outputs, targets)` gets the outputs, or the values named in `fetch`. If it has
-    arguments named `extra`, `params` or `key`, it gets the extra parameters, the trained ones, or a fresh random key.
+    steps: int
+    validate: Callable[[states.Snapshot], Figures] | None = None  # Gets the trained weights and statistics.
+    monitor: str = "loss"
+    patience: int | None = None
+    callback: Callable[[Figures], Any] | None = None
 
-    `freeze` holds patterns of parameter names, with * for any text. `recompute` trades time for memory. The file
-    `checkpoint` is written every `checkpoint_every` steps and at the end; if it exists, the run resumes from it.
 
-    Batch norm and dropout stay as the model file has them: in inference mode.
-    """
-    _check_arguments(model, loss, optimizer, steps, checkpoint_every)
-    program, options, device = model.program, model._options, model._options.device
-    path = None if checkpoint is None else as_path(checkpoint)
-    params, extra = model._current_weights().values, checked_extra(program, {} if extra is None else extra)
-    used, frozen = plan_for(program, {}, fetch, options, training=True).source.params, frozen_names(program, freeze)
-    initial = {name: params[name] for name, _, trainable in used if trainable and name not in frozen} | extra
-    if not initial:
-        raise GraphrtError("There is nothing to train: no trainable parameter that is not frozen affects the outputs.")
-    for param in used:
-        dtype_for(param.type.dtype)  # Refuses float64 while x64 is off.
-    fixed = {name: narrowed(f"Parameter {name!r}", params[name]) for name, _, _ in used if name not in initial}
-    origin = states.Origin(states.digest({param.name: params[param.name] for param in used}), sorted(extra))
-    fixed = device.place(fixed)
+@dataclass(frozen=True)
+class Saving:
+    path: Path
+    every: int
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
-    losses: list[float] = []
-    state = states.initial(jax.tree.map(master_copy, initial), optimizer, seed_data(seed), device)
-    saved_at = None
-    if path and os.path.lexists(path):
-        state, losses = states.restore(state, path, origin, device)
-        saved_at = len(losses)
-        if steps is not None and saved_at > steps:
-            raise GraphrtError(f"{path} has done {saved_at} steps, and `steps` is {steps}. Raise it, or start afresh.")
-    states.require_same_everywhere(state, losses, origin, device)
 
-    def save(snapshot: states.Snapshot) -> int:
-        in_own_dtypes(snapshot, initial)
-        states.save(snapshot, path or "", origin, device)
-        return int(snapshot[states.STEP])
+def matches_paths(checkpoint: Path | None) -> bool:
+    """Whether patterns fit layers' paths. A run that began when they fitted only names keeps its choice."""
+    return not (checkpoint and os.path.lexists(checkpoint)) or bool(states.notes_in(checkpoint).get("by_path"))
 
-    step = Step(program, options, fetch, loss, optimizer, frozenset(extra), recompute)
-    total = len(batches) if steps is None and isinstance(batches, Sized) else steps
-    remaining = numbered(batches, len(losses), steps)
-    try:
-        with _Progress(len(losses), total, progress) as bar:
-            for number, batch in remaining:
+
+class Loop:
+    """A run, at its start or where its checkpoint left off."""
+
+    def __init__(self, tuning: Tuning, optimizer: Any, epochs: Epochs, saving: Saving | None, seed: int) -> None:
+        self.tuning, self.optimizer, self.epochs, self.saving = tuning, optimizer, epochs, saving
+        self.device, self.history = tuning.model._options.device, History(epochs.monitor, epochs.patience)
+        notes = {**(saving.notes if saving else {}), "by_path": tuning.choice.by_path}
+        self.origin = states.Origin(states.digest(tuning.used), sorted(tuning.extra), notes)
+        weights, statistics = jax.tree.map(master_copy, (tuning.weights, tuning.statistics))
+        self.state = states.initial(weights, statistics, optimizer, seed_data(seed), self.device)
+        self.saved_at: int | None = None
+        self.stopped = False  # Early: for lack of progress, or by the callback.
+        if saving and os.path.lexists(saving.path):
+            self.state = states.restore(self.state, self.history, saving.path, self.origin, self.device)
+            self.saved_at = self.history.steps
+            if epochs.validate is None:
+                self.history.best, self.history.best_step = {}, None
+            self.stopped = self.history.out_of_patience
+        states.require_same_everywhere(self.state, self.history, self.origin, self.device)
+
+    def run(
+        self, loss: Callable[..., Any], batches: Iterable[Batch], total: int | None, recompute: bool, progress: bool
+    ) -> Trained:
+        """Take a step on each of the remaining `batches`. `total` counts those that are done too."""
+        tuning, history, saving = self.tuning, self.history, self.saving
+        program = tuning.training_program()
+        step = Step(program, tuning.model._options, loss, self.optimizer, frozenset(tuning.extra), recompute)
+        untrained = tuning.used.keys() - tuning.weights.keys() - tuning.statistics.keys()
+        read = (name for name, _, _ in program.params if name in untrained)
+        fixed = self.device.place({name: narrowed(f"Parameter {name!r}", tuning.used[name]) for name in read})
+        recent: list[Figures] = []
+        with self._explained(), _Progress(history.steps, total, progress) as bar:
+            for batch in () if self.stopped else batches:
                 # A state is saved only once it has given a finite loss. The step uses it up, so it is copied first.
-                due = path and number % checkpoint_every == 0 and number != saved_at
-                before = states.snapshot(state, losses) if due else None
-                state, value = step(state, fixed, batch)
-                if not math.isfinite(value):
+                due = saving and history.steps % saving.every == 0 and history.steps != self.saved_at
+                before = states.snapshot(self.state, history) if due else None
+                self.state, figures = step(self.state, fixed, batch)
+                if not math.isfinite(value := figures["loss"]):
                     raise GraphrtError(f"The loss is {value}. Check the batch for NaN, or lower the learning rate.")
-                saved_at = save(before) if before else saved_at
-                losses.append(value)
+                if before:
+                    self._save(before)
+                history.losses.append(value)
+                recent.append(figures)
                 bar.advance(value)
-            if path and saved_at != len(losses):
-                saved_at = save(states.snapshot(state, losses))
-            trained = in_own_dtypes({name: to_host(array).copy() for name, array in state.weights.items()}, initial)
-    except (GraphrtError, jax.errors.JaxRuntimeError) as error:
-        kept = "" if saved_at is None else f" {path} still holds the state after {saved_at} steps."
-        raise GraphrtError(f"Training stopped at step {len(losses)}: {error}{kept}") from error
-    if steps is not None and len(losses) < steps:
-        warnings.warn(f"The batches ran out after {len(losses)} of {steps} steps.", stacklevel=2)
-    return Trained(
-        {name: trained[name] if name in trained else to_host(params[name]) for name in params},
-        {name: trained[name] for name in extra},
-        losses,
-    )
+                if history.steps % self.epochs.steps == 0:
+                    self._end_epoch(recent, bar)
+                if self.stopped:
+                    break
+            if history.unreported:
+                self._end_epoch(recent or [{"loss": history.losses[-1]}], bar)
+            if saving and self.saved_at != history.steps:
+                self._save(states.snapshot(self.state, history))
+            params, extra = tuning.results(history.best or states.host_weights(self.state))
+        return Trained(params, extra, history.losses, history.epochs, history.best_epoch)
 
+    def _end_epoch(self, recent: list[Figures], bar: "_Progress") -> None:
+        epochs, history = self.epochs, self.history
+        place = {"epoch": math.ceil(history.steps / epochs.steps), "step": history.steps}
+        means = weighted_means((figures, 1) for figures in recent)
+        recent.clear()
+        weights = states.host_weights(self.state) if epochs.validate else {}
+        held_out = epochs.validate(weights) if epochs.validate else {}
+        figures = history.add_epoch(place | means, held_out, weights)
+        if epochs.callback:
+            with bar.hidden():
+                self.stopped = bool(epochs.callback(dict(figures)))
+        self.stopped |= history.out_of_patience
 
-def _check_arguments(model: Any, loss: Any, optimizer: Any, steps: Any, checkpoint_every: Any) -> None:
-    require("optax", extra="train")
-    if not isinstance(model, Model):
-        raise GraphrtError(f"`model` must be a Model, such as graphrt.load(path), but is a {type(model).__name__}.")
-    if not callable(loss):
-        raise GraphrtError(f"`loss` must be a function of (outputs, targets), but is a {type(loss).__name__}.")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise GraphrtError(f"`optimizer` must be an optax optimiser, such as optax.adam(1e-4), but is {optimizer!r}.")
-    for name, count in (("steps", 1 if steps is None else steps), ("checkpoint_every", checkpoint_every)):
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise GraphrtError(f"`{name}` must be a positive integer, but is {count!r}.")
+    def _save(self, snapshot: states.Snapshot) -> None:
+        assert self.saving
+        in_own_dtypes(snapshot, self.tuning.weights | self.tuning.statistics)
+        states.save(snapshot, self.saving.path, self.origin, self.device)
+        self.saved_at = int(snapshot[states.STEP])
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (GraphrtError, jax.errors.JaxRuntimeError) as error:
+            kept = ""
+            if self.saving and self.saved_at is not None:
+                kept = f" {self.saving.path} still holds the state after {self.saved_at} steps."
+            raise GraphrtError(f"Training stopped at step {self.history.steps}: {error}{kept}") from error
 
 
 class _Progress:
@@ -150,3 +161,7 @@ class _Progress:
         self._recent = [*self._recent[-19:], loss]
         self._bar.set_postfix_str(f"loss={np.mean(self._recent):.4g}", refresh=False)
         self._bar.update()
+
+    def hidden(self) -> Any:
+        """A block in which others may print."""
+        return self._bar.external_write_mode()

@@ -1,7 +1,6 @@
 """One compiled training step: forward, loss, backward and update."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,18 +17,20 @@ from graphrt.runtime.inputs import check_inputs
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Options, Plan, plan_for
 from graphrt.runtime.trace import Env, Scope, semantics, trace
-from graphrt.training.batches import Batch, narrowed
+from graphrt.training.batches import Batch, narrowed_tree
+from graphrt.training.history import Figures
+from graphrt.training.losses import figures_of
+from graphrt.training.mode import UPDATED
 from graphrt.training.recompute import trace_recomputing
 from graphrt.training.state import State
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`step(state, fixed, batch)` uses up `state`, and returns the next one with the batch's loss before the update."""
+    """`step(state, fixed, batch)` uses up `state`, and returns the next one with the figures before the update."""
 
     program: Program
     options: Options
-    fetch: Sequence[str] | None
     loss: Callable[..., Any]
     optimizer: Any
     extra: frozenset[str]  # The weights that are not the model's.
@@ -37,20 +38,20 @@ class Step:
     _failures: list[str] = field(default_factory=list)  # The messages of the run-time checks traced so far.
     _executables: LRU[Any] = field(default_factory=lambda: LRU(SHAPES_PER_SEGMENT))
 
-    def __call__(self, state: State, fixed: Env, batch: Batch) -> tuple[State, float]:
+    def __call__(self, state: State, fixed: Env, batch: Batch) -> tuple[State, Figures]:
         plan, inputs, targets = self.arguments(batch)
         leaves, structure = jax.tree.flatten((state, inputs, targets))
         key = plan, structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
         executable = self._executables.get(key, self.compile, state, fixed, plan, inputs, targets)
-        state, loss, code = executable(state, fixed, inputs, targets)
+        state, figures, code = executable(state, fixed, inputs, targets)
         if code:
             raise GraphrtError(self._failures[int(code) - 1])
-        return state, float(loss)
+        return state, {name: float(value) for name, value in figures.items()}
 
     def arguments(self, batch: Batch) -> tuple[Plan, Env, Any]:
         """The plan for a batch, and its inputs and targets, checked and on the device."""
         inputs, targets = batch
-        plan = plan_for(self.program, inputs, self.fetch, self.options, training=True)
+        plan = plan_for(self.program, inputs, None, self.options, training=True)
         checked = check_inputs(plan.source.inputs, inputs)
         placed = {name: self._placed(f"Input {name!r}", value) for name, value in checked.items()}
         return plan, placed, self._placed("A target", targets)
@@ -62,29 +63,27 @@ class Step:
         return compile_staged(staged, device)
 
     def _placed(self, label: str, value: Any) -> Any:
-        place = self.options.device.place_batch
-        return jax.tree.map(lambda leaf: place(narrowed(label, leaf)), value, is_leaf=_is_list_of_numbers)
+        return jax.tree.map(self.options.device.place_batch, narrowed_tree(label, value))
 
     def _update(self, state: State, fixed: Env, plan: Plan, inputs: Env, targets: Any) -> tuple[State, Any, Any]:
         optax = require("optax", extra="train")
         key, model_key, loss_key = jax.random.split(jax.random.wrap_key_data(state.key, impl="threefry2x32"), 3)
 
         def objective(weights: Env) -> tuple[Any, Any]:
-            outputs, code = self._forward(plan, weights, fixed | inputs, model_key)
-            offered = {
-                "params": {name: value for name, value in weights.items() if name not in self.extra},
-                "extra": {name: value for name, value in weights.items() if name in self.extra},
-                "key": loss_key,
-            }
-            return _scalar(self.loss(outputs, targets, **_asked_for(self.loss, offered))), code
+            outputs, code = self._forward(plan, weights | state.statistics, fixed | inputs, model_key)
+            statistics = {name: outputs.pop(UPDATED + name).astype(old.dtype) for name, old in state.statistics.items()}
+            figures = figures_of(self.loss, outputs, targets, weights, self.extra, loss_key)
+            return figures["loss"], (figures, statistics, code)
 
         with self.options.device.as_default(), semantics(self.options.precision):
-            (loss, code), gradients = jax.value_and_grad(objective, has_aux=True)(state.weights)
+            (loss, results), gradients = jax.value_and_grad(objective, has_aux=True)(state.weights)
             gradients = jax.tree.map(jnp.conj, gradients)  # For a complex weight, descent is against the conjugate.
             for_line_search = {"value": loss, "grad": gradients, "value_fn": lambda weights: objective(weights)[0]}
             optimizer = optax.with_extra_args_support(self.optimizer)
             updates, moments = optimizer.update(gradients, state.optimizer, state.weights, **for_line_search)
-        return State(optax.apply_updates(state.weights, updates), moments, jax.random.key_data(key)), loss, code
+        figures, statistics, code = results
+        weights = optax.apply_updates(state.weights, updates)
+        return State(weights, moments, jax.random.key_data(key), statistics), figures, code
 
     def _forward(self, plan: Plan, weights: Env, others: Env, key: Any) -> tuple[dict[str, Any], Any]:
         """The outputs, and the code of the first run-time check that failed."""
@@ -102,30 +101,3 @@ class Step:
                 "Pass `fetch` with a value that comes before it."
             ) from None
         return {output.name: result for output, result in zip(program.outputs, results, strict=True)}, checks.code()
-
-
-def _is_list_of_numbers(value: Any) -> bool:
-    """Such a list is one array. A list of arrays is a sequence."""
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, int | float | complex) or (isinstance(first, list) and _is_list_of_numbers(first))
-
-
-def _asked_for(loss: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(loss)
-    asked = {name: value for name, value in offered.items() if name in signature.parameters}
-    try:
-        signature.bind(None, None, **asked)
-    except TypeError as error:
-        raise GraphrtError(
-            f"The loss takes {signature}. It must take (outputs, targets), and then any of `extra`, `params` and `key`."
-        ) from error
-    if offered["extra"] and "extra" not in asked:
-        raise GraphrtError("There are extra parameters, but the loss has no argument named `extra` to get them by.")
-    return asked
-
-
-def _scalar(loss: Any) -> Any:
-    if getattr(loss, "shape", None) != () or not jnp.issubdtype(loss.dtype, jnp.floating):
-        found = f"{loss.dtype}{list(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
-        raise GraphrtError(f"The loss must return one float, such as the mean over the batch, but returned {found}.")
-    return loss

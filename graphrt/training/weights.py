@@ -1,8 +1,6 @@
-"""Which parameters a run trains, and the values that it starts from and ends with."""
+"""The values that the trained weights start from and end with."""
 
-import difflib
-import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,22 +8,8 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, is_inexact
-from graphrt.runtime.inputs import names_in, require_mapping
+from graphrt.runtime.inputs import require_mapping
 from graphrt.training.batches import narrowed
-
-
-def frozen_names(program: Program, patterns: str | Iterable[str] | None) -> set[str]:
-    names, frozen = [param.name for param in program.params], set()
-    for pattern in () if patterns is None else names_in(patterns, "freeze"):
-        matches = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not matches:
-            close = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
-            raise GraphrtError(
-                f"The pattern {pattern!r} freezes nothing. It must match a parameter's whole name, with * for any "
-                f"text. The closest names: {', '.join(map(repr, close)) or 'the model has no parameters'}."
-            )
-        frozen.update(matches)
-    return frozen
 
 
 def checked_extra(program: Program, extra: Mapping[str, Any]) -> dict[str, Any]:

@@ -102,6 +102,17 @@ def test_a_grt_keeps_its_softmax_and_a_checkpoint_resumes():
     np.testing.assert_equal(first.params, again.params)
 
 
+def test_a_released_commands_checkpoint_resumes_with_its_own_split_only(capsys):
+    """The file holds one epoch, with this pattern. Never write it again."""
+    shutil.copy(Path(__file__).parents[1] / "data/finetune_version_1.safetensors", "run")
+    options = "--checkpoint", "run", "--epochs", "2", "--freeze", "bn.*"
+    assert finetune(*options, "--seed", "1") and "its first batch was another one" in capsys.readouterr().err
+    losses = graphrt.load_combine("run")["graphrt.train/losses"]
+    assert not finetune(*options)
+    resumed = graphrt.load_combine("run")["graphrt.train/losses"]
+    assert len(resumed) == 10 and resumed[:5].tolist() == losses.tolist()
+
+
 @pytest.fixture
 def paddle_model():
     """One with two outputs, and data whose targets are named after the first."""
@@ -124,7 +135,7 @@ def test_a_paddle_folder_is_trained_on_the_output_that_the_targets_name(paddle_m
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [("mlp", "is the model itself"), ("t.json", "End the name in .pdmodel or .grt"), ("m.onnx", "keeps the format")],
+    [("mlp", "is the model itself"), ("t.json", "End the name in .pdmodel or .grt"), ("train.npz", "it is a file")],
 )
 def test_a_paddle_models_destination_is_checked_first(paddle_model, output, message, capsys):
     assert main(["finetune", "mlp", "--data", "absent.npz", "-o", output])
@@ -157,7 +168,7 @@ def test_numbers_out_of_range_are_usage_errors(option, capsys):
     ],
 )
 def test_mistakes_are_refused_before_training(arguments, message, capsys, monkeypatch):
-    monkeypatch.setattr(graphrt, "train", lambda *_, **__: pytest.fail("Training began."))
+    monkeypatch.setattr("graphrt.training.loop.Loop.run", lambda *_, **__: pytest.fail("Training began."))
     assert finetune(*arguments)
     assert message in capsys.readouterr().err
 

@@ -28,8 +28,8 @@ def model():
 
 
 def memory(model, recompute):
-    step = Step(model.program, model._options, None, squared_error, optax.sgd(0.1), frozenset(), recompute)
-    state = initial(model.params, step.optimizer, seed_data(0), step.options.device)
+    step = Step(model.program, model._options, squared_error, optax.sgd(0.1), frozenset(), recompute)
+    state = initial(model.params, {}, step.optimizer, seed_data(0), step.options.device)
     return step.compile(state, {}, *step.arguments(BATCH)).memory_analysis()
 
 

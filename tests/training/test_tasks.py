@@ -1,12 +1,18 @@
 """Which task a model and its targets mean, and its figures against NumPy's."""
 
+import itertools
+from dataclasses import replace
+
+import jax
 import numpy as np
 import pytest
 
 import graphrt
 from graphrt import GraphrtError
+from graphrt.training.contrastive import Pairs
+from graphrt.training.ctc import Lines
 from graphrt.training.dataset import dataset_for
-from graphrt.training.tasks import task_for
+from graphrt.training.tasks import class_weights_for, task_for
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(7, 3, 3)).astype("float32") * 3
@@ -14,15 +20,20 @@ LABELS = RNG.integers(0, 3, (7, 3))
 BITS = RNG.integers(0, 2, (7, 3, 3))
 
 
-def figures(ops, targets, asked=None, x=X):
-    """Those of the model that applies `ops` to its input. Batches of 4 do not divide the 7 examples."""
+def model_and_data(ops, targets, x=X):
+    """The model applies `ops` to its input."""
     b = graphrt.Builder()
     value = b.op("mul", b.input("x", None, "float32"), b.param("w", [1], "float32"))
     for kind, attrs in ops:
         value = b.op(kind, value, **attrs)
     b.output("y", value)
     model = graphrt.Model(b.build(), {"w": np.ones(1, "float32")})
-    data = dataset_for(model.program, {"x": x, "y": targets}, None)
+    return model, dataset_for(model.program, {"x": x, "y": targets}, None)
+
+
+def figures(ops, targets, asked=None, x=X):
+    """Batches of 4 do not divide the 7 examples."""
+    model, data = model_and_data(ops, targets, x)
     task = task_for(model, "y", data, 4, asked)
     return list(task.figures(task.model, data, 4).values())
 
@@ -93,3 +104,40 @@ def test_regression_does_not_broadcast_a_column_against_a_row():
 def test_targets_that_do_not_fit_are_explained(ops, targets, message):
     with pytest.raises(GraphrtError, match=message):
         figures(ops, targets)
+
+
+def test_an_ignored_label_counts_for_nothing_and_classes_weigh_as_asked():
+    labels = np.where(BITS[..., 0], LABELS, -100)
+    model, data = model_and_data([], labels)
+    task, kept = task_for(model, "y", data, 4, None, -100), labels >= 0
+    balanced = class_weights_for(task, data, "balanced")
+    np.testing.assert_allclose(balanced * np.bincount(labels[kept]), kept.sum() / 3)
+    task = replace(task, class_weights=balanced)
+    losses = (np.logaddexp.reduce(X, -1) - np.take_along_axis(X, LABELS[..., None], -1)[..., 0])[kept]
+    expected = np.average(losses, weights=balanced[labels[kept]]), np.mean((X.argmax(-1) == LABELS)[kept])
+    np.testing.assert_allclose(list(task.figures(model, data, 4).values()), expected, rtol=1e-5)
+    loss, metrics = jax.jit(task.loss)({"y": X}, labels)
+    np.testing.assert_allclose([loss, metrics["accuracy"]], expected, rtol=1e-5)
+
+
+def test_a_lines_loss_sums_over_its_alignments_and_its_accuracy_is_of_the_whole_text():
+    logits = (
+        RNG.normal(size=(4, 4, 3)).astype("float32")
+        + 9 * np.eye(3)[[[1, 0, 1, 0], [1, 1, 0, 0], [0, 2, 2, 1], [2] * 4]]
+    )
+    texts, chances = [[1, 1], [1, 1], [2, 1], [2]], np.zeros(4)
+    logs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    for path in itertools.product(range(3), repeat=4):
+        read = [best for best, _ in itertools.groupby(path) if best]
+        chances += np.exp(logs[:, range(4), path].sum(1)) * [read == text for text in texts]
+    loss, metrics = jax.jit(Lines(None, "y").loss)({"y": logits}, np.array([[1, 1], [1, 1], [2, 1], [2, 0]]))
+    assert loss == pytest.approx(-np.log(chances).mean(), rel=1e-4) and metrics == {"line accuracy": 0.75}
+
+
+def test_pairs_that_share_a_text_are_not_rivals():
+    angles = np.array([0, 0.1, 0.5, 0.2, 0.2, 1.5])  # The first two pairs have the same second text.
+    vectors = np.stack([np.cos(angles), np.sin(angles)], 1) * np.arange(1, 7)[:, None]
+    loss, metrics = Pairs(None, "y").loss({"y": vectors.astype("float32")}, np.array([[0, 3], [1, 3], [2, 4]]))
+    scores = np.exp(20 * np.cos(angles[:3, None] - angles[3:])) * [[1, 0, 1], [0, 1, 1], [1, 1, 1]]
+    expected = -np.log([scores.diagonal() / scores.sum(axis) for axis in (0, 1)]).mean()
+    assert (loss, metrics["recall at 1"]) == pytest.approx((expected, 2 / 3), rel=1e-4)

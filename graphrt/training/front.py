@@ -1,0 +1,77 @@
+"""The frozen front of a model: what no trained weight affects. It needs no gradient, and runs once for each batch."""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from graphrt.ir import Input, Op, Program, TensorType
+from graphrt.ir.schema import SIGNATURES
+from graphrt.model import Model
+from graphrt.passes.prune import prune
+from graphrt.passes.rewrite import Rewrite
+from graphrt.training.spool import Spool
+
+_SHAPE = "/graphrt.shape"  # Ends the name of an empty array that stands for a value whose shape alone is read.
+
+
+@dataclass(frozen=True, eq=False)
+class Front:
+    """Gives the inputs of the rest of the model. Whole batches are kept, so no axis need count the examples."""
+
+    model: Model
+    values: list[str]
+    shaped: list[str]  # The rest reads only the shapes and dtypes of these.
+    _spool: Spool = field(default_factory=Spool)
+    _kept: dict[Hashable, int] = field(default_factory=dict)
+
+    def has(self, key: Hashable) -> bool:
+        return key in self._kept
+
+    def features(self, inputs: Mapping[str, Any], key: Hashable = None) -> dict[str, Any]:
+        """Those of a batch with a `key` are kept on disk, while there is room. Then `inputs` is not read again."""
+        if self.has(key):
+            return self._spool[self._kept[key]]
+        results = self.model.run(inputs, self.values + self.shaped)
+        features = {name: results[name] for name in self.values}
+        features |= {name + _SHAPE: _stand_in(results[name]) for name in self.shaped}
+        if key is not None and not self._spool.is_crowded:
+            self._kept[key] = self._spool.append(features)
+        return features
+
+
+def split(program: Program, changing: Collection[str]) -> tuple[list[str], list[str], Program]:
+    """The values that the front must give, those whose shapes it must give, and the rest of `program`.
+
+    `changing` are the parameters and values that differ between two passes over one batch. The front is what depends
+    on the inputs' data and on none of these. Arithmetic on shapes stays in the rest too, where it folds to constants.
+    """
+    front, varying, rest = {item.name for item in program.inputs}, set(changing), []
+    for op in program.ops:
+        signature = SIGNATURES[op.kind]
+        if signature.context or signature.effects or not varying.isdisjoint(op.inputs + op.outputs):
+            varying.update(filter(None, op.outputs))
+        elif not front.isdisjoint(_data_operands(op)):
+            front.update(filter(None, op.outputs))
+            continue
+        rest.append(op)
+    ops = prune(replace(program, ops=tuple(rest))).ops
+    read = {name for op in ops for name in _data_operands(op)} | {output.value for output in program.outputs}
+    values, shaped = sorted(front & read), sorted(front.intersection(n for op in ops for n in op.inputs) - read)
+
+    new = Rewrite(program)
+    for name in shaped:
+        zero = new.add("cast_like", new.add_ints(0), name + _SHAPE)
+        new.keep(Op("expand", (zero, new.add("shape", name + _SHAPE, end=-1)), (name,)))
+    inputs = tuple(Input(name, TensorType()) for name in [*values, *(name + _SHAPE for name in shaped)])
+    return values, shaped, prune(Program(inputs, program.params, (*new.ops, *ops), program.outputs))
+
+
+def _data_operands(op: Op) -> list[str]:
+    roles = SIGNATURES[op.kind].roles(len(op.inputs))
+    return [name for name, role in zip(op.inputs, roles, strict=True) if name and role != "shaped"]
+
+
+def _stand_in(value: Any) -> np.ndarray | None:
+    return np.empty((*value.shape, 0), value.dtype) if isinstance(value, np.ndarray) else None

@@ -1,0 +1,76 @@
+"""Choosing parameters by patterns. A pattern fits a parameter's name, or the path of a layer that reads it."""
+
+import difflib
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Program
+from graphrt.runtime.inputs import names_in
+
+_VIEWS = ("identity", "cast", "cast_like", "reshape", "squeeze", "unsqueeze", "transpose", "expand", "slice")
+PRODUCTS = ("matmul", "einsum", "conv", "conv_transpose")
+
+
+def stored_in(program: Program) -> dict[str, str]:
+    """The parameter behind each value that is one, or only a view of one."""
+    owners = {param.name: param.name for param in program.params}
+    for op in program.ops:
+        if op.kind in _VIEWS and op.inputs[0] in owners:
+            owners[op.outputs[0]] = owners[op.inputs[0]]
+    return owners
+
+
+def layer_paths(program: Program) -> dict[str, set[str]]:
+    """The paths of each parameter's layers, with slashes as in ONNX and with dots as in PyTorch.
+
+    An exporter that renames a matrix leaves its layer's path in the name of the node, or at least in that of the bias.
+    """
+    owners = stored_in(program)
+    paths: defaultdict[str, set[str]] = defaultdict(set)
+    matrices: dict[str, str] = {}  # The weight behind each product's result.
+    for op in program.ops:
+        read = [owners[name] for name in op.inputs if name in owners]
+        if op.kind in _VIEWS or not read:
+            continue
+        for name in read:
+            paths[name] |= _spellings(op.origin)
+        if op.kind in PRODUCTS:
+            matrices[op.outputs[0]] = read[0]
+        elif op.kind == "add" and read[0].endswith(".bias"):
+            for name in filter(matrices.__contains__, op.inputs):
+                paths[matrices[name]] |= _spellings(f"/{read[0].removesuffix('.bias')}/MatMul")
+    return paths
+
+
+def matching(
+    program: Program, paths: Mapping[str, set[str]], patterns: str | Iterable[str] | None, argument: str, verb: str
+) -> set[str]:
+    """The parameters that any of `patterns` fits. A parameter's exact name means that parameter alone."""
+    names, found = [param.name for param in program.params], set()
+    for pattern in () if patterns is None else names_in(patterns, argument):
+        matches = [
+            name
+            for name in names
+            if name == pattern
+            or fnmatch.fnmatchcase(name, pattern)
+            or (pattern not in names and any(fnmatch.fnmatchcase(path, pattern) for path in paths.get(name, ())))
+        ]
+        if not matches:
+            known = [*names, *sorted({path for each in paths.values() for path in each})]
+            close = difflib.get_close_matches(pattern, known, n=3, cutoff=0)
+            raise GraphrtError(
+                f"The pattern {pattern!r} {verb} nothing. It must match the whole of a parameter's name or of a "
+                f"layer's path, with * for any text. The closest: {', '.join(map(repr, close)) or 'none'}."
+            )
+        found.update(matches)
+    return found
+
+
+def _spellings(origin: str) -> set[str]:
+    """A node's name, and that of the layer around it. A name without a slash is no path: it tells only the op."""
+    if "/" not in origin:
+        return set()
+    paths = {origin, origin.rpartition("/")[0]} - {""}
+    return paths | {path.strip("/").replace("/", ".") for path in paths}
