@@ -139,13 +139,22 @@ writer-round-trip: $(VENV)/.dev
 writer-bench: $(VENV)/.dev
 	$(BIN)/python -m tools.writer_check.speed "$${GRAPHRT_CORPUS:?}"
 
-# The training examples. REC is a PP-OCR recognition model; MiniLM is downloaded.
+# The examples of `graphrt finetune`. Each fetches its model, makes its data, and fails if the result is not good enough.
+EXAMPLES = finetune-pictures finetune-ocr finetune-text finetune-pairs
+.PHONY: finetune-examples $(EXAMPLES) finetune-bench
+finetune-examples: $(EXAMPLES)
+$(EXAMPLES): finetune-%: $(VENV)/.bench $(VENV)/.examples
+	$(BIN)/python examples/finetune_$*.py build/examples/$*
+
+# A new head on ResNet-18 against a PyTorch loop, and the memory for many pictures. PART is "speed" or "memory".
+finetune-bench: $(VENV)/.bench
+	$(BIN)/python -m tools.finetune_bench $(PART)
+
+# REC is a PP-OCR recognition model.
 REC ?= $${GRAPHRT_CORPUS:?set it, or pass REC=MODEL}/paddle/ppocr_v4_rec_legacy
-.PHONY: finetune-examples
-finetune-examples: $(VENV)/.bench
+.PHONY: saliency
+saliency: $(VENV)/.dev
 	mkdir -p build/examples
-	$(BIN)/python examples/finetune_text.py build/examples/minilm.onnx
-	$(BIN)/python examples/finetune_ocr.py "$(REC)" build/examples/meter$(suffix $(filter %.onnx,$(REC)))
 	$(BIN)/python examples/saliency.py "$(REC)" build/examples/saliency.png
 
 # The native kernels on random shapes and strides: under AddressSanitizer and UBSan, and built for Arm.

@@ -1,85 +1,73 @@
-"""Teach a PP-OCR recogniser to read a meter's seven-segment display, and write it back in its own format.
+"""Teach a PP-OCR recogniser three symbols from rating plates, which its dictionary lacks.
 
-    python examples/finetune_ocr.py ch_PP-OCRv4_rec_infer/ meter_rec/
+    python examples/finetune_ocr.py build/examples/ocr
 
-The model is a Paddle folder or an ONNX file. The pictures are drawn here, so there is no data to download.
+The model is the one that comes with RapidOCR. The pictures are drawn here.
 """
 
-import argparse
+import shutil
+from pathlib import Path
 
 import numpy as np
-import optax
-from PIL import Image, ImageDraw, ImageFilter
-from text_lines import BLANK, HEIGHT, as_inputs, decode, logits_name, printed
+import rapidocr
+from finetuning import conclude, enter_folder, run
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-import graphrt
-
-LENGTH, WIDTH = 4, 112
-# Each segment's two ends, in a cell that is 1 wide and 2 high; and the segments that each digit lights.
-SEGMENTS = dict(zip("abcdefg", ["0010", "1011", "1112", "0212", "0102", "0001", "0111"], strict=True))
-LIT = ["abcdef", "bc", "abdeg", "abcdg", "bcfg", "acdfg", "acdefg", "abc", "abcdefg", "abcdfg"]
-
-
-def display(digits, rng):
-    """A slanted, blurred display. As on a real one, the segments that are off still show."""
-    background, ink = rng.integers(150, 220, 3), rng.integers(0, 50, 3)
-    ghost = background + (ink - background) * rng.uniform(0.25, 0.5)
-    picture = Image.new("RGB", (WIDTH, HEIGHT), tuple(background))
-    draw, slant, left = ImageDraw.Draw(picture), rng.uniform(0, 3), rng.uniform(8, 14)
-    for place, digit in enumerate(digits):
-        for name, corners in SEGMENTS.items():
-            ends = np.array(list(corners), float).reshape(2, 2)
-            ends += (ends[::-1] - ends) * 0.14  # A gap at each corner.
-            points = [(left + 25 * place + 15 * x - slant * y, 7 + 17 * y) for x, y in ends]
-            draw.line(points, tuple((ink if name in LIT[digit] else ghost).astype(int)), width=3)
-    return picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1)))
+# The strokes of earth, direct current and a fuse, in a cell that is 8 wide and 8 high: x, y, x, y.
+SYMBOLS = {
+    "\N{EARTH GROUND}": ["4044", "0484", "2666", "3858"],
+    "\N{DIRECT CURRENT SYMBOL FORM TWO}": ["0383", "0626", "3656", "6686"],
+    "\N{FUSE}": ["1272", "1676", "1216", "7276", "0484"],
+}
+PLAIN = "0123456789AVW"
 
 
-def read(model, pictures):
-    """The classes of the characters in each picture."""
-    logits = logits_name(model)
-    lines = model.run(as_inputs(model, pictures), fetch=[logits])[logits]
-    return [[found for _, found in decode(line)] for line in lines]
+def some_text(rng):
+    characters = [*rng.choice([*PLAIN], rng.integers(3, 7)), *rng.choice([*SYMBOLS], rng.integers(1, 3))]
+    return "".join(rng.permutation(characters))
+
+
+def drawn(text, rng):
+    size, ink = int(rng.integers(28, 36)), tuple(rng.integers(0, 70, 3))
+    font, picture = ImageFont.load_default(size), Image.new("RGB", (400, 48), tuple(rng.integers(180, 256, 3)))
+    draw, left, unit = ImageDraw.Draw(picture), rng.uniform(4, 10), size / 10
+    for character in text:
+        for stroke in SYMBOLS.get(character, ()):
+            points = np.array([*stroke], float).reshape(2, 2) * unit + (left + unit / 2, 24 - 4 * unit)
+            draw.line(points.reshape(-1).tolist(), ink, width=3)
+        if character not in SYMBOLS:
+            draw.text((left, 24), character, ink, font, anchor="lm")
+        left += 2 + (9 * unit if character in SYMBOLS else font.getlength(character))
+    return picture.crop((0, 0, int(left) + 6, 48)).filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.8)))
+
+
+def lines_read(model, texts, pictures):
+    """How many of them RapidOCR reads without a mistake. It finds the characters in the model's metadata."""
+    reader = rapidocr.RapidOCR(params={"Rec.model_path": model, "Global.log_level": "error"})
+    results = [reader(picture, use_det=False, use_cls=False) for picture in pictures]
+    return sum(result.txts == (text,) for result, text in zip(results, texts, strict=True))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a PP-OCR recognition model")
-    parser.add_argument("destination", help="where the fine-tuned copy goes")
-    parser.add_argument("--steps", type=int, default=60)
-    args = parser.parse_args()
+    enter_folder(__doc__)
+    shutil.copyfile(Path(rapidocr.__file__).parent / "models/PP-OCRv6_rec_small.onnx", "rec.onnx")
+    rng = np.random.default_rng(0)
+    texts = [some_text(rng) for _ in range(200)]
+    Path("lines").mkdir(exist_ok=True)
+    for number, text in enumerate(texts):
+        drawn(text, rng).save(f"lines/{number}.png")
+    Path("labels.txt").write_text("".join(f"lines/{n}.png\t{text}\n" for n, text in enumerate(texts)), "utf-8")
+    Path("dict.txt").write_text("\n".join([*PLAIN, *SYMBOLS]), "utf-8")
 
-    model = graphrt.load(args.model)
-    # Reading the digits in print shows which classes they are, whatever the model's dictionary.
-    classes = np.array(read(model, [printed("0123456789")])[0])
-    if len(set(classes)) != 10:
-        raise SystemExit(f"{args.model} does not read ten printed digits. Give a PP-OCR recognition model.")
+    run(
+        "graphrt finetune rec.onnx --data labels.txt --dictionary dict.txt --size 48,320 --mean 0.5 --std 0.5 "
+        "-o mine.onnx --epochs 3 --batch-size 8"
+    )
 
-    def examples(seed, count):
-        rng = np.random.default_rng(seed)
-        readings = rng.integers(0, 10, (count, LENGTH))
-        return [display(digits, rng) for digits in readings], classes[readings]
-
-    def batch(step):
-        pictures, labels = examples(1 + step, 8)
-        return as_inputs(model, pictures), labels
-
-    def ctc(outputs, labels):
-        logits = outputs[logits_name(model)]
-        no_padding = np.zeros(logits.shape[:2]), np.zeros(labels.shape)
-        return optax.ctc_loss(logits, no_padding[0], labels, no_padding[1], blank_id=BLANK).mean()
-
-    def report(when, model):
-        pictures, labels = examples(0, 100)
-        right = sum(found == wanted for found, wanted in zip(read(model, pictures), labels.tolist(), strict=True))
-        print(f"{when}: {right} of {len(labels)} held-out displays read right")
-
-    report("Before", model)
-    rate = optax.warmup_cosine_decay_schedule(0, 1e-4, args.steps // 10, args.steps)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
-    trained = graphrt.train(model, ctc, batch, optimizer, steps=args.steps, fetch=[logits_name(model)])
-    graphrt.export_weights(trained.params, args.model, args.destination)
-    report("After", graphrt.load(args.destination))
+    texts = [some_text(rng) for _ in range(50)]
+    pictures = [drawn(text, rng) for text in texts]
+    before, after = (lines_read(model, texts, pictures) for model in ("rec.onnx", "mine.onnx"))
+    conclude(f"RapidOCR on onnxruntime read {before} of 50 new lines rightly, and now reads {after}.", after >= 45)
 
 
 if __name__ == "__main__":

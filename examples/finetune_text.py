@@ -1,79 +1,44 @@
-"""Fine-tune MiniLM's ONNX file, under a new head, to tell whether a customer's problem is solved.
+"""Make a classifier of MiniLM, which tells whether a customer's problem is solved, from a CSV file.
 
-    python examples/finetune_text.py minilm-tuned.onnx
+    python examples/finetune_text.py build/examples/text
 
 The model comes from huggingface.co. The messages in support_messages.csv are model-written and model-labelled.
 """
 
-import argparse
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
-import optax
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from finetuning import conclude, embeddings, enter_folder, fetch_minilm, run, run_on_texts, write_csv
+from sklearn.linear_model import LogisticRegression
 
-import graphrt
-
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-STATES = "last_hidden_state"
-STEPS = 75
+MESSAGES = Path(__file__).resolve().with_name("support_messages.csv")
 
 
-def read_messages(split):
-    """The model's inputs, and a label for each message: 1 if the problem is solved."""
-    with Path(__file__).with_name("support_messages.csv").open(encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["split"] == split]
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()  # To the longest, so that all batches have one shape.
-    encoded = tokenizer.encode_batch([row["message"] for row in rows])
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    inputs = {name: np.array([getattr(item, field) for item in encoded]) for name, field in fields.items()}
-    return inputs, np.array([row["label"] == "solved" for row in rows], "int32")
-
-
-def classify(states, mask, head):
-    """The logits, from the mean of a message's token states."""
-    mask = mask[..., None]
-    return (states * mask).sum(1) / mask.sum(1) @ head["head.weight"] + head["head.bias"]
-
-
-def loss(outputs, labels, extra):
-    logits = classify(outputs[STATES], outputs["attention_mask"], extra)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+def messages(split):
+    """The texts and their labels."""
+    with MESSAGES.open(encoding="utf-8") as file:
+        return np.array([(row["message"], row["label"]) for row in csv.DictReader(file) if row["split"] == split]).T
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("destination", type=Path, help="the ONNX file to write; the head goes beside it")
-    args = parser.parse_args()
+    enter_folder(__doc__)
+    fetch_minilm()
+    (texts, labels), (new_texts, new_labels) = messages("train"), messages("test")
+    write_csv("reviews.csv", ["message", "label"], zip(texts, labels, strict=True))
 
-    source = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    model = graphrt.load(source)
-    (inputs, labels), (test_inputs, test_labels) = read_messages("train"), read_messages("test")
+    run("graphrt finetune minilm.onnx --data reviews.csv --tokenizer tokenizer.json -o classifier.onnx")
 
-    def batch(step):
-        rows = np.random.default_rng(step).choice(len(labels), 16, replace=False)
-        return {name: array[rows] for name, array in inputs.items()}, labels[rows]
-
-    def report(when, model, head):
-        logits = classify(model.run(test_inputs)[STATES], test_inputs["attention_mask"], head)
-        right = (logits.argmax(1) == test_labels).sum()
-        held_out = optax.softmax_cross_entropy_with_integer_labels(logits, test_labels).mean()
-        print(f"{when}: {right} of {len(test_labels)} held-out messages right, loss {held_out:.3f}")
-
-    # First the head alone, so that its early, large errors do not disturb the encoder.
-    head = {"head.weight": np.zeros((384, 2), "float32"), "head.bias": np.zeros(2, "float32")}
-    common = {"steps": STEPS, "fetch": [STATES, "attention_mask"]}
-    head = graphrt.train(model, loss, batch, optax.adam(1e-2), extra=head, freeze="*", **common).extra
-    report("New head only", model, head)
-
-    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-4, STEPS // 10, STEPS))
-    trained = graphrt.train(model, loss, batch, optimizer, extra=head, freeze="embeddings.*", **common)
-    graphrt.export_weights(trained.params, source, args.destination)
-    graphrt.save_combine(trained.extra, args.destination.with_suffix(".head.safetensors"))
-    report("Fine-tuned", graphrt.load(args.destination), trained.extra)
+    probe = LogisticRegression(C=10).fit(embeddings("minilm.onnx", texts), labels)
+    before = probe.score(embeddings("minilm.onnx", new_texts), new_labels)
+    logits, _, metadata = run_on_texts("classifier.onnx", new_texts)
+    after = np.mean(np.array(json.loads(metadata["labels"]))[logits.argmax(1)] == new_labels)
+    conclude(
+        f"Accuracy on {len(new_texts)} new messages in onnxruntime: {before:.2f} for a logistic regression on the "
+        f"original's embeddings, and {after:.2f} for the result.",
+        after > before,
+    )
 
 
 if __name__ == "__main__":
