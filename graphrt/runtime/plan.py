@@ -18,6 +18,7 @@ from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
 from graphrt.passes.hoist import hoist
 from graphrt.passes.optimize import optimize, optimize_for_direct
+from graphrt.passes.phases import mend_phases
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.passes.scalars import scalar_names, with_constants
 from graphrt.passes.slopes import mend_gradients
@@ -185,7 +186,7 @@ def _optimized(program: Program, options: Options, opaque: frozenset[str], train
     targets = options.device.targets
     if len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
         return program
-    program = mend_gradients(program, opaque, training)
+    program = mend_phases(mend_gradients(program, opaque, training), opaque)
     if not options.optimize:
         return program
     if direct:
