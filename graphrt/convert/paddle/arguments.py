@@ -65,8 +65,9 @@ def call(scope: Scope, node: Node, lowering: Lowering) -> dict[str, Binding]:
         names = node.outputs.get(slot, ())
         if result is None or not names:
             continue
-        for value in (result if isinstance(result, list) else [result]) if inherited else ():
-            scope.counts.setdefault(value, inherited)
+        if inherited:
+            for value in result if isinstance(result, list) else [result]:
+                scope.counts.setdefault(value, inherited)
         if scope.is_legacy and isinstance(result, list):
             bindings.update(zip(names, result, strict=True))
         else:

@@ -55,7 +55,7 @@ def interpolate(
     listed = [scale] if isinstance(scale, float) else list(scale)
     sizes, scales = size_tensor or out_size, None
     is_listed = sizes is None and scale_tensor is None and min(listed, default=0) > 0
-    is_double = is_listed and listed != np.float32(listed).tolist()  # Paddle 3 makes 100 * 0.29 into 28, not 29.
+    is_double = is_listed and listed != np.array(listed, np.float32).tolist()  # To Paddle 3, 100 * 0.29 is 28.
     real = "float64" if is_double else "float32"
     if is_listed:
         scales = s.constant(np.broadcast_to(listed, rank), real)
