@@ -1,10 +1,13 @@
-"""The op that holds a product with its epilogue, or a chain of elementwise ops. Only the optimiser emits it."""
+"""Products with their epilogues, and chains of elementwise ops. Only the optimiser emits these ops."""
 
 from graphrt.ir import Program
-from graphrt.kernels.base import Context, Value
+from graphrt.kernels.arithmetic import add
+from graphrt.kernels.base import Array, Context, Value
+from graphrt.kernels.quantize import dequantize
 from graphrt.kernels.table import op
 
-PRODUCTS = frozenset({"conv", "conv_transpose", "matmul"})
+INTEGER_PRODUCTS = frozenset({"integer_conv", "integer_matmul"})
+PRODUCTS = INTEGER_PRODUCTS | {"conv", "conv_transpose", "matmul"}
 UNARY_STEPS = frozenset(
     {
         *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "erf", "tanh", "affine"),
@@ -12,8 +15,9 @@ UNARY_STEPS = frozenset(
     }
 )
 BINARY_STEPS = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "prelu"})
-STEPS_WITH_CONSTANTS = frozenset({"clip", "pow", "batch_norm"})
+STEPS_WITH_CONSTANTS = frozenset({"clip", "pow", "batch_norm", "quantize", "dequantize"})
 """These are steps only where all operands but the first are constants, and `pow` only as a square."""
+STEPS = UNARY_STEPS | BINARY_STEPS | STEPS_WITH_CONSTANTS | {"_add_codes"}
 MOST_STEPS = 10
 """A batch norm counts as three."""
 
@@ -25,3 +29,8 @@ def _fused(ctx: Context, *args: Value, body: Program, inner: bool = False) -> tu
     `inner` says that the first op is a convolution that may use Winograd's form.
     """
     return tuple(ctx.call(body, args, None))
+
+
+@op
+def _add_codes(x: Array, codes: Array, scale: Array, zero: Array) -> Array:
+    return add(x, dequantize(codes, scale, zero))

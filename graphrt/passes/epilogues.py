@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.epilogue import BINARY_STEPS, MOST_STEPS, PRODUCTS, STEPS_WITH_CONSTANTS, UNARY_STEPS
+from graphrt.kernels.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
 from graphrt.passes.exposure import inner_convolutions
 
-_STEPS = UNARY_STEPS | BINARY_STEPS | STEPS_WITH_CONSTANTS
 _OPEN = TensorType()
 
 
@@ -35,7 +34,7 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
             continue
         elif op.kind in PRODUCTS and op.attrs.get("layout", "nchw") == "nchw":
             runs[op.outputs[0]] = position, [op]
-        elif _is_step(op, fixed, twos):
+        elif _is_step(op, fixed, twos) or _casts_sums(op, runs):
             ends = [name for name in op.inputs if name in runs and _extends(runs[name][1], op, uses[name])]
             run: list[Op] = []
             if ends:  # A product's result is the dearest to visit again, and else the latest is still in the cache.
@@ -52,13 +51,20 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
 def _is_step(op: Op, fixed: set[str], twos: set[str]) -> bool:
     if op.kind in STEPS_WITH_CONSTANTS:
         return fixed.issuperset(op.inputs[1:]) and (op.kind != "pow" or op.inputs[1] in twos)
-    return op.kind in _STEPS
+    return op.kind in STEPS
+
+
+def _casts_sums(op: Op, runs: dict[str, tuple[int, list[Op]]]) -> bool:
+    run = runs[op.inputs[0]][1] if op.kind == "cast" and op.inputs[0] in runs else None
+    return run is not None and run[0].kind in INTEGER_PRODUCTS and all(item.kind == "add" for item in run[1:])
 
 
 def _extends(run: list[Op], op: Op, uses: int) -> bool:
     reads = op.inputs.count(run[-1].outputs[0])
-    steps = sum(3 if item.kind == "batch_norm" else item.kind in _STEPS for item in (*run, op))
-    commutes = op.inputs[0] == run[-1].outputs[0] or (op.kind != "prelu" and op.attrs.get("axis", -1) == -1)
+    steps = sum(3 if item.kind == "batch_norm" else item.kind in STEPS for item in (*run, op))
+    commutes = op.inputs[0] == run[-1].outputs[0] or (
+        op.kind not in ("prelu", "_add_codes") and op.attrs.get("axis", -1) == -1
+    )
     return uses == reads and (reads == 1 or op.kind == "mul") and commutes and steps <= MOST_STEPS
 
 

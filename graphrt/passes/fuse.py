@@ -7,6 +7,7 @@ from dataclasses import replace
 from graphrt.ir import Op, Program
 from graphrt.passes.fusion import activations, attention, norms
 from graphrt.passes.fusion.graph import Graph
+from graphrt.passes.fusion.integers import use_integer_products
 from graphrt.passes.fusion.patterns import apply_fusions
 from graphrt.passes.fusion.siblings import merge_siblings
 from graphrt.passes.fusion.tidy import tidy
@@ -43,6 +44,8 @@ def _fuse(
     fixed = {name for name in inference.program.arguments if id(inference.facts[name]) in weights}
     graph = Graph(inference, opaque, fixed, tally)
     tidy(graph, with_fused_subprograms, direct)
+    if direct:
+        use_integer_products(graph)
     apply_fusions(graph, _DIRECT_FUSIONS if direct else _FUSIONS)
     if direct:
         merge_siblings(graph)

@@ -369,3 +369,66 @@ def resize(c):
     }
     x = c.input(shape if layout == "nchw" else [shape[0], *shape[2:], shape[1]])
     return c.b.op("resize", x, *operands, antialias=c.flip(0.2), layout=layout, **attrs)
+
+
+def _codes(c, dtype, shape, varying=1.0):
+    """Codes of 8 or 7 bits: any, or only the extreme ones, whose products would saturate a 16-bit sum."""
+    values, (low, high) = c.values(shape), c.pick((-128, 127), (-128, 127), (-64, 64), (-65, 65))
+    codes = np.where(values > 0, high, low) if c.flip(0.3) else c.rng.integers(low, high + 1, values.shape)
+    codes = codes + 128 * (dtype == "uint8")
+    array = c.laid_out(np.asarray(codes).astype(dtype))
+    return c.given(array) if c.flip(varying) else c.b.constant(array)
+
+
+def _zero(c, dtype, shape=(), varying=0.0):
+    return c.pick(None, _codes(c, dtype, shape, varying), _codes(c, dtype, shape, varying))
+
+
+def _after_sums(c, sums, shape, axis):
+    """The scales are powers of two, so that no rounding can fall the other way."""
+    if c.flip(0.3):
+        return sums
+    if c.flip(0.3):
+        return c.steps(c.b.op("affine", c.b.op("cast", sums, dtype="float32"), scale=2.0**-17), shape, 2)
+    scales = np.float32(2.0 ** c.rng.integers(-17, -14, c.pick((), shape[axis])))
+    y = c.b.op("dequantize", sums, scales, axis=axis)
+    for _ in range(c.pick(0, 1, 2)):
+        dtype, scale = c.pick("uint8", "int8"), np.float32(2.0**-4)
+        codes = c.b.op("quantize", y, scale, zero := _codes(c, dtype, (), 0))
+        y = c.b.op("_add_codes", c.b.op("dequantize", codes, scale, zero), _codes(c, dtype, shape), scale, zero)
+    return c.pick(
+        y, c.b.op("quantize", c.b.op("relu", y), np.float32(2.0**-3), _codes(c, c.pick("uint8", "int8"), (), 0))
+    )
+
+
+@family
+def integer_matmul(c):
+    rows, depth, columns = [c.size(3), c.size(130)][c.pick(0, 1, 1) :], c.size(1000), c.size(1100)
+    a, b = c.pick("uint8", "int8"), c.pick("uint8", "int8")
+    zeros = _zero(c, a, (), 0.5), _zero(c, b, c.pick((), [columns]))
+    sums = c.b.op("integer_matmul", _codes(c, a, [*rows, depth]), _codes(c, b, [depth, columns], 0.1), *zeros)
+    if c.flip(0.3):
+        sums = c.b.op("add", sums, c.rng.integers(-9999, 9999, columns).astype(np.int32))
+    return _after_sums(c, sums, [*rows, columns], -1)
+
+
+@family
+def integer_conv(c):
+    rank, batch, groups, inputs, outputs = c.pick(1, 2, 2, 3), c.size(2), c.pick(1, 1, 2), 1 + c.size(40), c.size(80)
+    (kernel, attrs, sizes), a, b = _window(c, rank, 3), c.pick("uint8", "int8"), c.pick("uint8", "int8")
+    x, w = _codes(c, a, [batch, inputs * groups, *sizes]), _codes(c, b, [outputs * groups, inputs, *kernel], 0.1)
+    zeros = _zero(c, a, (), 0.5), _zero(c, b, c.pick((), [outputs * groups]))
+    bias = c.pick(None, c.rng.integers(-9999, 9999, outputs * groups).astype(np.int32))
+    sums = c.b.op("integer_conv", x, w, *zeros, bias, groups=groups, **attrs)
+    return _after_sums(c, sums, [batch, outputs * groups, *_counts(sizes, kernel, attrs)], 1)
+
+
+@family
+def quantization(c):
+    shape, dtype, scale = _shape(c, 0), c.pick("uint8", "int8"), np.float32(c.rng.uniform(0.01, 0.1))
+    x = c.values(shape)
+    x[x > 2.5], x[x < -2.5] = c.pick(np.nan, np.inf, 1e30), -np.inf
+    zero = _codes(c, dtype, (), 0)
+    there = c.b.op("quantize", c.given(x), scale, zero)
+    back = c.b.op("dequantize", _codes(c, dtype, shape), scale, zero)
+    return there, back, *c.b.ops("dynamic_quantize", c.input(shape, positive=c.flip(0.2)), outputs=3)

@@ -84,7 +84,7 @@ def is_huge(case):
     numbers = [n for op in case.program.ops for n in op.attrs.get("pads", ()) + op.attrs.get("strides", ())]
     numbers += [n for op in case.program.ops for n in op.attrs.get("dilations", ())]
     numbers += [n for op in case.program.ops if op.kind == "constant" for n in op.attrs["value"].array.flat]
-    return any(2**20 < abs(n) < 2**45 for n in numbers)
+    return any(2**20 < abs(float(n)) < 2**45 for n in numbers)
 
 
 def main():

@@ -23,7 +23,7 @@ from tools.bench.workloads import Workload
 
 PAUSE = 0.3
 BLOCK = 0.2
-TOLERANCE = {"bfloat16": 1.0, "graphrt gradient": 2e-3}  # Of the largest expected value. Others get 1e-3.
+TOLERANCE = {"bfloat16": 1.0, "graphrt gradient": 2e-3}  # Of the largest expected value. Others get the workload's.
 
 
 class EngineFailed(Exception):
@@ -86,7 +86,7 @@ def compare(workload: Workload, engines: Sequence[str], rounds: int, paddle_pyth
                 print(f"OpenVINO cannot run {workload.title}: {error}", file=sys.stderr)
                 continue
             workers[engine] = worker
-            figures[engine] = {"first": first["seconds"], "error": _error(folder, engine, engines[0])}
+            figures[engine] = {"first": first["seconds"], "error": _error(workload, folder, engine, engines[0])}
         blocks = [{engine: worker.block() for engine, worker in workers.items()} for _ in range(rounds)]
         for engine, row in figures.items():
             row["seconds"] = statistics.median(block[engine]["seconds"] for block in blocks)
@@ -113,7 +113,7 @@ def stream(workload: Workload, engines: Sequence[str], rounds: int) -> dict[str,
             engine: {
                 **{name: statistics.median(run[engine][name] for run in runs) for name in ("seconds", "peak")},
                 "ratio": statistics.median(run[engine]["seconds"] / run[engines[0]]["seconds"] for run in runs),
-                "error": _error(folder, engine, engines[0]),
+                "error": _error(workload, folder, engine, engines[0]),
             }
             for engine in engines
         }
@@ -138,13 +138,13 @@ def _share_of_peak(workload: Workload, figures: dict[str, float]) -> float:
     return flops / figures["seconds"] / 1e9 / max(kernels.measure_peak() for _ in range(10))
 
 
-def _error(folder: Path, engine: str, reference: str) -> float:
+def _error(workload: Workload, folder: Path, engine: str, reference: str) -> float:
     found, expected = np.load(folder / f"{engine}.npy"), np.load(folder / f"{reference}.npy")
     if found.shape != expected.shape:
         raise EngineFailed(f"{engine} gives the shape {found.shape}, and {reference} gives {expected.shape}.")
     scale = np.abs(expected) if reference == "PyTorch" else np.abs(expected).max()
     error = float((np.abs(found - expected) / scale).max())
-    if not error <= TOLERANCE.get(engine, 1e-3):
+    if not error <= TOLERANCE.get(engine, workload.tolerance):
         raise EngineFailed(f"{engine} differs from {reference} by {error:.1e} of the output's range.")
     return error
 

@@ -47,6 +47,9 @@ class Workload:
     network: str = ""  # The same network in PyTorch: see `torch_network`.
     make: Callable[[Shape, np.random.Generator], Arrays] = image_or_tokens
     in_mean: bool = True  # Whether it counts in the geometric mean.
+    tolerance: float = (
+        1e-3  # Of the largest output. Between quantisers, a last bit's difference can become a whole step.
+    )
 
     @property
     def title(self) -> str:
@@ -59,10 +62,10 @@ class Workload:
         return [self.make(shape, rng) for shape in (self.shape if isinstance(self.shape, list) else [self.shape])]
 
 
-def minilm() -> Path:
+def minilm(file: str = "model.onnx") -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
 
 
 def piper() -> Path:
@@ -152,6 +155,27 @@ def exported(name: str, fold: bool) -> Path:
     return path
 
 
+def quantized_resnet() -> Path:
+    """ResNet-50 in QDQ form, by onnxruntime's quantiser. Weights of 7 bits keep onnxruntime's own sums from
+    saturating on AVX2, so that the two can be compared."""
+    path = MODELS / "bench-resnet50-qdq.onnx"
+    if not path.exists():
+        from onnxruntime import quantization
+
+        class Pictures(quantization.CalibrationDataReader):
+            batches = iter(np.random.default_rng(1).uniform(-1, 1, (4, 1, 3, 224, 224)).astype(np.float32))
+
+            def get_next(self) -> dict[str, np.ndarray] | None:
+                return next(({"image": batch} for batch in self.batches), None)
+
+        source, draft, codes = exported("resnet50", fold=True), path.with_suffix(".part"), quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            source, draft, Pictures(), per_channel=True, reduce_range=True, activation_type=codes
+        )
+        draft.rename(path)
+    return path
+
+
 def _shuffled(shapes: list[Shape]) -> list[Shape]:
     return [shapes[index] for index in np.random.default_rng(0).permutation(len(shapes))]
 
@@ -170,6 +194,9 @@ INFERENCE = (
     Workload("PP-OCRv2 cls", _CLS, (1, 3, 48, 192)),
     Workload("Piper", piper, (1, 100), make=phonemes, in_mean=False),
     Workload("silero-vad", _SILERO, (1, 576), make=audio_chunk, in_mean=False),
+    Workload("MiniLM int8", partial(minilm, "model_quantized.onnx"), (1, 16), in_mean=False, tolerance=0.1),
+    Workload("MiniLM int8", partial(minilm, "model_quantized.onnx"), (8, 128), in_mean=False, tolerance=0.1),
+    Workload("ResNet-50 QDQ", quantized_resnet, (1, 3, 224, 224), in_mean=False, tolerance=0.1),
     Workload("PP-OCRv4 rec (Paddle)", partial(corpus, "ppocr_v4_rec_legacy"), (1, 3, 48, 320)),
     Workload("PP-OCRv3 det (Paddle)", partial(corpus, "ppocr_v3_det_legacy"), (1, 3, 640, 640)),
     Workload("PicoDet-like (Paddle)", picodet, (1, 3, 320, 320)),

@@ -1,16 +1,15 @@
 """Matrix products, convolutions and attention, each with the steps that follow it as its epilogue."""
 
 import functools
-import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from graphrt.ir import Program
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.conv import transpose_geometry
-from graphrt.kernels.epilogue import PRODUCTS
+from graphrt.kernels.epilogue import INTEGER_PRODUCTS
 from graphrt.kernels.native.binding import (
     LATER,
     UNSUITABLE,
@@ -18,60 +17,16 @@ from graphrt.kernels.native.binding import (
     Call,
     Operand,
     channels_first,
-    flat,
     is_float32,
     packing,
     stand_in,
     with_constants,
 )
 from graphrt.kernels.native.chains import RUNNING, Step, chain_of, start_chain, steps_of
+from graphrt.kernels.native.endings import ending_of, geometry_of
+from graphrt.kernels.native.integers import Link, bind_integer_product
 from graphrt.kernels.table import native_kernel
-from graphrt.kernels.window import Padding, per_axis
 from graphrt.native import kernels
-
-_PADDINGS = typing.get_args(Padding)
-
-
-class Ending(NamedTuple):
-    """What follows a product: a factor for its weights, its bias, and the other steps."""
-
-    factor: np.ndarray | None
-    bias: np.ndarray | None
-    chain: Any
-
-
-def ending_of(steps: Sequence[Step], bias: np.ndarray | None, channels: int, rank: int | None) -> Ending:
-    """The first steps that scale or shift each channel by a constant are folded into the weights and the bias.
-
-    A convolution's result has `rank` dims, and its channels second. Without a rank they are last.
-    """
-    factor, least_rank, steps = None, 0, list(steps)
-    bias = None if bias is None else flat(np.broadcast_to(bias.reshape(-1), channels))
-    while steps and (vector := _per_channel(steps[0], channels, rank)) is not None:
-        step: Any = steps.pop(0)
-        least_rank = max(least_rank, step.operand.ndim)
-        if step.name == "add":
-            bias = vector if bias is None else bias + vector
-        else:
-            factor, bias = vector if factor is None else factor * vector, None if bias is None else bias * vector
-    return Ending(factor, bias, chain_of(steps, least_rank))
-
-
-def _per_channel(step: Step, channels: int, rank: int | None) -> np.ndarray | None:
-    constant = step.operand
-    if step.name not in ("add", "mul") or constant is None or (rank is None and step.axis != -1):
-        return None
-    shape = constant.shape
-    if rank is not None:
-        before = rank - len(shape) if step.axis == -1 else step.axis
-        if not 0 <= before <= rank - len(shape):
-            return None
-        shape = ((1,) * before + shape + (1,) * rank)[1::-1]
-    if constant.size != 1 and not constant.size == shape[0 if rank else -1] == channels:
-        return None
-    if step.name == "mul" and not np.isfinite(constant).all():
-        return None
-    return flat(constant) if constant.size == channels else np.full(channels, constant.item(), np.float32)
 
 
 def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool) -> Call | None:
@@ -79,7 +34,7 @@ def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequen
     if a is LATER and is_float32(b) and b.ndim == 2 and not attrs["transpose_a"]:
         w = b.T if attrs["transpose_b"] else b
         return kernels.Linear(w, *ending_of(steps, None, w.shape[1], None)).run
-    multiply = functools.partial(kernels.matmul, chain_of(steps))
+    multiply = functools.partial(kernels.matmul, chain_of(steps, after_product=True))
     if not (attrs["transpose_a"] or attrs["transpose_b"]):
         return with_constants(multiply, operands)
 
@@ -93,10 +48,8 @@ def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequen
 
 def _conv(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool) -> Call | None:
     def bind(w: np.ndarray, bias: np.ndarray | None = None) -> Call:
-        rank, grouped = w.ndim - 2, w.reshape(_positive(attrs["groups"]), -1, *w.shape[1:])
-        factor, bias, chain = ending_of(steps, bias, len(w), w.ndim)
-        geometry = *_strides(attrs, rank), per_axis(attrs["pads"], 2 * rank, "pads", 0)
-        layer = kernels.Conv(grouped, factor, bias, *geometry, _PADDINGS.index(attrs["padding"]), inner, chain)
+        grouped, geometry = geometry_of(w, attrs)
+        layer = kernels.Conv(geometry, grouped, *ending_of(steps, bias, len(w), w.ndim), inner)
         return channels_first(layer.run, attrs["layout"])
 
     return packing(bind, operands[0], operands[1:])
@@ -106,9 +59,8 @@ def _conv_transpose(
     operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool
 ) -> Call | None:
     def bind(w: np.ndarray, bias: np.ndarray | None = None, size: np.ndarray | None = None) -> Call:
-        grouped = w.reshape(_positive(attrs["groups"]), -1, *w.shape[1:]).swapaxes(1, 2)
-        factor, bias, chain = ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim)
-        layer = kernels.ConvTranspose(grouped, factor, bias, *_strides(attrs, w.ndim - 2), chain)
+        grouped, geometry = geometry_of(w, attrs, transposed=True)
+        layer = kernels.ConvTranspose(geometry, grouped, *ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim))
         weights, settings = stand_in(w.shape), {**attrs, "layout": "nchw"}
 
         @functools.lru_cache(8)
@@ -133,16 +85,6 @@ def _conv_transpose(
     return packing(bind, operands[0], operands[1:])
 
 
-def _positive(groups: int) -> int:
-    if groups < 1:
-        raise ValueError("There is no group.")
-    return groups
-
-
-def _strides(attrs: Mapping[str, Any], rank: int) -> list[tuple[int, ...]]:
-    return [per_axis(attrs[name], rank, name) for name in ("strides", "dilations")]
-
-
 HEADS: dict[str, Callable[..., Call | None]] = {"matmul": _matmul, "conv": _conv, "conv_transpose": _conv_transpose}
 """How each product is bound: to its operands, its attributes, the steps after it, and whether it is an inner layer."""
 
@@ -150,13 +92,17 @@ HEADS: dict[str, Callable[..., Call | None]] = {"matmul": _matmul, "conv": _conv
 @native_kernel("_fused")
 def fused(*operands: Operand, body: Program, inner: bool) -> Absorbing | None:
     given, (first, *rest) = iter(operands), body.ops
-    own, running, steps = [next(given) for _ in first.inputs], first.outputs[0], []
-    for op in rest:
-        steps += steps_of(op.kind, [RUNNING if n == running else next(given) for n in op.inputs], attributes_of(op))
-        running = op.outputs[0]
-    if first.kind not in PRODUCTS:
-        return Absorbing(chain_of(start_chain(first.kind, own, attributes_of(first)) + steps).run)
-    call = HEADS[first.kind](own, attributes_of(first), steps, inner)
+    own, attrs, links = [next(given) for _ in first.inputs], attributes_of(first), []
+    for before, op in zip(body.ops, rest, strict=False):
+        others = [RUNNING if name == before.outputs[0] else next(given) for name in op.inputs]
+        links.append(Link(op.kind, others, attributes_of(op)))
+    if first.kind in INTEGER_PRODUCTS:
+        call = bind_integer_product(first.kind, own, attrs, links)
+    else:
+        steps = [step for link in links for step in steps_of(*link)]
+        if first.kind not in HEADS:
+            return Absorbing(chain_of(start_chain(first.kind, own, attrs) + steps).run)
+        call = HEADS[first.kind](own, attrs, steps, inner)
     return None if call is None else Absorbing(call)
 
 

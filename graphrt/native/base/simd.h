@@ -30,6 +30,8 @@ constexpr Index kLanes = 4, kRegisters = 16;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
 using BitsVec = uint32_t __attribute__((vector_size(kLanes * 4)));

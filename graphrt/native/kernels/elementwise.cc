@@ -7,6 +7,8 @@
 namespace graphrt {
 namespace {
 
+constexpr Index kBlock = 2048;  // Elements at a time, so that they stay in the first cache.
+
 // Rows that follow one another in memory are one long row.
 Block flattened(Block block, Plane operand) {
   const Index columns = block.columns;
@@ -33,20 +35,25 @@ void unary(const Block& given, Plane, float alpha, float beta) {
   }
 }
 
-template <auto function>
-void binary(const Block& given, Plane operand, float, float) {
+// An operand of codes has alpha as its scale, and beta as its zero point.
+template <auto function, Type kType = Type::kFloat32>
+void binary(const Block& given, Plane operand, float alpha, float beta) {
   const Block block = flattened(given, operand);
+  auto read = [=](const char* from, Index lanes) __attribute__((always_inline)) {
+    return kType == Type::kFloat32 ? load_as<kType>(from, lanes) : from_codes(load_as<kType>(from, lanes), alpha, beta);
+  };
   for (Index row = 0; row < block.rows; row++) {
-    const float *in = block.in + row * block.in_stride, *other = operand.data + row * operand.row_stride;
+    const char* other = operand.data + row * operand.row_stride * size_of(kType);
+    const float* in = block.in + row * block.in_stride;
     float* out = block.out + row * block.out_stride;
     if (operand.column_stride) {
       for_vectors(block.columns, [&](Index i, Index lanes) __attribute__((always_inline)) {
-        store(out + i, function(load(in + i, lanes), load(other + i, lanes)), lanes);
+        store(out + i, function(load(in + i, lanes), read(other + i * size_of(kType), lanes)), lanes);
       });
     } else {
-      for_vectors(block.columns, [&, value = splat(*other)](Index i, Index lanes) __attribute__((always_inline)) {
-        store(out + i, function(load(in + i, lanes), value), lanes);
-      });
+      for_vectors(block.columns,
+                  [&, value = splat(read(other, 1)[0])](Index i, Index lanes)
+                      __attribute__((always_inline)) { store(out + i, function(load(in + i, lanes), value), lanes); });
     }
   }
 }
@@ -71,8 +78,8 @@ INLINE Vec elu(Vec x, float alpha, float) { return x > 0.f ? x : alpha * expm1(a
 INLINE Vec hard_sigmoid(Vec x, float alpha, float beta) { return clamp(x * alpha + beta, 0, 1); }
 INLINE Vec hard_swish(Vec x, float alpha, float beta) { return x * hard_sigmoid(x, alpha, beta); }
 
-template <auto function>
-constexpr Step kBinary = {binary<function>, 0, 0, true, 2};
+template <auto function, Type kType = Type::kFloat32>
+constexpr Step kBinary = {binary<function, kType>, 0, 0, true, 2, kType};
 template <auto function, int cycles = 1>
 constexpr Step kUnary = {unary<function>, 0, 0, false, cycles};
 
@@ -86,6 +93,11 @@ constexpr std::pair<std::string_view, Step> kSteps[] = {
     {"maximum", kBinary<maximum>},
     {"minimum", kBinary<minimum>},
     {"prelu", kBinary<prelu>},
+    {"add_uint8", kBinary<add, Type::kUint8>},
+    {"add_int8", kBinary<add, Type::kInt8>},
+    {"to_uint8", kUnary<to_codes<0>, 5>},
+    {"to_int8", kUnary<to_codes<-128>, 5>},
+    {"from_codes", kUnary<from_codes>},
     {"affine", kUnary<affine>},
     {"clip", kUnary<clamp>},
     {"neg", kUnary<neg>},
@@ -128,12 +140,12 @@ Held spread(const Tensor& x, const Tensor& y, const Order& order) {
 
 std::optional<Step> find_step(std::string_view name, float alpha, float beta) {
   for (auto [known, step] : kSteps) {
-    if (known == name) return Step{step.function, alpha, beta, step.has_operand, step.cycles};
+    if (known == name) return Step{step.function, alpha, beta, step.has_operand, step.cycles, step.operand_type};
   }
   return {};
 }
 
-void run_chain(const Tensor& x, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
+void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
                const Order& order) {
   Tensor views[kMostSteps + 2];
   Buffer copies[kMostSteps + 2];
@@ -147,32 +159,47 @@ void run_chain(const Tensor& x, std::span<const Step> steps, const Tensor* opera
     cycles += steps[i].cycles;
   }
   const Walk walk(order, {views, count});
-  walk.each_block(2048, 2048, cycles / kLanes, [&](const Walk::Offsets& at, Index rows, Index columns) {
-    auto plane = [&](int t) { return Plane{views[t].floats() + at[t], walk.row_stride(t), walk.column_stride(t)}; };
-    float* out = y.floats() + at[0];
-    const Block in_place{out, walk.row_stride(0), out, walk.row_stride(0), rows, columns};
-    Block block{plane(1).data, walk.row_stride(1), out, walk.row_stride(0), rows, columns};
-    if (columns > 1 && walk.column_stride(1) == 0) binary<second>(block = in_place, plane(1), 0, 0);
+  const auto read = type == Type::kUint8  ? binary<second, Type::kUint8>
+                    : type == Type::kInt8 ? binary<second, Type::kInt8>
+                                          : binary<second>;
+  walk.each_block(kBlock, kBlock, cycles / kLanes, [&](const Walk::Offsets& at, Index rows, Index columns) {
+    auto plane = [&](int t) {
+      return Plane{views[t].data + at[t] * views[t].itemsize, walk.row_stride(t), walk.column_stride(t)};
+    };
+    alignas(64) float room[2 * kBlock];  // For a result that is not yet bytes.
+    float* out = y.itemsize == 1 ? room : y.floats() + at[0];
+    const Index stride = y.itemsize == 1 ? columns : walk.row_stride(0);
+    const Block in_place{out, stride, out, stride, rows, columns};
+    Block block{reinterpret_cast<const float*>(plane(1).data), walk.row_stride(1), out, stride, rows, columns};
+    if (type != Type::kFloat32 || (columns > 1 && walk.column_stride(1) == 0) || steps.empty())
+      read(block = in_place, plane(1), 1, 0);
     int next = 2;
     for (const Step& step : steps) {
       step.function(block, step.has_operand ? plane(next++) : Plane{}, step.alpha, step.beta);
       block = in_place;
     }
+    if (y.itemsize == 1) store_codes(room, rows * columns, y.data + at[0]);
   });
 }
 
 void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, Index row_step) const {
-  const Index at_once = steps.size() > 1 ? ceil_div(2048, columns) : rows;
+  const Index at_once = steps.size() > 1 ? ceil_div(kBlock, columns) : rows;
   for (Index done = 0; done < rows; done += at_once) {
     const Index first = row + done * row_step;
     float* start = y + first * stride + column;
     const Block block{start, stride * row_step, start, stride * row_step, std::min(at_once, rows - done), columns};
-    for (size_t i = 0; i < steps.size(); i++) {
-      Plane operand = operands[i];
-      if (operand.data) operand.data += first * operand.row_stride + column * operand.column_stride;
-      operand.row_stride *= row_step;
-      steps[i].function(block, operand, steps[i].alpha, steps[i].beta);
+    apply_to(block, first, column, row_step);
+  }
+}
+
+void Epilogue::apply_to(const Block& block, Index row, Index column, Index row_step) const {
+  for (size_t i = 0; i < steps.size(); i++) {
+    Plane operand = operands[i];
+    if (operand.data) {
+      operand.data += (row * operand.row_stride + column * operand.column_stride) * size_of(steps[i].operand_type);
     }
+    operand.row_stride *= row_step;
+    steps[i].function(block, operand, steps[i].alpha, steps[i].beta);
   }
 }
 

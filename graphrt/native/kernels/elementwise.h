@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/tensor.h"
+#include "kernels/codes.h"
 
 namespace graphrt {
 
@@ -13,8 +14,8 @@ constexpr int kMostSteps = 10;
 
 // An operand within a block. Its column stride is 1, or 0 where it is broadcast.
 struct Plane {
-  const float* data = nullptr;
-  Index row_stride = 0, column_stride = 0;
+  const char* data = nullptr;
+  Index row_stride = 0, column_stride = 0;  // In elements.
 };
 
 struct Block {
@@ -30,13 +31,15 @@ struct Step {
   float alpha, beta;
   bool has_operand;
   float cycles;  // For each vector, roughly.
+  Type operand_type = Type::kFloat32;
 };
 
 // The step of this name, if there is one.
 std::optional<Step> find_step(std::string_view name, float alpha, float beta);
 
 // y = steps(x). `x` and the steps' operands, listed by step, must broadcast to the shape of `y`, which is dense.
-void run_chain(const Tensor& x, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
+// 8-bit codes in `x` are read as floats. If `y` has bytes, the last step must give codes.
+void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
                const Order& order);
 
 // What becomes of a product before it leaves the cache. The result and the operands are seen as matrices, with a row
@@ -47,6 +50,9 @@ struct Epilogue {
 
   // Finish rows `row`, `row + row_step` and so on of the result, which starts at `y` and has `stride` columns.
   void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, Index row_step = 1) const;
+
+  // The same for a block that lies anywhere, and stands for the part of the result from `row` and `column` on.
+  void apply_to(const Block& block, Index row, Index column, Index row_step = 1) const;
 };
 
 }  // namespace graphrt

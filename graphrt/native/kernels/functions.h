@@ -15,6 +15,10 @@ INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
+INLINE IntVec whole_number(Vec rounded) {
+  return reinterpret_cast<IntVec>(reinterpret_cast<BitsVec>(rounded) - 0x4B400000u);
+}
+
 // exp(x) = 2^power * (1 + excess)
 struct SplitExp {
   IntVec power;
@@ -22,11 +26,10 @@ struct SplitExp {
 };
 
 INLINE SplitExp split_exp(Vec x) {
-  constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves a whole number in the low bits.
   const Vec rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
   const Vec r = x - n * 0.693145752f - n * 1.42860677e-6f;  // log(2) in two parts, so that the first product is exact.
   const Vec tail = polynomial(r, 0.49999994f, 0.166665211f, 0.041668389f, 0.008368738f, 0.00138145697f);
-  return {reinterpret_cast<IntVec>(reinterpret_cast<BitsVec>(rounded) - 0x4B400000u), tail * (r * r) + r};
+  return {whole_number(rounded), tail * (r * r) + r};
 }
 
 // -127 gives 0, and 128 infinity.
@@ -58,18 +61,25 @@ INLINE Vec tanh(Vec x) {
   return with_sign_of(grown / (grown + 2.f), x);
 }
 
-// A quotient of two short polynomials, which run side by side. Rounding may take it a little past 1.
-INLINE Vec unbounded_erf(Vec x) {
+// A quotient of two short polynomials, which run side by side.
+INLINE Vec erf(Vec x) {
   const Vec z = x * x;
   const Vec above =
       polynomial(z, 1.12837911f, 0.189668626f, 0.0526683033f, 0.00373841892f, 0.000285063084f, 2.06644904e-06f);
   const Vec below = polynomial(z, 1.f, 0.501422226f, 0.113819681f, 0.0149144223f, 0.00115739251f, 3.82698199e-05f);
-  return z > 15.2f ? with_sign_of(splat(1), x) : x * above / below;
+  return z > 15.2f ? with_sign_of(splat(1), x) : clamp(x * above / below, -1, 1);
 }
 
-INLINE Vec erf(Vec x) { return clamp(unbounded_erf(x), -1, 1); }
-
-INLINE Vec gelu(Vec x) { return (0.5f * x) * (1.f + unbounded_erf(x * 0.707106781f)); }
+// max(x, 0) - |x| P(-|x|), which does not cancel in the tail as 1 + erf would. The logarithm of that probability is
+// nearly a polynomial, whose even and odd terms run side by side. Beyond 6, the second term is under 1e-8.
+INLINE Vec gelu(Vec x) {
+  const Vec a = abs(x) > 6.f ? Vec{} : abs(x), z = a * a;
+  const Vec even = polynomial(z, -0.999999583f, -0.459029913f, 0.0077556083f, -8.23448772e-06f, -3.59154598e-07f);
+  const Vec log2 = even + a * polynomial(z, -1.15112734f, -0.0530114807f, -0.000617906102f, 6.09585732e-06f);
+  const Vec rounded = log2 + kRounder, r = log2 - (rounded - kRounder);
+  const Vec tail = polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
+  return (0.5f * x + 0.5f * abs(x)) - (a * two_to(whole_number(rounded))) * tail;
+}
 
 // (1 + tanh(u)) / 2 is sigmoid(2u).
 INLINE Vec gelu_tanh(Vec x) { return x / (1.f + quick_exp(x * (x * x * -0.0713548163f - 1.59576912f))); }

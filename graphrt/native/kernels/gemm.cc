@@ -202,15 +202,30 @@ Tiling::Tiling(Index rows, Index depth, Index columns, Index alike) : rows_(rows
   cycles_ = (rows + 4.0) * (depth + 8) * round_up(columns, kLanes) / (2 * kLanes);
   const bool few_weights = depth * columns <= kFewWeights;
   const Index block = few_weights ? std::clamp<Index>(4096 / (std::min(depth, kDepth) + columns), 24, 192) : 96;
-  const Index tiles = ceil_div(rows, kTileRows), panels = ceil_div(columns, kPanel), threads = thread_count();
-  down_ = ceil_div(tiles, block / kTileRows);
-  across_ = ceil_div(panels, 384 / kPanel);
+  down_ = ceil_div(ceil_div(rows, kTileRows), block / kTileRows);
+  across_ = ceil_div(ceil_div(columns, kPanel), 384 / kPanel);
+  share(alike, cycles_ * alike > 4e5 ? 8 : 2, few_weights);
+}
+
+Tiling Tiling::of_gathered_rows(Index rows, Index depth, Index columns, Index alike) {
+  Tiling tiling(rows, depth, columns, alike);
+  const Index width = std::min<Index>(columns, 1024), room = depth * columns <= 2 * kFewWeights ? 4096 : 49152;
+  const Index block = std::clamp<Index>(room / (depth + width), 18, 96);
+  tiling.down_ = ceil_div(ceil_div(rows, kTileRows), block / kTileRows);
+  tiling.across_ = ceil_div(columns, 1024);
+  tiling.share(alike, 2, rows >= columns);
+  return tiling;
+}
+
+// Divide further, until each thread has about `tasks_each`.
+void Tiling::share(Index alike, Index tasks_each, bool rows_first) {
+  const Index tiles = ceil_div(rows_, kTileRows), panels = ceil_div(columns_, kPanel), threads = thread_count();
   if (threads == 1 || cycles_ * alike < kWorthSharing) return;
-  const Index wanted = ceil_div(threads * (cycles_ * alike > 4e5 ? 8 : 2), alike);
-  if (few_weights && tiles >= 2 * wanted) down_ = std::max(down_, wanted);
+  const Index wanted = ceil_div(threads * tasks_each, alike);
+  if (rows_first && tiles >= 2 * wanted) down_ = std::max(down_, wanted);
   across_ = std::min(panels, std::max(across_, ceil_div(wanted, down_)));
   down_ = std::min(tiles, std::max(down_, ceil_div(wanted, across_)));
-  if (tasks() < 4 * wanted && down_ % threads != 0) {  // Few tasks must come out even.
+  if (tasks() * alike < 32 * threads && down_ % threads != 0) {  // Few tasks must come out even.
     if (across_ > 1 && round_up(across_, threads) <= panels) {
       across_ = round_up(across_, threads);
     } else if (across_ % threads != 0) {

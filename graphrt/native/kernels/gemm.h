@@ -61,11 +61,16 @@ class Tiling {
   // `alike` is how many such products share the threads.
   Tiling(Index rows, Index depth, Index columns, Index alike = 1);
 
+  // For a product that first gathers each block's rows, of `depth` words: that is worth doing for many columns at once.
+  static Tiling of_gathered_rows(Index rows, Index depth, Index columns, Index alike);
+
   Index tasks() const { return down_ * across_; }
   double cycles() const { return cycles_; }
   Part part(Index task) const;
 
  private:
+  void share(Index alike, Index tasks_each, bool rows_first);
+
   Index rows_, columns_, down_, across_;
   double cycles_;
 };

@@ -9,6 +9,8 @@
 namespace graphrt {
 namespace {
 
+constexpr int kTypeNumbers[] = {NPY_FLOAT32, NPY_UINT8, NPY_INT8, NPY_INT32};
+
 PyArrayObject* as_array(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 
 bool is_of_kind(nb::handle array, char kind, Index itemsize) {
@@ -74,6 +76,10 @@ std::optional<Tensor> floats(nb::handle array) { return is_of_kind(array, 'f', 4
 std::optional<Tensor> int32s(nb::handle array) { return is_of_kind(array, 'i', 4) ? items(array) : std::nullopt; }
 std::optional<Tensor> int64s(nb::handle array) { return is_of_kind(array, 'i', 8) ? items(array) : std::nullopt; }
 
+std::optional<Tensor> typed(nb::handle array, Type type) {
+  return is_of_kind(array, "fuii"[static_cast<int>(type)], size_of(type)) ? items(array) : std::nullopt;
+}
+
 bool same_dtype(nb::handle a, nb::handle b) { return PyArray_TYPE(as_array(a)) == PyArray_TYPE(as_array(b)); }
 
 std::optional<const float*> optional_vector(nb::handle array, Index size) {
@@ -83,9 +89,15 @@ std::optional<const float*> optional_vector(nb::handle array, Index size) {
   return vector->floats();
 }
 
+Result::Result(const Dims& shape, const Order& order, Type type)
+    : Tensor{nullptr, shape, dense_strides(shape, order), size_of(type)},
+      array(new_array(PyArray_DescrFromType(kTypeNumbers[static_cast<int>(type)]), *this, 0)) {
+  data = PyArray_BYTES(as_array(array));
+}
+
 Result::Result(const Dims& shape, const Order& order, nb::handle like)
-    : Tensor{nullptr, shape, dense_strides(shape, order), like ? PyArray_ITEMSIZE(as_array(like)) : 4},
-      array(new_array(like ? dtype_of(like) : PyArray_DescrFromType(NPY_FLOAT32), *this, 0)) {
+    : Tensor{nullptr, shape, dense_strides(shape, order), PyArray_ITEMSIZE(as_array(like))},
+      array(new_array(dtype_of(like), *this, 0)) {
   data = PyArray_BYTES(as_array(array));
 }
 

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include "base/tensor.h"
+#include "kernels/codes.h"
 
 namespace graphrt {
 
@@ -13,20 +14,22 @@ namespace nb = nanobind;
 // No dim or attribute is larger, so that the product of two cannot overflow.
 constexpr Index kLargest = (Index{1} << 31) - 1;
 
-// An aligned array of at most kMaxRank dims that is not empty: of float32, of int32, of int64, or of any numbers that
-// take 1, 2, 4 or 8 bytes.
+// An aligned array of at most kMaxRank dims that is not empty: of float32, of int32, of int64, of a Type, or of any
+// numbers that take 1, 2, 4 or 8 bytes.
 std::optional<Tensor> floats(nb::handle array);
 std::optional<Tensor> int32s(nb::handle array);
 std::optional<Tensor> int64s(nb::handle array);
+std::optional<Tensor> typed(nb::handle array, Type type);
 std::optional<Tensor> items(nb::handle array);
 bool same_dtype(nb::handle a, nb::handle b);
 
 // A dense vector of `size` floats; or null for None. It gives nothing for anything else.
 std::optional<const float*> optional_vector(nb::handle array, Index size);
 
-// A new array: of float32, or of the dtype of `like`.
+// A new array: of a Type, or of the dtype of `like`.
 struct Result : Tensor {
-  Result(const Dims& shape, const Order& order, nb::handle like = {});
+  Result(const Dims& shape, const Order& order, Type type = Type::kFloat32);
+  Result(const Dims& shape, const Order& order, nb::handle like);
 
   nb::object array;
 };

@@ -19,7 +19,10 @@ Index stored_size(const Tensor& x) {
 
 }  // namespace
 
-Chain::Chain(const std::vector<Description>& descriptions, int least_rank) : least_rank_(least_rank) {
+Chain::Chain(const std::vector<Description>& descriptions, int least_rank, int input, int output)
+    : least_rank_(least_rank), input_(Type{input}), output_(Type{output}) {
+  require(0 <= input && input <= 2 && 0 <= output && output <= (descriptions.empty() ? 3 : 2),
+          "There is no such type.");
   require(descriptions.size() <= kMostSteps, "The chain is too long.");
   for (const auto& [name, alpha, beta, axis, constant] : descriptions) {
     const auto step = find_step(name, alpha, beta);
@@ -34,7 +37,8 @@ bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) co
   for (size_t i = 0; i < steps_.size(); found.shapes[i++] = shape) {
     if (!steps_[i].has_operand) continue;
     if (constants_[i].is_none() && used == given.size()) return false;
-    auto operand = floats(constants_[i].is_none() ? nb::handle(given[used++]) : nb::handle(constants_[i]));
+    const nb::handle array = constants_[i].is_none() ? nb::handle(given[used++]) : nb::handle(constants_[i]);
+    auto operand = typed(array, steps_[i].operand_type);
     if (!operand || (axes_[i] >= 0 && axes_[i] + operand->rank() > shape.rank())) return false;
     while (axes_[i] >= 0 && axes_[i] + operand->rank() < shape.rank()) operand->shape.push(1), operand->strides.push(0);
     const auto both = broadcast(shape, operand->shape);
@@ -52,24 +56,25 @@ size_t Chain::steps_within(const Dims& shape, const Operands& found, size_t firs
 }
 
 // Steps before a broadcast run on the smaller shape. A result has the layout of its largest operand.
-nb::object Chain::run_from(size_t first, const Tensor& x, const Operands& found) const {
-  const Dims& shape = found.shapes[first];
+nb::object Chain::run_from(size_t first, const Tensor& x, Type type, const Operands& found) const {
+  const Dims& shape = first < steps_.size() ? found.shapes[first] : x.shape;
   const size_t last = steps_within(shape, found, first);
   const Tensor* largest = &x;
   for (size_t i = first; i < last; i++) {
     if (steps_[i].has_operand && stored_size(found.tensors[i]) > stored_size(*largest)) largest = &found.tensors[i];
   }
   const Order order = order_of(*broadcast_to(*largest, shape));
-  const Result y(shape, order);
-  unlocked(y.size(), [&] { run_chain(x, {steps_.data() + first, last - first}, found.tensors + first, y, order); });
-  return last == steps_.size() ? y.array : run_from(last, y, found);
+  const Result y(shape, order, last == steps_.size() ? output_ : Type::kFloat32);
+  unlocked(y.size(),
+           [&] { run_chain(x, type, {steps_.data() + first, last - first}, found.tensors + first, y, order); });
+  return last == steps_.size() ? y.array : run_from(last, y, Type::kFloat32, found);
 }
 
 nb::object Chain::run(nb::handle array, const nb::args& operands) const {
-  const auto x = floats(array);
+  const auto x = output_ == Type::kInt32 ? std::nullopt : typed(array, input_);
   Operands found;
   if (!x || !find_operands(x->shape, operands, found)) return declined();
-  return steps_.empty() ? nb::borrow(array) : run_from(0, *x, found);
+  return steps_.empty() && input_ == output_ ? nb::borrow(array) : run_from(0, *x, input_, found);
 }
 
 Plane Chain::as_plane(const Tensor& operand, const Dims& shape, const Order& order, Buffer& room) {
@@ -77,16 +82,16 @@ Plane Chain::as_plane(const Tensor& operand, const Dims& shape, const Order& ord
   const Index columns = shape[order.from_end(1)];
   if (const auto matrix = reshaped(sorted(spread, order), {shape.product() / columns, columns})) {
     const Index row_stride = matrix->strides[0], column_stride = columns == 1 ? row_stride == 1 : matrix->strides[1];
-    if (column_stride == 0 || column_stride == 1) return {matrix->floats(), row_stride, column_stride};
+    if (column_stride == 0 || column_stride == 1) return {matrix->data, row_stride, column_stride};
   }
   Held copied = dense(spread, order);
   room = std::move(copied.buffer);
-  return {copied.floats(), columns, 1};
+  return {copied.data, columns, 1};
 }
 
 void define_chain(nb::module_& module) {
   nb::class_<Chain>(module, "Chain")
-      .def(nb::init<const std::vector<Chain::Description>&, int>())
+      .def(nb::init<const std::vector<Chain::Description>&, int, int, int>())
       .def("run", &Chain::run);
 }
 

@@ -18,7 +18,8 @@ class Chain {
   using Description = std::tuple<std::string, float, float, Index, nb::object>;
 
   // A value of a rank below `least_rank` is declined: a constant that was merged into a step would have raised it.
-  Chain(const std::vector<Description>& descriptions, int least_rank);
+  // `input` and `output` are Types. Between them, codes are carried as floats.
+  Chain(const std::vector<Description>& descriptions, int least_rank, int input, int output);
 
   nb::object run(nb::handle x, const nb::args& operands) const;
 
@@ -27,19 +28,29 @@ class Chain {
   template <class Compute>
   nb::object after(const Dims& shape, const Order& order, const nb::args& operands, double work,
                    Compute compute) const {
+    return after_any(shape, order, operands, work, false,
+                     [&](const Epilogue& epilogue, Type, char* y) { compute(epilogue, reinterpret_cast<float*>(y)); });
+  }
+
+  // The same with `compute(epilogue, type, y)`, which may be able to write `any_type` of result.
+  template <class Compute>
+  nb::object after_any(const Dims& shape, const Order& order, const nb::args& operands, double work, bool any_type,
+                       Compute compute) const {
     Operands found;
     if (!find_operands(shape, operands, found)) return declined();
-    const Result y(shape, order);
     const size_t count = steps_within(shape, found, 0);
+    const bool is_all = count == steps_.size() && (any_type || output_ == Type::kFloat32);
+    const Type type = is_all ? output_ : Type::kFloat32;
+    const Result y(shape, order, type);
     unlocked(work, [&] {
       Buffer copies[kMostSteps];
       Epilogue epilogue{{steps_.data(), count}, {}};
       for (size_t i = 0; i < count; i++) {
         if (steps_[i].has_operand) epilogue.operands[i] = as_plane(found.tensors[i], shape, order, copies[i]);
       }
-      compute(epilogue, y.floats());
+      compute(epilogue, type, y.data);
     });
-    return count == steps_.size() ? y.array : run_from(count, y, found);
+    return is_all ? y.array : run_from(count, y, type, found);
   }
 
  private:
@@ -50,13 +61,14 @@ class Chain {
 
   bool find_operands(Dims shape, const nb::args& given, Operands& found) const;
   size_t steps_within(const Dims& shape, const Operands& found, size_t first) const;
-  nb::object run_from(size_t first, const Tensor& x, const Operands& found) const;
+  nb::object run_from(size_t first, const Tensor& x, Type type, const Operands& found) const;
   static Plane as_plane(const Tensor& operand, const Dims& shape, const Order& order, Buffer& room);
 
   std::vector<Step> steps_;
   std::vector<Index> axes_;
   std::vector<nb::object> constants_;
   int least_rank_;
+  Type input_, output_;
 };
 
 }  // namespace graphrt

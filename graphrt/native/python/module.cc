@@ -42,6 +42,7 @@ void define_all(nb::module_& module) {
   define_chain(module);
   define_products(module);
   define_convolutions(module);
+  define_integers(module);
   define_moves(module);
   define_views(module);
   define_reductions(module);

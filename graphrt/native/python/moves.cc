@@ -61,7 +61,7 @@ nb::object concat(Index given_axis, const nb::args& arrays) {
   }
   shape[*axis] = total;
   auto smaller = [](const Tensor& a, const Tensor& b) { return a.size() < b.size(); };
-  const Result y(shape, order_of(*std::max_element(parts.begin(), parts.end(), smaller)), arrays[0]);
+  const Result y(shape, order_of(*std::max_element(parts.begin(), parts.end(), smaller)), nb::handle(arrays[0]));
   unlocked(y.size(), [&] {
     Index start = 0;
     for (const Tensor& part : parts) {

@@ -56,8 +56,8 @@ class Timers:
 def flops(op: Op, args: Sequence[Value]) -> float:
     """Two for each multiply-add of a product's plain form, whatever form it takes. Other ops count as none."""
     attrs = attributes_of(op)
-    if op.kind == "conv":
-        return 2 * len(args[0]) * args[1].size * math.prod(conv_window(*args[:2], **attrs).output)
+    if op.kind in ("conv", "integer_conv"):
+        return 2 * len(args[0]) * args[1].size * math.prod(conv_window(*args[:2], **{"layout": "nchw", **attrs}).output)
     if op.kind == "conv_transpose":
         return 2 * args[0].size * args[1][0].size
     if op.kind == "matmul":
@@ -66,6 +66,8 @@ def flops(op: Op, args: Sequence[Value]) -> float:
             for x, name in zip(args, ("transpose_a", "transpose_b"), strict=False)
         )
         return _product(a.shape, b.shape)
+    if op.kind == "integer_matmul":
+        return _product(args[0].shape, args[1].shape)
     if op.kind == "_attention":
         q, k, v = (array.shape for array in args[:3])
         return _product(q, k) + _product((*q[:-1], k[-1]), v)

@@ -1,0 +1,65 @@
+// Vectors of 8-bit codes, which steps see as floats.
+#pragma once
+
+#include "base/simd.h"
+
+namespace graphrt {
+
+// What an array's elements are.
+enum class Type { kFloat32, kUint8, kInt8, kInt32 };
+
+constexpr Index size_of(Type type) { return type == Type::kUint8 || type == Type::kInt8 ? 1 : 4; }
+
+using ByteVec = uint8_t __attribute__((vector_size(kLanes)));
+
+// GCC's own conversions between bytes and words go lane by lane, so x86 gets intrinsics.
+INLINE IntVec widen(ByteVec bytes) {
+#if defined(__AVX512F__)
+  return reinterpret_cast<IntVec>(_mm512_maskz_cvtepu8_epi32(0xFFFF, reinterpret_cast<__m128i>(bytes)));
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+  return reinterpret_cast<IntVec>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(reinterpret_cast<int64_t>(bytes))));
+#else
+  return __builtin_convertvector(bytes, IntVec);
+#endif
+}
+
+// The low byte of each lane.
+INLINE ByteVec narrow(IntVec words) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+  const __m256i low = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(words), _mm256_set1_epi32(0x0C080400));
+  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  return reinterpret_cast<ByteVec>(_mm_cvtsi128_si64(both));
+#else
+  return __builtin_convertvector(words, ByteVec);
+#endif
+}
+
+template <Type kType>
+INLINE Vec load_as(const char* from, Index lanes) {
+  if constexpr (kType == Type::kFloat32) {
+    return load(reinterpret_cast<const float*>(from), lanes);
+  } else {
+    ByteVec bytes{};
+    std::memcpy(&bytes, from, lanes >= kLanes ? kLanes : lanes);
+    return __builtin_convertvector(kType == Type::kInt8 ? (widen(bytes) ^ 128) - 128 : widen(bytes), Vec);
+  }
+}
+
+// `x` holds whole numbers that fit the codes, whether those are signed or not.
+inline void store_codes(const float* x, Index count, char* to) {
+  for_vectors(count, [&](Index i, Index lanes) {
+    const ByteVec bytes = narrow(__builtin_convertvector(load(x + i, lanes), IntVec));
+    std::memcpy(to + i, &bytes, lanes);
+  });
+}
+
+// x / scale, rounded to even, plus zero, as a code from kLowest on. NaN gives 0.
+template <int kLowest>
+INLINE Vec to_codes(Vec x, float scale, float zero) {
+  const Vec steps = clamp(x / scale, kLowest - zero, kLowest + 255 - zero);
+  return steps != steps ? Vec{} : (steps + kRounder) - (kRounder - zero);
+}
+
+INLINE Vec from_codes(Vec codes, float scale, float zero) { return (codes - zero) * scale; }
+
+}  // namespace graphrt

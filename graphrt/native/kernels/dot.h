@@ -1,0 +1,135 @@
+// The processor's dot products of 8-bit integers. Each adds to an int32 lane the products of the few terms that lie in
+// that lane of `x` and of `w`. The sums are exact.
+#pragma once
+
+#include "base/simd.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#elif defined(__AVX2__)
+#include <cpuid.h>
+#endif
+
+namespace graphrt {
+
+using UnalignedIntVec = int32_t __attribute__((vector_size(kLanes * 4), aligned(1)));
+
+// Two terms a lane, as 16-bit numbers. Every processor has this.
+struct PairDot {
+  using Input = int16_t;
+  static constexpr int kTerms = 2, kOffset = 0;  // An input is its code, as a uint8, less the offset.
+
+  static INLINE IntVec load(const int8_t* w) {
+#if defined(__AVX512F__)
+    return reinterpret_cast<IntVec>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(w))));
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+    return reinterpret_cast<IntVec>(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w))));
+#else
+    int8_t __attribute__((vector_size(kLanes * 2))) bytes;
+    std::memcpy(&bytes, w, sizeof bytes);
+    using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+    return reinterpret_cast<IntVec>(__builtin_convertvector(bytes, Shorts));
+#endif
+  }
+
+  // The assembly keeps GCC from reordering the sums, for which it has too few registers.
+  static INLINE void add(IntVec& sums, IntVec x, IntVec w) {
+#if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+    IntVec products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(x), "v"(w));
+#elif defined(__SSE2__) && !defined(GRAPHRT_WIDE)
+    sums += reinterpret_cast<IntVec>(_mm_madd_epi16(reinterpret_cast<__m128i>(x), reinterpret_cast<__m128i>(w)));
+#else
+    sums += (x << 16 >> 16) * (w << 16 >> 16) + (x >> 16) * (w >> 16);
+#endif
+  }
+};
+
+// Four terms a lane, as bytes: VNNI, or NEON's dot product. As assembly, they need no build of their own.
+struct QuadDot {
+#if defined(__aarch64__)
+  using Input = int8_t;
+  static constexpr int kTerms = 4, kOffset = 128;
+#else
+  using Input = uint8_t;
+  static constexpr int kTerms = 4, kOffset = 0;
+#endif
+
+  static bool available() {
+#if defined(GRAPHRT_WIDE) || defined(__ARM_FEATURE_DOTPROD)
+    return true;
+#elif defined(__AVX512F__)
+    return __builtin_cpu_supports("avx512vnni");
+#elif defined(__AVX2__)
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);  // AVX-VNNI
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+  }
+
+  static INLINE IntVec load(const int8_t* w) { return *reinterpret_cast<const UnalignedIntVec*>(w); }
+
+  static INLINE void add(IntVec& sums, IntVec x, IntVec w) {
+#if defined(__AVX512F__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(x), "x"(w));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
+#elif defined(__aarch64__)
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
+#else
+    UNROLL
+    for (int shift = 0; shift < 32; shift += 8) sums += (x >> shift & 255) * (w << (24 - shift) >> 24);
+#endif
+  }
+};
+
+// Four terms a lane without VNNI. It adds pairs of products in 16 bits, so it is only for weights that cannot saturate
+// those, such as the 7-bit ones that quantisers write for this purpose.
+struct SmallQuadDot : QuadDot {
+#if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+  static constexpr bool kExists = true;
+
+  static INLINE void add(IntVec& sums, IntVec x, IntVec w) {
+    static constexpr IntVec kOnes = IntVec{} + 0x10001;
+    IntVec products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sums), "=&v"(products)
+        : "v"(x), "v"(w), "m"(kOnes));
+  }
+#else
+  static constexpr bool kExists = false;
+#endif
+  static constexpr int kLargest = 64;
+};
+
+// Sixteen codes as inputs. `flip` makes a signed code unsigned.
+template <class Dot>
+INLINE void widen_codes(const uint8_t* from, uint8_t flip, typename Dot::Input* to) {
+  uint8_t __attribute__((vector_size(16))) bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  bytes ^= static_cast<uint8_t>(flip ^ Dot::kOffset);
+  if constexpr (Dot::kTerms == 4) {
+    std::memcpy(to, &bytes, sizeof bytes);
+  } else {
+#if defined(__AVX2__)
+    const auto shorts = _mm256_cvtepu8_epi16(reinterpret_cast<__m128i>(bytes));
+#else
+    using Shorts = int16_t __attribute__((vector_size(32)));
+    const Shorts shorts = __builtin_convertvector(bytes, Shorts);
+#endif
+    std::memcpy(to, &shorts, sizeof shorts);
+  }
+}
+
+inline bool has_quad_dot() {
+  static const bool available = QuadDot::available();
+  return available;
+}
+
+}  // namespace graphrt
