@@ -43,11 +43,13 @@ def test_changes_are_saved_and_follow_the_program_to_new_weights(source, tmp_pat
     assert other.program == model.program
 
 
-def test_anything_but_strings_is_refused_before_writing(source, tmp_path):
+@pytest.mark.parametrize("name", ["m.grt", "m.onnx"])
+@pytest.mark.parametrize(("value", "message"), [(["cat"], r"'labels' is \['cat'\]"), ("\udc80", "not valid text")])
+def test_anything_but_text_is_refused_before_writing(name, value, message, source, tmp_path):
     model = graphrt.load(source)
-    model.metadata["labels"] = ["cat"]
-    with pytest.raises(GraphrtError, match=r"'labels' is \['cat'\]"):
-        model.save(tmp_path / "m.grt")
+    model.metadata["labels"] = value
+    with pytest.raises(GraphrtError, match=message):
+        model.save(tmp_path / name)
     assert not list(tmp_path.iterdir())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -186,6 +187,8 @@ class Program:
                 raise GraphrtError(
                     f"Metadata is a dict of strings, but the entry {key!r} is {value!r:.60}. Use `json.dumps` on it."
                 )
+            if re.search(r"[\ud800-\udfff]", key + value):
+                raise GraphrtError(f"The metadata's entry {key!r} holds a lone surrogate, so it is not valid text.")
         pairs = tuple((str(key), str(value)) for key, value in metadata.items())
         return self if pairs == self.metadata else replace(self, metadata=pairs)
 

@@ -23,7 +23,7 @@ Coordinates: TypeAlias = Literal[
 Nearest: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_up_ceil_down"]
 Aspect: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
-_TIE = 1e-6  # As in onnxruntime, a position this close to halfway is a tie that float32 has missed.
+TIE = 1e-6  # As in onnxruntime, a position this close to halfway is a tie that float32 has missed.
 _MAX_GATHERS = 4  # With more source elements per output, one dense matrix product is cheaper.
 
 
@@ -120,7 +120,7 @@ def stages(
         elif plan.old != plan.new or plan.scale != 1 or tuple(span) != (0, 1):
             places = _positions(plan, coordinates, span, by_ratio, from_sizes=sizes is not None and sizes.size > 0)
             if mode == "nearest":
-                found.append(Stage(axis, _round(places, nearest, plan.scale, 0 if by_ratio else _TIE), None, places))
+                found.append(Stage(axis, _round(places, nearest, plan.scale, 0 if by_ratio else TIE), None, places))
             else:
                 width = min(float(plan.scale), 1.0) if antialias else 1.0
                 found.append(Stage(axis, *_filter(places, plan.old, mode, width, cubic_a, exclude_outside), places))

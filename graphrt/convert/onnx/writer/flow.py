@@ -10,6 +10,7 @@ from graphrt.convert.onnx.writer.values import Body, Value, either
 from graphrt.ir import TensorType
 
 STEP, CONDITION = TensorType((), "int64"), TensorType((), "bool")
+_MOST_NESTED = 4  # Each loop multiplies the work by its rounds, so deeper ones start with open sizes.
 
 
 def conformed(value: Value, type_: TensorType) -> Value:
@@ -82,7 +83,7 @@ def _settled_body(
     g: Graph, state: Sequence[Value], function: Callable[..., Sequence[Value]]
 ) -> tuple[Body, list[TensorType]]:
     """A loop's body and the types of its state. It is written again until those types hold for every step."""
-    types = [x.type for x in state]
+    types = [x.type if g.depth < _MOST_NESTED else _without_sizes(x.type) for x in state]
     while True:
         body = subgraph(g, [STEP, CONDITION, *types], function)
         looser = [either(type_, y.type) for type_, y in zip(types, body.outputs[1:], strict=False)]
@@ -91,6 +92,10 @@ def _settled_body(
             close(g, body, [CONDITION, *types, *(y.type for y in body.outputs[1 + len(types) :])])
             return body, types
         types = looser
+
+
+def _without_sizes(type_: TensorType) -> TensorType:
+    return replace(type_, shape=type_.shape and (None,) * len(type_.shape))
 
 
 def _stacked(item: TensorType) -> TensorType:

@@ -13,7 +13,7 @@ from graphrt.convert.onnx.writer import opsets, protos
 from graphrt.convert.onnx.writer.table import COMPLEX, FORMS, Form
 from graphrt.convert.onnx.writer.values import Body, Call, Node, Value
 from graphrt.errors import GraphrtError
-from graphrt.ir import DTYPES, Program, TensorType, dtype_name
+from graphrt.ir import DTYPES, Input, Program, TensorType, dtype_name
 from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
@@ -28,8 +28,9 @@ _TAKES_OPTIONALS = ("identity", "has_value", "unwrap", "if", "loop", "run_progra
 
 class Graph:
     def __init__(self, opset: int, domains: Sequence[str] = ()) -> None:
-        self.opset, self.domains = opset, domains  # Those that the source model used.
+        self.opset, self.domains = opset, domains  # Those that the source used, if it was an ONNX model.
         self.body = Body([])  # The graph or subgraph that nodes are added to.
+        self.depth = 0  # Of that subgraph.
         self._origin = ""
         self._serials = itertools.count(1)
 
@@ -164,19 +165,19 @@ class Graph:
 
     @contextmanager
     def inside(self, body: Body) -> Iterator[Body]:
-        outer, self.body = self.body, body
+        outer, self.body, self.depth = self.body, body, self.depth + 1
         try:
             yield body
         finally:
-            self.body = outer
+            self.body, self.depth = outer, self.depth - 1
 
     def call(self, program: Program, args: Sequence[Value]) -> list[Value]:
         """Write the ops of `program` here. `args` are its inputs, then its parameters."""
         if len(args) != len(program.arguments):
             raise GraphrtError(f"Its program takes {len(program.arguments)} values, but gets {len(args)}.")
         values, outer = dict(zip(program.arguments, args, strict=True)), self._origin
-        inputs = tuple(item._replace(type=values[item.name].type) for item in program.inputs)
-        program = prune(Program(inputs, program.params, program.ops, program.outputs, program.overrides))
+        inputs = tuple(Input(name, value.type) for name, value in values.items())
+        program = prune(Program(inputs, (), program.ops, program.outputs))
         types = infer_types(program)
         for op in program.ops:
             self._origin, wanted = op.origin, max((i + 1 for i, name in enumerate(op.outputs) if name), default=0)

@@ -112,7 +112,6 @@ def _written(g: Graph, program: Program, params: Mapping[str, Any]) -> OnnxModel
         weights[name].type = replace(type_, dtype=weights[name].dtype)
     g.body.inputs = [*inputs, *(weights[item.name] for item in program.overrides)]
     names = {x: x.name for x in (*inputs, *weights.values())}
-    program = replace(program, params=tuple(Param(name, x.type, False) for name, x in weights.items()), overrides=())
     results = g.call(program, list(names))
     g.body.outputs = [
         _output(g, output, result, names) for output, result in zip(program.outputs, results, strict=True)
@@ -159,14 +158,18 @@ def _output(g: Graph, output: Output, value: Value, names: dict[Value, str]) -> 
         if value in names or value.data is not None:
             value = g.node("Identity", value)
         names[value] = output.name
-        value.type = replace(value.type, shape=_output_shape(value.type.shape, declared.shape))
+        value.type = replace(value.type, shape=_output_shape(value.type.shape, declared.shape, bool(g.domains)))
     return value
 
 
-def _output_shape(found: Sequence[Any] | None, declared: Sequence[Any] | None) -> Any:
-    """What was inferred, completed by what the source declared. The source's name for a dim wins."""
+def _output_shape(found: Sequence[Any] | None, declared: Sequence[Any] | None, trusted: bool) -> Any:
+    """What was inferred, completed by what the source declared. The source's name for a dim wins.
+
+    onnxruntime relies on a declared size, so only one that it has been relying on is `trusted`.
+    """
+    declared = declared and [n if trusted or isinstance(n, str) else None for n in declared]
     if found is None or declared is None or len(found) != len(declared):
-        return declared if found is None else found
+        return found if found is not None or declared is None else tuple(declared)
     pairs = zip(found, declared, strict=True)
     return tuple(n if isinstance(n, str) or (m is None and n is not None) else m for m, n in pairs)
 

@@ -15,9 +15,7 @@ from tools.writer_check.cases import graphrt_problem, problem_with
 
 W, BIAS = np.arange(600, dtype="float32").reshape(3, 200) / 100, np.ones(200, "float32")
 X = np.float32([[1, 2, 3], [4, 5, 6]])
-CONTROL_AND_DETECTION = [
-    name for name in recorded.names() if name.lower().startswith(("nestedcontrol", "listediting", "suppression_legacy"))
-]
+PADDLE_CASES = ["NestedControl_legacy", "ListEditing_pir", "inexact_scales_legacy", "quantized_linear_legacy"]
 
 
 @pytest.fixture
@@ -28,7 +26,7 @@ def dense():
     return graphrt.Model(b.build(), {"层/w": W, "b": BIAS})
 
 
-@pytest.mark.parametrize("name", CONTROL_AND_DETECTION)
+@pytest.mark.parametrize("name", [*PADDLE_CASES, "suppression_legacy"])
 def test_a_paddle_case_gives_paddles_results(name, tmp_path):
     """`make writer-paddle` runs them all."""
     assert graphrt_problem(recorded.unpack(name, tmp_path), tmp_path) == ""

@@ -4,6 +4,7 @@ import string
 
 from graphrt.convert.onnx.writer import flow
 from graphrt.convert.onnx.writer.forms.packing import packed_product
+from graphrt.convert.onnx.writer.forms.quantize import without_saturation
 from graphrt.convert.onnx.writer.graph import Graph
 from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
@@ -15,6 +16,7 @@ from graphrt.ir import is_float
 def matmul(g: Graph, a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
     if transpose_b and not transpose_a and (y := packed_product(a, b)):
         return y
+    b = without_saturation(a, b)
     if (transpose_a or transpose_b) and a.has_rank(2) and b.has_rank(2) and is_float(a.dtype):
         return g.node("Gemm", a, b, transA=int(transpose_a) or None, transB=int(transpose_b) or None)
     a, b = (x.move_axis(-1, -2) if swap and x.rank > 1 else x for x, swap in ((a, transpose_a), (b, transpose_b)))

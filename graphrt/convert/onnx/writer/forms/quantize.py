@@ -112,7 +112,8 @@ def dequantize(
     is_code = DTYPES[x.dtype].itemsize <= (1 if is_float(x.dtype) else 2) or (x.dtype == "int32" and zero is None)
     fits = is_code and x.dtype != "bool" and scale.dtype != "float64" and (zero is None or zero.dtype == x.dtype)
     if x.dtype in ("int8", "uint8") and zero is None and scale.has_rank(0, 1) and not block_size:
-        zero = x.like(np.zeros(scale.fixed() or ()))  # onnxruntime's integer kernels want it spelt out.
+        zero = x.like(np.zeros(scale.fixed() or ()))  # onnxruntime's integer kernels want it spelt out, and unshared.
+        zero.name = f"{x.name}_zero_point"
     if fits and (found := _arguments(scale.cast("float32"), zero, axis, block_size)):
         if x.dtype in ("int16", "uint16"):
             g.require(21, f"ONNX's DequantizeLinear of {x.dtype}")
@@ -120,6 +121,24 @@ def dequantize(
     y = x.cast("float32")
     y = y - _spread(y.like(zero), x, axis, block_size) if zero else y
     return (scale.widened().like(y) * _spread(scale.widened(), x, axis, block_size)).cast(target)
+
+
+def without_saturation(a: Value, w: Value) -> Value:
+    """The dequantised matrix `w` of a product with `a`, from uint8 codes if its int8 ones are too large.
+
+    On x86 without VNNI, onnxruntime adds neighbouring products with int8 weights in 16 bits, and clips that sum.
+    A model that came as ONNX has made its own choice.
+    """
+    call = w.made_by.get("dequantize")
+    if call is None or "dequantize" not in a.made_by or w.g.domains:
+        return w
+    codes, scale, zero = call.first(3)
+    if codes.dtype != "int8" or codes.weights is None or codes.rank != 2 or zero is not None:
+        return w
+    stored = np.asarray(codes.weights, np.int16)
+    if np.abs(stored[:-1:2] + stored[1::2]).max(initial=0) <= 128:
+        return w
+    return w.g.op("dequantize", (codes.cast("int32") + 128).cast("uint8"), scale, np.uint8(128), **call.attrs)
 
 
 @writes("dynamic_quantize")

@@ -11,7 +11,7 @@ from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import TensorType, is_float
-from graphrt.kernels.resize import cubic_weight
+from graphrt.kernels.resize import TIE, cubic_weight
 
 
 class _Axis(NamedTuple):
@@ -50,6 +50,10 @@ def resize(
     if is_special or (not is_blocked and _is_standard(x, plans, **how)):
         return in_layout(_standard(x, scales, sizes, roi, chosen, **how), layout)
     y = x if how["mode"] == "nearest" else x.widened() if is_float(x.dtype) else x.cast("float32")
+    if scales and plans:
+        # Where no size changes nothing moves, even for a scale a little over 1.
+        kept = g.vector(*(plan.new for plan in plans)).equals(g.vector(*(plan.old for plan in plans))).reduce("all")
+        plans = [plan._replace(scale=kept.choose(1, plan.scale)) for plan in plans]
     for plan in sorted(plans, key=lambda plan: -plan.axis):
         y = _gathered(y, plan, **how)
     return in_layout(x.like(y.apply("round") if y.dtype != x.dtype and not is_float(x.dtype) else y), layout)
@@ -157,7 +161,7 @@ def _gathered(x: Value, plan: _Axis, *, mode: str, coordinates: str, nearest: st
         return x.take(indices.cast("int64").apply("maximum", 0).apply("minimum", plan.old - 1), plan.axis)
 
     if mode == "nearest":
-        return pick(low + low.like(_rounds_up(places - low, plan, nearest)))
+        return pick(low + low.like(_rounds_up(places - low, plan, nearest, 0 if by_ratio else TIE)))
     past = places - low
     weights: dict[int, Any] = {0: 1 - past, 1: past}
     if mode == "cubic":
@@ -170,9 +174,9 @@ def _gathered(x: Value, plan: _Axis, *, mode: str, coordinates: str, nearest: st
     return sum(others, first)
 
 
-def _rounds_up(past: Value, plan: _Axis, nearest: str) -> Value:
+def _rounds_up(past: Value, plan: _Axis, nearest: str, tie: float) -> Value:
     if nearest == "floor_up_ceil_down":
         return (past > 0) & (plan.scale < 1 if plan.scale else plan.new < plan.old)
     if nearest == "round_prefer_ceil":
-        return past >= 0.5
-    return past > {"floor": 1, "ceil": 0, "round_prefer_floor": 0.5}[nearest]
+        return past >= 0.5 - tie
+    return past > {"floor": 1, "ceil": 0, "round_prefer_floor": 0.5 + tie}[nearest]
