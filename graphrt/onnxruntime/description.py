@@ -29,13 +29,14 @@ class NodeArg:
     @property
     def type(self) -> str:
         text = f"tensor({element_name(self._type.dtype)})"
+        text = f"map({self._type.keys},{text})" if self._type.keys else text
         text = f"seq({text})" if self._type.sequence else text
         return f"optional({text})" if self._type.optional else text
 
     @property
     def shape(self) -> list[Dim]:
-        """Empty for a scalar, for an unknown rank and for a sequence."""
-        return [] if self._type.sequence else list(self._type.shape or ())
+        """Empty for a scalar, an unknown rank, a sequence and a map."""
+        return [] if self._type.sequence or self._type.keys else list(self._type.shape or ())
 
     def __repr__(self) -> str:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"

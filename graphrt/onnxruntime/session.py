@@ -51,7 +51,8 @@ class InferenceSession:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise BadType(f"Unable to load from type '{type(path_or_bytes)}'. Give a path, or the bytes of ONNX.")
         source = os.fspath(path_or_bytes)
-        self._model_path, self._model_bytes = (None, source) if isinstance(source, bytes) else (source, None)
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
         in_use = chosen(providers, provider_options)
         program, params = _read(source, options)
@@ -60,7 +61,7 @@ class InferenceSession:
         self._types = dict(program.inputs + program.overrides)
         self._required = {name for name, type_ in program.inputs if not type_.optional}
         self._scalars = [name for name, type_ in self._types.items() if type_.shape == () and not type_.sequence]
-        self._dtypes = {name: DTYPES[t.dtype] for name, t in self._types.items() if t.dtype}
+        self._dtypes = {name: DTYPES[t.dtype] for name, t in self._types.items() if t.dtype and t.dtype != "string"}
         self._seeds = None if _seed is None else itertools.count(_seed << 32)
         if options.optimized_model_filepath:
             _save(self._model, options.optimized_model_filepath)

@@ -21,6 +21,11 @@ OVERRIDABLE = "g(float[2] x, float[2] b = {1,2}) => (float[2] y) {y = Add(x, b)}
 CONTAINERS = (
     "g(seq(float[N]) s, optional(float[2]) o) => (seq(float[N]) t, optional(float[2]) p) {t=Identity(s) p=Identity(o)}"
 )
+STRINGS = "g(string[N] x) => (string[N] y) {y = Identity(x)}"
+MAPS = """g(map(string, float) x) => (seq(map(int64, float)) y) {
+    row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)
+    y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 5]>(row)
+}"""
 
 
 def proto(graph):
@@ -62,6 +67,8 @@ def described(opened):
         PAIR,
         OVERRIDABLE,
         CONTAINERS,
+        STRINGS,
+        MAPS,
         "g(float[N,2] x) => (float[?,?] a, float[] b, float[3,5] c, float[A,B] d) "
         "{a = Neg(x) b = Abs(x) c = Relu(x) d = Exp(x)}",
         "g(float[N,N] x, double[] any, float16[?,3] h, bool b, uint8[0] u) => (float[N,N] y) {y = Neg(x)}",
@@ -128,6 +135,17 @@ def test_overrides_sequences_and_optionals():
     same(lambda ort: [session(ort, CONTAINERS).run(None, {"s": [X[0], X[0, :1]]} | more) for more in feeds])
 
 
+@pytest.mark.parametrize(
+    "texts", [["a", "é"], np.array(["a", "é"]), np.array([b"a", 1, None, np.nan], object), [1, 2.5], []]
+)
+def test_strings(texts):
+    same(lambda ort: session(ort, STRINGS).run(None, {"x": texts}))
+
+
+def test_maps():
+    same(lambda ort: session(ort, MAPS).run(None, {"x": {"b": 2, "unknown": 1.5}}))
+
+
 def stopped(ort):
     options = ort.RunOptions()
     options.terminate = True
@@ -153,6 +171,9 @@ def stopped(ort):
         lambda ort: ort.InferenceSession(proto(PAIR).SerializeToString()[:-20]),
         lambda ort: ort.InferenceSession(3),
         lambda ort: ort.SessionOptions().get_session_config_entry("unset"),
+        lambda ort: session(ort, STRINGS).run(None, {"x": np.array([1])}),
+        lambda ort: session(ort, WEIGHTED).run(None, {"x": X.astype(object)}),
+        lambda ort: session(ort, MAPS).run(None, {"x": X}),
         stopped,
     ],
 )
