@@ -50,6 +50,10 @@ bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle2/bin/python .venv-padd
 	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m tools.bench $(BENCH)
 
+.PHONY: forest-bench
+forest-bench: $(VENV)/.dev
+	$(BIN)/python -m tools.bench.forests
+
 .PHONY: overhead
 overhead: $(VENV)/.dev
 	$(BIN)/python tools/overhead.py

@@ -31,7 +31,9 @@ def write_npz(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
             if "\0" in name or len(name.encode()) > 65_000:
                 raise GraphrtError(f"An .npz file cannot hold the name {name[:80]!r}. Run this model from Python.")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array.astype(storable(array.dtype), copy=False))
+                np.lib.format.write_array(
+                    entry, array.astype(str if array.dtype.kind == "O" else storable(array.dtype), copy=False)
+                )
 
 
 def storable(dtype: Any) -> np.dtype:

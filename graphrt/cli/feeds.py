@@ -11,7 +11,7 @@ import numpy as np
 from graphrt.cli.arrays import read_npy, read_npz, storable
 from graphrt.cli.terminal import printable, tell
 from graphrt.errors import GraphrtError
-from graphrt.ir import DTYPES, Dim, Program, TensorType, is_inexact
+from graphrt.ir import DTYPES, Dim, Program, TensorType, dtype_name, is_inexact
 from graphrt.runtime.buckets import dynamic_dims
 from graphrt.runtime.inputs import check_inputs, refuse_unknown
 
@@ -23,6 +23,8 @@ DEFAULT_SIZE = 32  # Of a dynamic dim after the first. Most vision models need a
 def inputs_from(args: Namespace, program: Program, *, random: bool) -> dict[str, Any]:
     """The checked inputs in `args.inputs`. With `random`, the others are drawn."""
     declared = dict(program.inputs + program.overrides)
+    if maps := [name for name, type_ in declared.items() if type_.keys]:
+        raise GraphrtError(f"Input {maps[0]!r} is a dict, which no array file holds. Run this model from Python.")
     inputs = _read_all(args.inputs, program)
     for name, type_ in declared.items():
         if type_.sequence and (keys := list(takewhile(inputs.__contains__, (f"{name}[{i}]" for i in count())))):
@@ -38,7 +40,7 @@ def inputs_from(args: Namespace, program: Program, *, random: bool) -> dict[str,
         for name, type_ in program.inputs:
             if name not in inputs and (name in dict(sizes) or not type_.optional):
                 array = _drawn(name, shapes.get(name), type_.dtype or "float32", rng)
-                tell(f"Random input {printable(name)}: {TensorType(array.shape, array.dtype.name)}")
+                tell(f"Random input {printable(name)}: {TensorType(array.shape, dtype_name(array.dtype))}")
                 inputs[name] = [array] if type_.sequence else array
     return inputs
 
@@ -118,7 +120,7 @@ def _drawn(name: str, shape: tuple[int, ...] | None, dtype: str, rng: np.random.
         values = rng.standard_normal(shape, "float32") if is_inexact(dtype) else rng.integers(0, 2, shape, "uint8")
     except ValueError as error:
         raise GraphrtError(f"Input {name!r} cannot have the shape {list(shape)}: {error}") from error
-    return np.asarray(values).astype(DTYPES[dtype], copy=False)
+    return np.asarray(values, str if dtype == "string" else None).astype(DTYPES[dtype], copy=False)
 
 
 def _completed(shapes: Mapping[str, Sequence[Dim]]) -> dict[str, tuple[int, ...]]:

@@ -22,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from graphrt.cli.arrays import storable, write_npz
     from graphrt.cli.feeds import files_of, inputs_from
+    from graphrt.ir import dtype_name
 
     if args.output is not None:
         if not args.output.lower().endswith(".npz"):
@@ -40,14 +41,24 @@ def run(args: Namespace) -> None:
         for name, array in results.items():
             if (stored := storable(array.dtype)) != array.dtype:
                 tell(f"NumPy's files have no {array.dtype}, so {name!r} is stored as {stored}, with the same values.")
-    show_table((name, f"{array.dtype}{list(array.shape)}", _summary(array)) for name, array in results.items())
+    show_table(
+        (name, f"{dtype_name(array.dtype)}{list(array.shape)}", _summary(array)) for name, array in results.items()
+    )
 
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Any]:
-    """The items of a sequence become NAME[0], NAME[1] and so on. An empty optional is left out."""
+    """The items of a sequence become NAME[0], NAME[1] and so on. An empty optional is left out.
+
+    A list of dicts becomes a vector for each key: NAME[KEY].
+    """
+    import numpy as np
+
     arrays = {name: value for name, value in results.items() if hasattr(value, "dtype")}
     for name, value in results.items():
-        for index, item in enumerate(value if isinstance(value, list) else ()):
+        items = dict(enumerate(value if isinstance(value, list) else ()))
+        if isinstance(items.get(0), dict):
+            items = {key: np.array([entries[key] for entries in value], np.float32) for key in items[0]}
+        for index, item in items.items():
             if arrays.setdefault(key := f"{name}[{index}]", item) is not item:
                 raise GraphrtError(f"{key!r} names both an output and an item of {name!r}. Choose one with --fetch.")
     return arrays
@@ -56,6 +67,8 @@ def flattened(results: Mapping[str, Any]) -> dict[str, Any]:
 def _summary(array: Any) -> str:
     import numpy as np
 
+    if array.dtype.kind == "O":
+        return " ".join(f"{text!r:.40}" for text in array.flat[:8]) + " ..." * (array.size > 8)
     if array.size <= 8:
         return " ".join(map(str, array.flat))
     values = np.abs(array) if array.dtype.kind == "c" else array.astype("float64")

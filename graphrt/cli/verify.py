@@ -68,6 +68,8 @@ def compare(found: Any, expected: Any, tolerance: float) -> Comparison:
     if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
         items = [compare(*pair, tolerance) for pair in zip(found, expected, strict=True)]
         return next((item for item in items if not item.matches), Comparison(True, f"a list of {len(items)}"))
+    if isinstance(found, dict) and isinstance(expected, dict) and list(found) == list(expected):
+        return compare(np.array(list(found.values())), np.array(list(expected.values())), tolerance)
     if _type(found) != _type(expected) or found is None:
         return Comparison(found is expected, f"it is {_type(found)} here, and {_type(expected)} there")
     if not found.size:

@@ -219,6 +219,8 @@ def _as_array(name: str, value: Any, path: PathLike) -> np.ndarray:
         array = np.asarray(value)
         if array.ndim > MAX_RANK:
             raise GraphrtError(f"Its rank is {array.ndim}, and the limit is {MAX_RANK}.")
+        if array.dtype.kind == "O":
+            raise GraphrtError("A checkpoint holds numbers, not strings or other objects.")
         return np.asarray(array, DTYPES[dtype_name(array.dtype)], order="C")
     except (GraphrtError, ValueError, TypeError, RuntimeError) as error:
         raise GraphrtError(

@@ -177,7 +177,8 @@ def _pack_program(program: Program) -> dict[str, Any]:
 
 
 def _pack_type(type_: TensorType) -> tuple[Any, ...]:
-    return type_.shape, type_.dtype, bool(type_.sequence), bool(type_.optional)
+    fields = type_.shape, type_.dtype, bool(type_.sequence), bool(type_.optional)
+    return (*fields, type_.keys) if type_.keys else fields
 
 
 def _pack_value(value: Any) -> Any:
@@ -235,11 +236,13 @@ def _program(value: Any, depth: int) -> Program:
     )
 
 
-def _type(value: Any) -> TensorType:
-    shape, dtype, sequence, optional = _record(value, "a type", None, None, bool, bool)
+def _type(value: tuple[Any, ...]) -> TensorType:
+    shape, dtype, sequence, optional, *keys = _record(
+        value, "a type", None, None, bool, bool, *[str] * (len(value) > 4)
+    )
     if shape is not None and not all(n is None or type(n) in (int, str) for n in _expect(shape, tuple, "a shape")):
         raise GraphrtError("A shape holds something other than sizes and names.")
-    return TensorType(shape, None if dtype is None else _expect(dtype, str, "a dtype"), sequence, optional)
+    return TensorType(shape, None if dtype is None else _expect(dtype, str, "a dtype"), sequence, optional, *keys)
 
 
 def _op(record: tuple[Any, ...], depth: int) -> Op:
@@ -270,6 +273,10 @@ def _tensor(dtype: str, shape: tuple[Any, ...], data: bytes) -> Tensor:
     if len(shape) > MAX_RANK or not all(type(n) is int and n >= 0 for n in shape):
         raise GraphrtError(f"A constant's shape is not a list of up to {MAX_RANK} sizes.")
     itemsize = DTYPES[dtype_name(dtype)].itemsize
-    if math.prod(shape) * itemsize != len(data) or math.prod(filter(None, shape)) * itemsize >= 2**63:
+    is_whole = dtype == "string" or math.prod(shape) * itemsize == len(data)
+    if not is_whole or math.prod(filter(None, shape)) * itemsize >= 2**63:
         raise GraphrtError(f"A constant of type {TensorType(shape, dtype)} holds {len(data):,} bytes.")
-    return Tensor(dtype, shape, data)
+    tensor = Tensor(dtype, shape, data)
+    if dtype == "string":
+        _ = tensor.array  # Decoding checks the lengths and the text.
+    return tensor

@@ -16,6 +16,7 @@ _NARROW = (
 DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in _NUMPY.split()} | {
     name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW.split()
 }
+DTYPES["string"] = np.dtype(object)
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` takes microseconds.
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir import strings
 from graphrt.ir.dtypes import DTYPES, dtype_name
 
 Dim = int | str | None
@@ -27,10 +28,11 @@ class TensorType:
     dtype: str | None = None
     sequence: bool = False  # A list of such tensors.
     optional: bool = False  # May be None, or left out.
+    keys: str | None = None  # With "int64" or "string" here, it is no tensor but a dict of single values.
 
     def __str__(self) -> str:
         dims = "..." if self.shape is None else ", ".join(map(_format_dim, self.shape))
-        text = f"{self.dtype or 'any'}[{dims}]"
+        text = f"dict of {self.keys} -> {self.dtype}" if self.keys else f"{self.dtype or 'any'}[{dims}]"
         text = f"list of {text}" if self.sequence else text
         return f"optional {text}" if self.optional else text
 
@@ -41,7 +43,7 @@ def _format_dim(dim: Dim) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Tensor:
-    """A constant inside a program: row-major, little-endian bytes, one element per `itemsize`."""
+    """A constant in a program: row-major, little-endian bytes, one element per `itemsize`. For text, see `strings`."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -50,12 +52,16 @@ class Tensor:
     @staticmethod
     def of(value: Any) -> Tensor:
         array = np.asarray(value)
+        if array.dtype.kind in "OU":
+            return Tensor("string", array.shape, strings.to_bytes(array))
         name = dtype_name(array.dtype)
         return Tensor(name, array.shape, array.astype(DTYPES[name], copy=False).tobytes())
 
     @cached_property
     def array(self) -> np.ndarray:
         """A read-only view of the bytes."""
+        if self.dtype == "string":
+            return strings.from_bytes(self.data, self.shape)
         return np.frombuffer(self.data, DTYPES[self.dtype]).reshape(self.shape)
 
     def __repr__(self) -> str:

@@ -41,6 +41,7 @@ class Signature:
     effects: bool = False  # The op touches files: it is never dropped or reordered with another such op.
     random: bool = False  # The result depends on the seed of the run.
     jax_only: bool = False  # The built-in kernel does not work on NumPy arrays.
+    validate: Callable[..., None] | None = None  # Takes all attributes, and refuses those that do not fit together.
 
     def roles(self, count: int) -> tuple[Role, ...]:
         """The role of each of `count` operands."""

@@ -38,6 +38,8 @@ def _verify(program: Program) -> tuple[int, int]:
     for name, type_, trainable in program.params:
         if type_.dtype is None or type_.shape is None or not all(type(n) is int for n in type_.shape):
             raise GraphrtError(f"Parameter {name!r} has type {type_}. A parameter needs a dtype and fixed sizes.")
+        if type_.dtype == "string" or type_.keys:
+            raise GraphrtError(f"Parameter {name!r} has type {type_}. A parameter holds numbers: use a constant.")
         if trainable and not is_inexact(type_.dtype):
             raise GraphrtError(f"Parameter {name!r} is {type_.dtype}, so it cannot be trainable.")
     count, depth = len(program.ops), 0
@@ -74,6 +76,8 @@ def _define(defined: set[str], names: Iterable[str], where: str, *, allow_empty:
 def _check_type(name: str, type_: TensorType) -> None:
     if type_.dtype is not None:
         dtype_name(type_.dtype)
+    if type_.keys is not None and (type_.keys not in ("int64", "string") or type_.dtype is None):
+        raise GraphrtError(f"{name!r} is a {type_}. A dict has int64 or string keys, and values of one dtype.")
     shape = type_.shape or ()
     if len(shape) > MAX_RANK or not all(n is None or type(n) is str or (type(n) is int and n >= 0) for n in shape):
         raise GraphrtError(
@@ -103,6 +107,11 @@ def _check_op(op: Op, defined: set[str]) -> None:
     for name in names:
         if name not in op.attrs:
             raise GraphrtError(f"{op.label} lacks the attribute {name!r} of {signature}.")
+    if signature.validate:
+        try:
+            signature.validate(**signature.defaults | dict(op.attrs))
+        except GraphrtError as error:
+            raise GraphrtError(f"{op.label}: {error}") from error
     for name in op.outputs:
         if type(name) is not str or name in defined:
             _define(defined, [name], op.label, allow_empty=True)

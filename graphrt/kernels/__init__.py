@@ -6,6 +6,7 @@ from graphrt.kernels import (  # noqa: F401
     boxes,
     calls,
     cast,
+    classical,
     control,
     conv,
     cpu,
@@ -22,6 +23,7 @@ from graphrt.kernels import (  # noqa: F401
     norm,
     packing,
     patches,
+    pictures,
     pool,
     quantize,
     random,
@@ -35,6 +37,8 @@ from graphrt.kernels import (  # noqa: F401
     shape,
     signal,
     slopes,
+    text,
+    trees,
     unary,
 )
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Program, dtype_name, is_float
+from graphrt.ir.strings import holds_text
 from graphrt.kernels.arrays import ON_NUMPY
 
 Array: TypeAlias = jax.Array
@@ -84,6 +85,8 @@ def on_device(value: Value) -> Value:
         return value
     if isinstance(value, list | tuple):
         return type(value)(on_device(item) for item in value)
+    if holds_text(value):
+        raise NeedsValue("Strings and dicts stay on the host.")
     if not isinstance(value, np.ndarray | np.generic):
         return value
     narrowed = value.astype(dtype_for(value.dtype), copy=False)

@@ -7,13 +7,16 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from graphrt.errors import GraphrtError
 from graphrt.ir import dtype_name, is_float, is_integer
+from graphrt.ir.strings import strings
 from graphrt.kernels.arrays import ON_NUMPY, lax, xp
 from graphrt.kernels.base import Array, DType, Shaped, dtype_for, widened
 from graphrt.kernels.table import op
 
 _STEP = 2.0**-149  # A subnormal float32 is this times the integer in its low 23 bits.
 _SMALLEST_NORMAL = 2.0**-126
+_NOT_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
 @op(folds=True)
@@ -25,12 +28,32 @@ def cast(x: Array, *, dtype: DType) -> Array:
     target = dtype_for(dtype)
     if x.dtype == target:
         return x
+    if "O" in (x.dtype.kind, target.kind):
+        return _to_strings(x) if target.kind == "O" else _from_strings(x, target)
     if x.dtype.kind == "c" and target.kind not in "bc":
         x = x.real
     if target.kind == "V" and is_integer(target) and is_float(x.dtype):
         whole, limits = xp.trunc(widened(x)), ml_dtypes.iinfo(target)
         return xp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0).astype(target)
     return xp.astype(x, target) if ON_NUMPY.get() else _cast_in_xla(x, target)
+
+
+def _to_strings(x: Any) -> Any:
+    """Floats get eight digits, and booleans are 0 and 1."""
+    if not is_float(x.dtype):
+        return strings([str(int(n)) for n in x.flat], x.shape)
+    words = (f"{n:.8g}" for n in x.astype(np.float64).flat)
+    return strings([_NOT_FINITE.get(word, word) for word in words], x.shape)
+
+
+def _from_strings(x: Any, target: np.dtype) -> Any:
+    try:
+        if is_float(target):
+            return cast(x.astype(np.float64), dtype=dtype_name(target))
+        wholes = [int(text.partition(".")[0]) for text in x.flat]
+        return np.array(wholes, np.uint64 if target == np.uint64 else np.int64).reshape(x.shape).astype(target)
+    except (ValueError, OverflowError) as error:
+        raise GraphrtError(f"A string is not a number that {target} can take: {error}.") from error
 
 
 def _cast_in_xla(x: Array, target: np.dtype) -> Array:
@@ -52,9 +75,17 @@ def cast_like(x: Array, like: Shaped) -> Array:
     return cast(x, dtype=dtype_name(like.dtype))
 
 
+@op(folds=True)
+def as_float(x: Array) -> Array:
+    """float64 stays, and all else becomes float32."""
+    return x if x.dtype == np.float64 else cast(x, dtype="float32")
+
+
 @op
 def bitcast(x: Array, *, dtype: DType) -> Array:
     """The same bits, read as another dtype of the same width."""
+    if dtype == "string" or x.dtype.kind == "O":
+        raise GraphrtError("Strings have no fixed width.")
     return (
         x.view(dtype_for(dtype)) if "bool" in (dtype, x.dtype.name) else lax.bitcast_convert_type(x, dtype_for(dtype))
     )

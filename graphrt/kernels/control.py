@@ -17,6 +17,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Output, Program
 from graphrt.ir.schema import has_effects
+from graphrt.ir.strings import holds_text
 from graphrt.kernels.arrays import ON_NUMPY, xp
 from graphrt.kernels.base import Array, Context, NeedsValue, Value, dtype_for, on_device, report, with_checks
 from graphrt.kernels.reversible import reversible_while
@@ -112,7 +113,7 @@ def scan(ctx: Context, *args: Value, body: Program, carried: int, scanned: int) 
 
     The body maps (*state, *rows, *other args) to (*state, *more). The result is as that of `loop`.
     """
-    state, tensors = list(args[:carried]), on_device(list(args[carried : carried + scanned]))
+    state, tensors = list(args[:carried]), list(args[carried : carried + scanned])
     lengths = {tensor.shape[0] for tensor in tensors}
     if len(lengths) != 1:
         raise GraphrtError(f"The scanned tensors must have one length, but have {sorted(lengths)}.")
@@ -123,7 +124,7 @@ def scan(ctx: Context, *args: Value, body: Program, carried: int, scanned: int) 
         return results[:carried], results[carried:]
 
     def compiled() -> tuple[Value, ...]:
-        return _scan(step, state, tensors, length)
+        return _scan(step, state, on_device(tensors), length)
 
     def stepwise() -> tuple[Value, ...]:
         if not length and ON_NUMPY.get() and _is_harmless(body):  # One step on zeros shows the results' shapes.
@@ -173,12 +174,14 @@ def _scan(step: Callable[..., Any], state: list[Value], tensors: list[Array], le
     return (*state, *stacked)
 
 
-def _stacked(rows: list[list[Value]], declared: Sequence[Output]) -> list[Array]:
+def _stacked(rows: list[list[Value]], declared: Sequence[Output]) -> list[Value]:
     if rows:
-        return [xp.stack(on_device(column)) for column in zip(*rows, strict=True)]
+        columns = zip(*rows, strict=True)
+        return [np.stack(column) if holds_text(column[0]) else xp.stack(on_device(column)) for column in columns]
     shapes = [[n if isinstance(n, int) else 0 for n in output.type.shape or ()] for output in declared]
     dtypes = [DTYPES[output.type.dtype or "float32"] for output in declared]
-    return [on_device(np.zeros((0, *shape), dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    empty = [np.zeros((0, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    return [x if holds_text(x) else on_device(x) for x in empty]
 
 
 def _require_same_types(first: Any, second: Any, problem: str) -> None:

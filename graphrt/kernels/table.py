@@ -70,7 +70,13 @@ def _changed() -> None:
 def op(function: F, /) -> F: ...
 @overload
 def op(
-    *, name: str | None = None, folds: bool = False, effects: bool = False, random: bool = False, jax_only: bool = False
+    *,
+    name: str | None = None,
+    folds: bool = False,
+    effects: bool = False,
+    random: bool = False,
+    jax_only: bool = False,
+    validate: Callable[..., None] | None = None,
 ) -> Callable[[F], F]: ...
 def op(
     function: Any = None,
@@ -81,6 +87,7 @@ def op(
     effects: bool = False,
     random: bool = False,
     jax_only: bool = False,
+    validate: Callable[..., None] | None = None,
 ) -> Any:
     """`public_op`, with the flags of `Signature`, which only built-in ops can use."""
 
@@ -92,7 +99,9 @@ def op(
                 raise GraphrtError(
                     f"The op {kind!r} exists already. Choose another name, or add a kernel with @graphrt.kernel."
                 )
-            SIGNATURES[kind] = Signature(kind, operands, attributes, context, folds, effects, random, jax_only)
+            SIGNATURES[kind] = Signature(
+                kind, operands, attributes, context, folds, effects, random, jax_only, validate
+            )
             KERNELS[kind] = {}
             return kernel(kind)(function)
 

@@ -107,13 +107,13 @@ def sample_inputs(program: Program, sizes: Mapping[str, Any]) -> Env:
     inputs: Env = {}
     for name, type_ in program.inputs:
         shape = sizes.get(name)
-        if hasattr(shape, "dtype"):
-            inputs[name] = shape
+        if hasattr(shape, "dtype") or type_.keys:
+            inputs[name] = {} if shape is None else shape
             continue
         if not isinstance(shape, Iterable) and type_.shape is not None:
             shape = [chosen.get((name, axis), dim) for axis, dim in enumerate(type_.shape)]
         if shape is not None and all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
-            inputs[name] = np.zeros(shape, type_.dtype or "float32")
+            inputs[name] = np.zeros(shape, "U" if type_.dtype == "string" else type_.dtype or "float32")
         elif not type_.optional:
             raise GraphrtError(f"{dict(sizes)} leaves input {name!r} ({type_}) without a shape. Add {name!r}: [...].")
     return inputs

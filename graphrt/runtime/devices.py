@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.strings import holds_text
 from graphrt.kernels.table import ANY
 
 DeviceLike: TypeAlias = Any
@@ -57,8 +58,8 @@ class Device:
         return jax.default_device(next(item for item in self.jax_devices if item.process_index == jax.process_index()))
 
     def place(self, value: Any) -> Any:
-        """A whole copy of `value` here. An aligned NumPy array is shared with a CPU, not copied."""
-        return jax.tree.map(lambda leaf: put(leaf, self.sharding), value)
+        """A whole copy of `value` here. An aligned NumPy array is shared with a CPU, not copied. Text stays put."""
+        return jax.tree.map(lambda leaf: put(leaf, self.sharding), value, is_leaf=_is_zipped)
 
     def place_batch(self, array: Any) -> Any:
         """On a mesh, split the first dim over the devices if it divides. Results do not depend on that."""
@@ -183,8 +184,15 @@ def _local(platform: str) -> list[Any]:
     return []
 
 
+def _is_zipped(value: Any) -> bool:
+    """Whether it is the list of dicts that `zip_map` gives."""
+    return type(value) is list and bool(value) and all(type(item) is dict for item in value)
+
+
 def put(array: Any, sharding: Sharding) -> jax.Array:
     """`array` under `sharding`. Across processes, each passes the same host array and keeps only its own part."""
+    if holds_text(array):
+        return array
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)
     whole = np.asarray(array)

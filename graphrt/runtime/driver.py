@@ -15,6 +15,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, Tensor
 from graphrt.ir.schema import is_random
+from graphrt.ir.strings import holds_text
 from graphrt.kernels import cpu
 from graphrt.kernels.base import FOLD_LIMIT, Value, collecting
 from graphrt.kernels.cpu.fence import barriers_kept
@@ -82,10 +83,13 @@ class Driver:
         while stage is not None:
             data, given = [*map(env.__getitem__, stage.data)], _ONLY_DATA
             if self.in_loop:
-                given = Given(lists=tuple(name for name in stage.data if isinstance(env[name], list)), in_loop=True)
-                data = [None if isinstance(value, list) else value for value in data]
-            elif stage.static:
-                given = Given(tuple((name, self._static(name, env[name])) for name in stage.static))
+                held = (name for name in stage.data if isinstance(env[name], list) or holds_text(env[name]))
+                given = Given(held=tuple(held), in_loop=True)
+            elif stage.static or any(map(holds_text, data)):
+                static = tuple((name, self._static(name, env[name])) for name in stage.static)
+                given = Given(static, tuple(name for name in stage.data if holds_text(env[name])))
+            if given.held:
+                data = [None if name in given.held else env[name] for name in stage.data]
             key = stage.key, traced, given, *map(_signature if traced else self._signature, data)
             if depth not in self._segments:
                 self._segments.setdefault(depth, LRU(SHAPES_PER_SEGMENT))

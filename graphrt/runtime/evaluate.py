@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, dtype_name
 from graphrt.ir.schema import SIGNATURES, Role, Signature, attributes_of
+from graphrt.ir.strings import holds_text, strings
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.base import CHECKS, FOLD_LIMIT, Context, NeedsValue, Value, on_device
 from graphrt.kernels.calls import EVERY_DEVICE
@@ -31,7 +33,14 @@ def evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str]
         raise NeedsValue(f"{op.label}: {error}") from None
     except Exception as error:
         raise failure(op, args, error) from error
-    return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+    return list(map(as_result, results))
+
+
+def as_result(value: Value) -> Value:
+    """NumPy gives a scalar, or a plain string, where a program has a tensor of rank 0."""
+    if isinstance(value, np.generic):
+        return np.asarray(value)
+    return strings(value, ()) if type(value) is str else value
 
 
 def failure(op: Op, args: Sequence[Value], error: Exception) -> GraphrtError:
@@ -44,7 +53,7 @@ def failure(op: Op, args: Sequence[Value], error: Exception) -> GraphrtError:
 def is_constant(value: Value) -> bool:
     if isinstance(value, list):
         return all(map(is_constant, value))
-    return value is None or isinstance(value, np.ndarray)
+    return value is None or isinstance(value, np.ndarray | dict)
 
 
 def key_of(op: Op, args: Sequence[Value], target: str) -> Key:
@@ -64,6 +73,11 @@ def _evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str
     roles = signature.roles(len(args))
     kernels = kernels_for(op, args, targets)
     args = [_data(name, arg, role, ctx) for name, arg, role in zip(op.inputs, args, roles, strict=True)]
+    if attrs.get("dtype") == "string" or any(map(holds_text, args)):
+        if signature.context and ctx.mode == "segment":
+            raise NeedsValue("Strings are worked on by the host.")
+        if not signature.context:
+            return _on_host(op, args, roles, ctx, kernels)
 
     def call(args: Sequence[Value]) -> Any:
         if signature.context:  # Constants stay constants, so that they fold inside sub-programs.
@@ -96,6 +110,19 @@ def _evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str
         return jax.tree.map(np.asarray, call(args))
 
 
+def _on_host(op: Op, args: Sequence[Value], roles: Sequence[Role], ctx: Context, kernels: list[Kernel]) -> Any:
+    """An op on strings, which only NumPy can hold. A user's kernel gets them as they are."""
+    args = [
+        jax.tree.map(lambda leaf, name=name: _data(name, leaf, "host", ctx), arg) if role == "array" else arg
+        for name, arg, role in zip(op.inputs, args, roles, strict=True)
+    ]
+    for kernel in kernels:
+        with on_numpy() if kernel.builtin else nullcontext():
+            if (result := kernel(args, attributes_of(op))) is not NotImplemented:
+                return result
+    raise GraphrtError("It has no kernel for strings.")
+
+
 def _data(name: str, arg: Value, role: Role, ctx: Context) -> Value:
     if arg is None or role not in ("static", "host"):
         return arg
@@ -125,4 +152,4 @@ def _surely_small(args: Sequence[Value], roles: Sequence[Role]) -> bool:
 def _describe(value: Value) -> str:
     if isinstance(value, list):
         return f"list of {len(value)}"
-    return "None" if value is None else f"{value.dtype}{list(value.shape)}"
+    return "None" if value is None else f"{'string' if holds_text(value) else value.dtype}{list(value.shape)}"

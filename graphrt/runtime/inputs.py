@@ -11,6 +11,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Param, TensorType, dtype_name, is_inexact, is_integer
+from graphrt.ir.strings import as_strings
 from graphrt.kernels.base import Value, dtype_for
 
 
@@ -28,6 +29,8 @@ def check_inputs(declared: Sequence[Input], given: Mapping[str, Any]) -> dict[st
             if not type_.optional:
                 raise GraphrtError(f"Input {name!r} ({type_}) is missing. Given: {_names(given)}.")
             checked[name] = None
+        elif type_.keys:
+            checked[name] = _entries(name, value, type_)
         elif not type_.sequence:
             checked[name] = _tensor("Input", name, value, type_)
         elif isinstance(value, list | tuple):
@@ -80,6 +83,8 @@ def as_array(label: str, value: Any) -> Any:
         return value
     try:
         array = np.asarray(value)
+        if array.dtype.kind in "OSU":
+            raise ValueError("it holds strings, or other objects")
         return array.astype(DTYPES[dtype_name(array.dtype)], copy=False)
     except (ValueError, TypeError, RuntimeError, GraphrtError) as error:
         raise GraphrtError(f"{label} is not a regular array of numbers of at most 64 bits: {error}") from error
@@ -90,9 +95,24 @@ def _names(names: Any) -> str:
     return (", ".join(map(repr, names[:10])) or "none") + (", ..." if len(names) > 10 else "")
 
 
+def _entries(name: str, value: Any, type_: TensorType) -> list[np.ndarray]:
+    """Inside a program, a dict that was fed is a sequence of two vectors: its keys in order, and their values."""
+    if type_.sequence or not isinstance(value, Mapping):
+        raise GraphrtError(f"Input {name!r} must be one {type_}, but got a {type(value).__name__}.")
+    keys = _tensor("The keys of input", name, list(value), TensorType((None,), type_.keys))
+    values = _tensor("The values of input", name, list(value.values()), TensorType((None,), type_.dtype))
+    order = np.argsort(keys)
+    return [keys[order], values[order]]
+
+
 def _tensor(what: str, name: str, value: Any, type_: TensorType) -> Any:
     array = value
-    if not (type(value) is np.ndarray and type_.dtype and value.dtype is DTYPES[type_.dtype]):
+    if type_.dtype == "string":
+        try:
+            array = as_strings(value)
+        except (GraphrtError, ValueError, TypeError) as error:
+            raise GraphrtError(f"{what} {name!r} must be a regular array of strings. {error}") from error
+    elif not (type(value) is np.ndarray and type_.dtype and value.dtype is DTYPES[type_.dtype]):
         array = as_array(f"{what} {name!r}", value)
         if type_.dtype and array.dtype != DTYPES[type_.dtype]:
             array = _converted(f"{what} {name!r}", array, type_.dtype, plain=not hasattr(value, "dtype"))

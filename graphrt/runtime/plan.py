@@ -14,6 +14,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, Tensor, verify
 from graphrt.ir.garbage import collection_paused
+from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
 from graphrt.passes.hoist import hoist
@@ -155,7 +156,10 @@ def plan_for(
 def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, Any]:
     """Results as the caller gets them: NumPy arrays of its own, or JAX arrays."""
     if keep_on_device:
-        kept = {name: jax.tree.map(functools.partial(_kept, device), value) for name, value in results.items()}
+        kept = {
+            name: value if holds_text(value) else jax.tree.map(functools.partial(_kept, device), value)
+            for name, value in results.items()
+        }
         return jax.block_until_ready(kept) if device.platform == "cpu" else kept  # A CPU reads the inputs in place.
     for name, value in results.items():
         whole = device.batch_sharding is None and value is not None and type(value) is not list
@@ -170,7 +174,7 @@ def _kept(device: Device, leaf: Any) -> jax.Array:
 def _host_copy(value: Value) -> Value:
     if isinstance(value, list):
         return [_host_copy(item) for item in value]
-    return None if value is None else to_host(value).copy()
+    return None if value is None else (value if type(value) is dict else to_host(value)).copy()
 
 
 def _placed(name: str, device: Device, leaf: Any) -> Any:

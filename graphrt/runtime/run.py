@@ -11,6 +11,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Program
+from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import NeedsValue, Value, collecting, on_device
 from graphrt.kernels.calls import default_wrt, has_gradient
 from graphrt.passes.prune import feeding
@@ -112,10 +113,14 @@ def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any
 
     def function(seed: Any, *args: Value) -> list[Value]:
         with plan.options.device.as_default(), semantics(plan.options.precision), collecting(None):
-            return on_device(trace(plan.program, args, Scope(plan.options.device.targets, "apply", seed)))
+            results = trace(plan.program, args, Scope(plan.options.device.targets, "apply", seed))
+            return [result if holds_text(result) else on_device(result) for result in results]
+
+    def jitted() -> Any:
+        return jax.jit(lambda *args: on_device(function(*args)))  # It gives up where a result is text.
 
     try:
-        results = plan.derived.get("apply", lambda: jax.jit(function))(seed, *on_device(args))
+        results = plan.derived.get("apply", jitted)(seed, *on_device(args))
     except NeedsValue:
         try:  # Arguments that the caller is not tracing can still decide shapes.
             results = function(seed, *args)

@@ -49,7 +49,7 @@ class Given(NamedTuple):
     """What a segment is compiled for, besides the shapes and dtypes of its data."""
 
     static: tuple[tuple[str, Tensor | None], ...] = ()  # Values that decide shapes.
-    lists: tuple[str, ...] = ()  # Data that stays on the host, with the ops that read it.
+    held: tuple[str, ...] = ()  # Data that stays on the host, with the ops that read it: strings, and a loop's lists.
     in_loop: bool = False  # An op that needs a value runs on the host, not in a segment compiled for that value.
 
 
@@ -100,7 +100,7 @@ def _trace_what_is_ready(
             effect_waits |= effects
             rest.append(i)
             continue
-        if effects or any(name in given.lists for name in op.inputs):
+        if effects or any(name in given.held for name in op.inputs):
             host.append(i)
             continue
         args = [static[name] if role == "static" and name in static else env.get(name) for name, role in _operands(op)]

@@ -13,6 +13,8 @@ def every_dtype():
     """Arbitrary bytes in each dtype, so that NaN payloads and signed zeros are covered."""
     params = {}
     for name, dtype in DTYPES.items():
+        if name == "string":
+            continue
         bits = 1 if name == "bool" else 2 if name.endswith("int2") else 4 if "int4" in name or "float4" in name else 8
         data = (np.arange(6 * dtype.itemsize) * 37 + 11) % 2**bits
         params[name] = data.astype(np.uint8).view(dtype).reshape(2, 3)

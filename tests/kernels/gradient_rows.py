@@ -74,6 +74,9 @@ _SMOOTH = """neg exp expm1 sin cos atan sinh cosh tanh asinh erf sigmoid log_sig
 _REDUCTIONS = "sum max min mean l1 l2"
 
 ROWS = [
+    row("as_float", x),
+    row("squared_distances", x, normal(4, 3)),
+    row("couple_pairs", between(0.1, 0.9, 2, 6), classes=4),
     *(row(kind, awkward) for kind in _SMOOTH.split()),
     *(row(kind, x) for kind in ("abs", "relu", "leaky_relu")),
     *(
@@ -283,7 +286,9 @@ _WITHOUT = {
         pack unpack count_ngrams dequantize_gguf integer_conv trace_beams key_bias""",
     "Its results are indices or sizes.": """argmax argmin nonzero unique max_pool_indices adaptive_pool_indices shape
         size sequence_length non_max_suppression multiclass_nms pyramid_levels""",
-    "It is a step function.": "sign floor ceil trunc round floor_div hardmax quantize dynamic_quantize",
+    "It is a step function.": "sign floor ceil trunc round floor_div hardmax quantize dynamic_quantize tree_ensemble",
+    "It works on strings, categories or maps.": """find swap_labels zip_map look_up string_concat string_split
+        full_match normalize_strings tokenize count_terms murmur_hash decode_image""",
     "It reads only shapes, attributes and static operands.": """constant none range cosine_window mel_filters
         prior_boxes random_uniform random_normal""",
     "It draws integers.": "random_categorical",

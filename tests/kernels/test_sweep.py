@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import graphrt
-from graphrt.ir import is_inexact
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir import Op, is_inexact
+from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
-from tests.kernels.sweep import control, detection, elementwise, quantized, rows, sequences, tensors, windows
+from tests.kernels.sweep import classical, control, detection, elementwise, quantized, rows, sequences, tensors, windows
 
 LENGTHS = [(1,), (7,), (61,), (67,), (259,), (4099,)]
 WIDTHS = [(1,), (67,), (259,)]
@@ -28,6 +28,7 @@ FAMILIES = {
     **dict.fromkeys([sequences.recurrent, sequences.attention, quantized.quantized, detection.coding], WIDTHS),
     **dict.fromkeys([windows.convolutions, windows.pools, windows.resampling], IMAGES),
     **dict.fromkeys([elementwise.edges, sequences.decoding, detection.selection], SMALL),
+    **dict.fromkeys([classical.predictors, classical.text], SMALL),
     **dict.fromkeys([control.lists, control.calls, control.random], SMALL),
 }
 TOLERANCE = 1e-5  # Of a result's largest finite element.
@@ -58,6 +59,9 @@ def program_of(table):
 
 
 def compare(got, want):
+    if isinstance(want, dict):
+        assert got == want
+        return
     if want is None or isinstance(want, list):
         assert type(got) is type(want)
         for pair in zip(got or (), want or (), strict=True):
@@ -115,7 +119,7 @@ def test_on_numpy_a_body_takes_any_strides_and_leaves_jax_alone(family):
     for kind, operands, attrs, results in rows_of(family, FAMILIES[family][1]):
         if not SIGNATURES[kind].context:
             with on_numpy(), jax.transfer_guard("disallow_explicit"):
-                got = KERNELS[kind][Key()](list(map(awkward, operands)), SIGNATURES[kind].defaults | attrs)
+                got = KERNELS[kind][Key()](list(map(awkward, operands)), attributes_of(Op(kind, (), (), attrs)))
             assert all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(got)), kind
             for pair in zip(got if isinstance(got, tuple) else [got], results, strict=False):
                 compare(*pair)

@@ -8,6 +8,7 @@ import numpy as np
 
 import graphrt
 from graphrt.kernels.epilogue import BINARY_STEPS, UNARY_STEPS
+from tests.forests import random_forest
 
 FAMILIES = []
 SMOOTH = sorted(UNARY_STEPS - {"sqrt", "rsqrt", "reciprocal", "exp"})
@@ -432,3 +433,11 @@ def quantization(c):
     there = c.b.op("quantize", c.given(x), scale, zero)
     back = c.b.op("dequantize", _codes(c, dtype, shape), scale, zero)
     return there, back, *c.b.ops("dynamic_quantize", c.input(shape, positive=c.flip(0.2)), outputs=3)
+
+
+@family
+def trees(c):
+    features, targets = c.size(20), c.size(9)
+    forest = random_forest(c.rng, c.size(40), features, targets, c.pick(1, targets, c.size(targets)))
+    x = c.input([c.size(300), features])
+    return c.b.op("tree_ensemble", x, **forest, aggregate=c.pick("sum", "mean", "min", "max"))

@@ -49,6 +49,7 @@ class SourceNode:
     outputs: Sequence[str]
     nested: bool
     scope: Scope
+    attributes: Mapping[str, Attribute]
 
     def wants(self, index: int) -> bool:
         return index < len(self.outputs) and bool(self.outputs[index])
@@ -66,6 +67,13 @@ class SourceNode:
         for value in values:
             if (tensor := self.b.model.views.get(value)) is not None:
                 tensor.untrainable = True
+
+    def fitted(self, attribute: str) -> str:
+        model, holder = self.b.model, self.attributes[attribute]
+        if id(holder) not in model.holders:
+            name = model.claim(f"{self.b.origin}.{attribute}")
+            model.add(holder, Stored(name, _constant_tensor(holder), model.source_file, holder, fitted=True))
+        return model.holders[id(holder)].name
 
     def subprograms(self, *graphs: onnx.GraphProto) -> tuple[list[Program], list[str]]:
         parts = []
@@ -150,8 +158,11 @@ def _constant_tensor(attribute: Attribute) -> onnx.TensorProto | onnx.SparseTens
     field = ATTRIBUTE_FIELDS.get(attribute.type)
     if field in ("t", "sparse_tensor"):
         return getattr(attribute, field)
+    if field in ("s", "strings"):
+        items, dims = ([attribute.s], []) if field == "s" else (attribute.strings, [len(attribute.strings)])
+        return CLASSES["TensorProto"](dims=dims, data_type=ELEMENT_TYPES.index("STRING"), string_data=items)
     if field not in ("f", "floats", "i", "ints"):
-        raise GraphrtError(f"The attribute {attribute.name!r} is not supported: a constant holds numbers, not STRING.")
+        raise GraphrtError(f"The attribute {attribute.name!r} is not supported: a constant holds numbers or strings.")
     name, dtype = ("FLOAT", "<f4") if field[0] == "f" else ("INT64", "<i8")
     array = np.array(getattr(attribute, field), dtype)
     return CLASSES["TensorProto"](dims=array.shape, data_type=ELEMENT_TYPES.index(name), raw_data=array.tobytes())
@@ -182,7 +193,7 @@ def _lower_node(b: Emitter, node: PlainNode, scope: Scope) -> None:
     attrs = {name: _decoded(item, b.model.source_file) for name, item in attributes.items()}
     b.begin(origin)
     if isinstance(handler, Lowering):
-        results = handler(SourceNode(b, op_type, opset, node.outputs, b.nested, scope), inputs, attrs)
+        results = handler(SourceNode(b, op_type, opset, node.outputs, b.nested, scope, attributes), inputs, attrs)
     else:
         results = handler(b, *inputs, **{name: _for_users(value) for name, value in attrs.items()})
     _name_results(b, node, results if isinstance(results, (tuple, list)) else [results], scope)
@@ -240,7 +251,7 @@ def _decoded(attribute: Attribute, source_file: Path | None) -> Any:
         raise GraphrtError(f"The attribute {attribute.name!r} has no type.")
     value = getattr(attribute, field)
     if field in ("s", "strings"):
-        return value.decode() if field == "s" else tuple(item.decode() for item in value)
+        return value.decode() if field == "s" else tuple(map(bytes.decode, value[:]))
     if field in ("t", "sparse_tensor"):
         return read_tensor(value, source_file)
     if field in ("tensors", "sparse_tensors"):

@@ -32,13 +32,14 @@ _MESSAGES = {
     "14 TypeProto tp, 15 *TypeProto type_protos, 20 int32 type, 21 string ref_attr_name, "
     "22 SparseTensorProto sparse_tensor, 23 *SparseTensorProto sparse_tensors",
     "TensorProto": "1 *int64 dims, 2 int32 data_type, 3 bytes segment, 4 *float float_data, 5 *int32 int32_data, "
-    "7 *int64 int64_data, 8 string name, 9 bytes raw_data, 10 *double double_data, 11 *uint64 uint64_data, "
-    "13 *StringStringEntryProto external_data, 14 int32 data_location",
+    "6 *bytes string_data, 7 *int64 int64_data, 8 string name, 9 bytes raw_data, 10 *double double_data, "
+    "11 *uint64 uint64_data, 13 *StringStringEntryProto external_data, 14 int32 data_location",
     "SparseTensorProto": "1 TensorProto values, 2 TensorProto indices, 3 *int64 dims",
     "ValueInfoProto": "1 string name, 2 TypeProto type",
-    "TypeProto": "1 TensorType tensor_type, 4 ItemType sequence_type, 5 bytes map_type, 7 bytes opaque_type, "
+    "TypeProto": "1 TensorType tensor_type, 4 ItemType sequence_type, 5 MapType map_type, 7 bytes opaque_type, "
     "8 bytes sparse_tensor_type, 9 ItemType optional_type",
     "TensorType": "1 int32 elem_type, 2 TensorShapeProto shape",
+    "MapType": "1 int32 key_type, 2 TypeProto value_type",
     "ItemType": "1 TypeProto elem_type",
     "TensorShapeProto": "1 *Dimension dim",
     "Dimension": "1 int64 dim_value, 2 string dim_param",

@@ -50,6 +50,9 @@ class Node(Protocol):
     def untrainable(self, *values: str | None) -> None:
         """Say that stored tensors behind these values are not weights: statistics, masks, scales and the like."""
 
+    def fitted(self, attribute: str) -> str:
+        """The attribute's list of floats as a parameter, which is named NODE.ATTRIBUTE."""
+
     def subprograms(self, *graphs: Any) -> tuple[list[Program], list[str]]:
         """Lower graph attributes. Each program takes its graph's inputs, then the outer values that are returned."""
 
@@ -120,7 +123,7 @@ def refuse_inputs(**inputs: str | None) -> None:
 FAMILIES = (
     *("elementwise", "shape", "reduce", "index", "norm", "conv", "vision", "random", "control", "quantize", "rnn"),
     *("signal", "attention", "fused", "fused_attention", "grouped_attention", "fused_quantized", "experts"),
-    *("retired", "optimizers"),
+    *("encoders", "predictors", "forests", "text", "retired", "optimizers"),
 )
 """The files in `lowerings/`, most used first. They are imported until an op is found, so all its versions share one."""
 

@@ -19,6 +19,7 @@ from graphrt.extras import require
 from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
 from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
 from graphrt.ir import DTYPES
+from graphrt.ir.strings import as_strings
 from graphrt.ir.verify import MAX_RANK
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 
 def plain_bytes(tensor: Any, dtype: str, count: int) -> bytes | None:
     """The tensor's raw data, if that is in the message, and is just the bytes of its `count` elements."""
-    if dtype in PACKED_BITS or dtype == "bool" or not is_message(tensor, "TensorProto") or is_external(tensor):
+    if dtype in (*PACKED_BITS, "bool", "string") or not is_message(tensor, "TensorProto") or is_external(tensor):
         return None
     data = tensor.raw_data
     return data if data and len(data) == count * DTYPES[dtype].itemsize else None
@@ -71,6 +72,10 @@ def read_tensor(tensor: Any, source_file: Path | None) -> np.ndarray:
     if is_message(tensor, "SparseTensorProto"):
         return _read_sparse(tensor, source_file)
     dtype, shape = dtype_of(tensor.data_type), shape_of(tensor)
+    if dtype == "string":
+        if len(tensor.string_data) != math.prod(shape):
+            raise GraphrtError(f"It holds {len(tensor.string_data):,} strings, but has the shape {list(shape)}.")
+        return as_strings(tensor.string_data[:]).reshape(shape)
     if is_external(tensor):
         raw = read_extent(extent_of(tensor, source_file))
     elif source_file and (notes := [item.value for item in tensor.external_data[:] if item.key == LEFT_ON_DISK]):
@@ -179,6 +184,8 @@ def _read_sparse(tensor: onnx.SparseTensorProto, source_file: Path | None) -> np
         raise GraphrtError(
             f"It is sparse with shape {list(shape)}. The limit is {MAX_SPARSE_BYTES:,} bytes when dense."
         )
+    if values.dtype.kind == "O":
+        raise GraphrtError("A sparse tensor of strings is not supported.")
     dense = aligned_empty(shape, values.dtype)
     dense[...] = 0
     try:

@@ -66,9 +66,13 @@ def _type(proto: onnx.TypeProto) -> TensorType:
     proto = proto.optional_type.elem_type if optional else proto
     sequence = proto.HasField("sequence_type")
     proto = proto.sequence_type.elem_type if sequence else proto
+    keys = dtype_of(proto.map_type.key_type) if proto.HasField("map_type") else None
+    proto = proto.map_type.value_type if keys else proto
     if kind := next(filter(proto.HasField, _OTHER_TYPES), None):
-        raise GraphrtError(f"A {kind} is not supported here. Values are tensors, sequences of them, or optionals.")
+        raise GraphrtError(f"A {kind} is not supported here. Values are tensors, maps, sequences, or optionals.")
     tensor = proto.tensor_type
+    if keys:
+        return TensorType(None, dtype_of(tensor.elem_type), sequence, optional, keys)
     shape = tuple(map(_dim, tensor.shape.dim[: MAX_RANK + 1])) if tensor.HasField("shape") else None
     return TensorType(shape, dtype_of(tensor.elem_type) if tensor.elem_type else None, sequence, optional)
 

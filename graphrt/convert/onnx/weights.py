@@ -55,6 +55,7 @@ class Stored:
     structural: bool = False  # Its value shapes the program.
     untrainable: bool = False  # Some reader takes it as a statistic, a bound or a scale.
     multiplies: bool = False  # Some reader takes it as more than an elementwise operand.
+    fitted: bool = False  # It is an attribute that training has set, such as a linear model's coefficients.
 
     dtype: str = ""  # These are set by `read_type`: a tensor that nothing reads may be of any type.
     shape: tuple[int, ...] = ()
@@ -88,8 +89,10 @@ class Stored:
 
 def is_constant(tensor: Stored) -> bool:
     """Whether the tensor belongs to the program rather than to the parameters."""
-    if tensor.structural or not tensor.size:
+    if tensor.structural or not tensor.size or tensor.dtype == "string":
         return True
+    if tensor.fitted:
+        return False
     if not is_inexact(tensor.dtype):
         return tensor.size <= (MAX_INDEX_CONSTANT if tensor.dtype in ("bool", "int32", "int64") else 1)
     if tensor.size > 1 or tensor.fed is not None:
@@ -101,6 +104,8 @@ def is_constant(tensor: Stored) -> bool:
 @np.errstate(invalid="ignore")  # Looking at a signalling NaN warns.
 def is_trainable(tensor: Stored) -> bool:
     """Whether a parameter that has a gradient is a weight."""
+    if tensor.fitted:
+        return not tensor.untrainable
     if tensor.untrainable or not tensor.shape or is_message(tensor.proto, "SparseTensorProto"):
         return False
     if _STATISTIC.search(tensor.name) or _is_made_by_torch(tensor):

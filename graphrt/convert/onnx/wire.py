@@ -22,6 +22,8 @@ _DEEPEST = 100  # As in protobuf's own parser.
 _LONGEST_HEAD = 20  # Two varints.
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _RAW_DATA = CLASSES["TensorProto"].DESCRIPTOR.fields_by_name["raw_data"]
+_ATTRIBUTE = CLASSES["AttributeProto"].DESCRIPTOR
+_LISTS = [_ATTRIBUTE.fields_by_name[name].number for name in ("floats", "ints", "strings")]
 
 
 def parse_without_weights(file: BinaryIO, size: int) -> Any:
@@ -38,6 +40,8 @@ def parse_without_weights(file: BinaryIO, size: int) -> Any:
         first, position = len(parts), start  # What lies between `start` and `position` is copied as it is.
         while position < end:
             tag, head, length = _field_head(read(position, position + _LONGEST_HEAD))
+            if message is _ATTRIBUTE and tag >> 3 in _LISTS:  # A forest has millions of items, and they hide no tensor.
+                break
             fields += message is not _RAW_DATA.containing_type  # Each of a tensor's numbers may be a field.
             before, offset, position = position, position + head, position + head + length
             if position > end or depth > _DEEPEST:

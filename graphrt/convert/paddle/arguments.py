@@ -132,7 +132,7 @@ def _attribute(name: str, value: Any, annotation: Any) -> Any:
     if annotation == DType:
         if value in (-1, "Undefined(ALL_DTYPE)"):
             return None
-        if DTYPE_CODES.get(value, value) not in DTYPES:
+        if DTYPE_CODES.get(value, value) not in DTYPES or value == "string":
             raise GraphrtError(f"Its attribute {name}={value!r} is not a supported dtype.")
         return DTYPE_CODES.get(value, value)
     if get_origin(annotation) is Literal and value not in get_args(annotation):

@@ -7,12 +7,18 @@ import numpy as np
 
 from graphrt.kernels.arrays.basics import stack
 
-__all__ = ["fori_loop", "map", "scan"]
+__all__ = ["fori_loop", "map", "scan", "while_loop"]
 
 
 def fori_loop(start: int, end: int, step: Callable[[int, Any], Any], state: Any) -> Any:
     for i in range(start, end):
         state = step(i, state)
+    return state
+
+
+def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+    while goes_on(state):
+        state = step(state)
     return state
 
 

@@ -47,6 +47,7 @@ void define_all(nb::module_& module) {
   define_views(module);
   define_reductions(module);
   define_recurrences(module);
+  define_trees(module);
 }
 
 }  // namespace

@@ -13,5 +13,6 @@ void define_moves(nanobind::module_& module);
 void define_views(nanobind::module_& module);
 void define_reductions(nanobind::module_& module);
 void define_recurrences(nanobind::module_& module);
+void define_trees(nanobind::module_& module);
 
 }  // namespace graphrt

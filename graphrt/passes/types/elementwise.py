@@ -204,6 +204,8 @@ def prelu(x: Fact, slope: Fact) -> Fact:
 
 @rule()
 def cast(x: Fact, *, dtype: str | None) -> Fact:
+    if dtype == "string":
+        return Fact(dtype, x.shape)
     if x.values is None or dtype is None or x.dtype == dtype:
         return Fact(dtype, x.shape, x.values if dtype else None)
     return Fact(dtype, x.shape, tuple([fitted(number, dtype) for number in x.values]))

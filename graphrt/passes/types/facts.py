@@ -135,6 +135,8 @@ def settled(fact: Fact) -> Fact:
 
 def from_type(type_: TensorType) -> Fact:
     """Each named dim gets a symbol of its own, since dims that share a name may differ in size."""
+    if type_.keys:
+        return Fact(holder="sequence", item=UNKNOWN)
     shape: Shape = type_.shape
     if shape and str in map(type, shape):
         shape = tuple(n if not isinstance(n, str) else None if type_.sequence else Symbol(n) for n in shape)

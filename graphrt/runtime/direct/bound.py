@@ -76,6 +76,8 @@ def _own(value: Value, given_away: set[int]) -> Value:
     """`value` itself if it is a whole buffer that this run made, and else a copy. The pool gets the buffer back only
     when the caller lets go of it."""
     if type(value) is not np.ndarray:
+        if type(value) is dict:
+            return value.copy()
         if value is None or isinstance(value, list):
             return value and [_own(item, given_away) for item in value]
         return np.array(value)

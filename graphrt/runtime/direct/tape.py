@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy import ndarray
 
 from graphrt.errors import GraphrtError
@@ -27,7 +26,7 @@ from graphrt.runtime.direct.host import Host
 from graphrt.runtime.direct.jitted import jitted_where_needed
 from graphrt.runtime.direct.memo import by_identity, by_shape
 from graphrt.runtime.driver import Compiler
-from graphrt.runtime.evaluate import failure
+from graphrt.runtime.evaluate import as_result, failure
 
 _GENERIC = Key()
 _SMALL = 256  # Bytes.
@@ -233,7 +232,7 @@ def _store(site: Site, result: Any, slots: list[Value]) -> None:
         raise GraphrtError(f"It lists {len(site.op.outputs)} results, but its kernel gave {len(results)}.")
     for slot, value in zip(site.results, results, strict=False):
         if slot != _UNUSED:
-            slots[slot] = np.asarray(value) if isinstance(value, np.generic) else value
+            slots[slot] = as_result(value)
 
 
 def _frozen(value: Value) -> Value:

@@ -22,7 +22,7 @@ def parsed(text, opset=21, **stored):
     return model
 
 
-def one_node(op_type, inputs, outputs=1, opset=21, **attrs):
+def one_node(op_type, inputs, outputs=1, opset=21, ml=3, **attrs):
     """The model and its feed. An input that is None is omitted."""
     feed = {f"in{index}": np.asarray(value) for index, value in enumerate(inputs) if value is not None}
     names = ["" if value is None else f"in{index}" for index, value in enumerate(inputs)]
@@ -33,6 +33,7 @@ def one_node(op_type, inputs, outputs=1, opset=21, **attrs):
     ]
     graph = helper.make_graph([node], "g", declared, list(map(helper.make_empty_tensor_value_info, node.output)))
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets += [helper.make_opsetid(domain, ml)] * (domain == "ai.onnx.ml")
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
 
 
@@ -49,6 +50,9 @@ def assert_same(got, want):
         assert len(got) == len(want)
         for pair in zip(got, want, strict=True):
             assert_same(*pair)
+    elif isinstance(want, dict):
+        assert list(got) == list(want)
+        assert_same(np.float32(list(got.values())), np.float32(list(want.values())))
     elif want.dtype.kind == "f":
         np.testing.assert_allclose(got, want, rtol=1e-3 if want.itemsize == 2 else 1e-5, atol=2e-6, strict=True)
     else:
@@ -60,3 +64,14 @@ def assert_runs_as_onnxruntime(source, *feeds):
     for feed in feeds:
         assert_same(list(model.run(feed).values()), onnxruntime_outputs(source, feed))
     return model
+
+
+def assert_keeps_results(source, feed, folder, executor="direct"):
+    """The model gives what onnxruntime does: from a .grt, and once it is written back, in either runtime."""
+    want = onnxruntime_outputs(source, feed)
+    graphrt.load(source).save(folder / "model.grt")
+    model = graphrt.load(folder / "model.grt", executor=executor)
+    assert_same(list(model.run(feed).values()), want)
+    model.save(folder / "written.onnx")
+    assert_same(onnxruntime_outputs(folder / "written.onnx", feed), want)
+    assert_same(list(graphrt.load(folder / "written.onnx").run(feed).values()), want)

@@ -84,19 +84,45 @@ def tf_idf(
     max_skip_count: int,
     ngram_counts: Ints,
     ngram_indexes: Ints,
-    pool_int64s: Ints,
+    pool_int64s: Ints = (),
+    pool_strings: tuple[str, ...] = (),
     weights: tuple[float, ...] = (),
 ) -> str:
     b, counts = node.b, []
+    if pool_strings:
+        terms = _terms(pool_strings, ngram_counts, ngram_indexes, range(min_gram_length, max_gram_length + 1))
+        y = b.op("count_terms", tokens, width=max(ngram_indexes) + 1, max_skip=max_skip_count, **terms)
+        return _weighted(node, y, mode, weights, ngram_indexes)
     for length, part in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):
         found = b.op("count_ngrams", tokens, part.reshape(-1, length), max_skip=max_skip_count)
         counts.append(b.op("affine", found, scale=int(min_gram_length <= length <= max_gram_length)))
     if sorted(ngram_indexes) != list(range(len(ngram_indexes))):
         raise GraphrtError("ngram_indexes with gaps or repeats is not supported.")
-    y = b.op("concat", *counts, axis=-1)
-    y = b.op("sign", y) if mode == "IDF" else y
-    y = b.op("mul", y, np.array(weights, np.float32)) if weights and mode != "TF" else y
-    return b.op("gather", y, np.argsort(ngram_indexes), axis=-1)
+    y = b.op("gather", b.op("concat", *counts, axis=-1), np.argsort(ngram_indexes), axis=-1)
+    return _weighted(node, y, mode, weights, ngram_indexes)
+
+
+def _terms(pool: tuple[str, ...], starts: Ints, columns: Ints, wanted: range) -> dict[str, np.ndarray]:
+    """The n-grams of the `wanted` lengths. `starts` says where those of each length begin in the pool."""
+    sizes, each = np.diff([*starts, len(pool)]), np.arange(1, len(starts) + 1)
+    if starts[:1] != (0,) or (sizes < 0).any() or (sizes % each).any() or (sizes // each).sum() != len(columns):
+        raise GraphrtError("Its ngram_counts and ngram_indexes do not fit its pool_strings.")
+    lengths = np.repeat(each, sizes // each)
+    kept = (lengths >= wanted.start) & (lengths < wanted.stop)
+    words = np.array(pool, object)[np.repeat(kept, lengths)]
+    return {"words": words, "lengths": lengths[kept], "columns": np.array(columns, np.int64)[kept]}
+
+
+def _weighted(node: Node, counts: str, mode: str, weights: tuple[float, ...], columns: Ints) -> str:
+    """Each n-gram has a weight and a column."""
+    y = node.b.op("sign", counts) if mode == "IDF" else counts
+    if not weights or mode == "TF":
+        return y
+    if len(weights) != len(columns) or len(set(columns)) != len(columns) or max(columns) >= 1 << 24:
+        raise GraphrtError("Its weights need one each of ngram_indexes, which differ and are below 16,777,216.")
+    factors = np.zeros(max(columns) + 1, np.float32)
+    factors[list(columns)] = weights
+    return node.b.op("mul", y, factors)
 
 
 @lowers("NonZero")

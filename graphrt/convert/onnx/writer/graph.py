@@ -21,7 +21,8 @@ from graphrt.passes.prune import prune
 from graphrt.passes.types import infer_types
 
 MAX_FOLDED = 1024  # Elements. Larger constants are left for the runtime to compute.
-MICROSOFT = "com.microsoft"
+MICROSOFT, CLASSICAL = "com.microsoft", "ai.onnx.ml"
+VERSIONS = {MICROSOFT: 1, CLASSICAL: 3}
 _GROWING = ("expand", "tile", "range", "cosine_window", "mel_filters")
 _TAKES_OPTIONALS = ("identity", "has_value", "unwrap", "if", "loop", "run_program")
 
@@ -46,6 +47,7 @@ class Graph:
     def constant(self, data: Any, dtype: str | None = None) -> Value:
         """Without `dtype`, Python's numbers are int64 or float64."""
         array = np.asarray(data, "int64" if isinstance(data, list | tuple | range) and not len(data) else None)
+        array = array.astype(object) if array.dtype.kind == "U" else array
         with np.errstate(all="ignore"):
             array = array if dtype is None else array.astype(DTYPES[dtype])
         return self.value(TensorType(array.shape, dtype_name(array.dtype)), data=array)

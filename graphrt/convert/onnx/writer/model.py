@@ -13,7 +13,7 @@ from graphrt.convert.onnx.tensors import raw_bytes, stored_size
 from graphrt.convert.onnx.types import code_of
 from graphrt.convert.onnx.writer import opsets, tidy
 from graphrt.convert.onnx.writer.flow import conformed
-from graphrt.convert.onnx.writer.graph import Graph
+from graphrt.convert.onnx.writer.graph import VERSIONS, Graph
 from graphrt.convert.onnx.writer.naming import Serialiser
 from graphrt.convert.onnx.writer.table import FORMS
 from graphrt.convert.onnx.writer.values import Value
@@ -22,6 +22,7 @@ from graphrt.formats.neighbours import ONNX
 from graphrt.formats.reading import PathLike
 from graphrt.formats.together import replacing_model
 from graphrt.ir import Output, Param, Program, TensorType, dtype_name, verify
+from graphrt.ir.strings import holds_text
 from graphrt.passes.prune import prune
 
 _PAGE = 4096  # Runtimes can map external data that starts on a page.
@@ -51,6 +52,8 @@ class OnnxModel:
         model.CopyFrom(self.outline)
         for name, array in self.arrays.items():
             model.graph.initializer.append(_head(name, array))
+            if holds_text(array):
+                continue
             tensor, raw = model.graph.initializer[-1], raw_bytes(array)
             if data is None or raw.size < _SMALLEST_EXTERNAL:
                 tensor.raw_data = raw.tobytes()
@@ -120,7 +123,10 @@ def _written(g: Graph, program: Program, params: Mapping[str, Any]) -> OnnxModel
     tidy.absorb_biases(g.body)
     tidy.drop_dead_nodes(g.body)
     domains = sorted({node.domain for body in tidy.walk(g.body) for node in body.nodes} - {""})
-    imports = [onnx.helper.make_opsetid("", g.opset), *(onnx.helper.make_opsetid(domain, 1) for domain in domains)]
+    imports = [
+        onnx.helper.make_opsetid("", g.opset),
+        *(onnx.helper.make_opsetid(domain, VERSIONS[domain]) for domain in domains),
+    ]
     serialiser = Serialiser(names)
     outline = onnx.ModelProto(
         ir_version=onnx.helper.find_min_ir_version_for(imports[:1]),
@@ -175,4 +181,6 @@ def _output_shape(found: Sequence[Any] | None, declared: Sequence[Any] | None, t
 
 
 def _head(name: str, array: np.ndarray) -> onnx.TensorProto:
-    return onnx.TensorProto(name=name, dims=array.shape, data_type=code_of(dtype_name(array.dtype)))
+    """The tensor without its raw data, which strings do not have."""
+    texts = [text.encode() for text in array.flat] if holds_text(array) else []
+    return onnx.TensorProto(name=name, dims=array.shape, data_type=code_of(dtype_name(array.dtype)), string_data=texts)

@@ -18,12 +18,15 @@ _MOST_READ = 64  # Inference reads only the data of shapes, axes and the like.
 
 def type_proto(type_: TensorType) -> onnx.TypeProto:
     proto = onnx.helper.make_tensor_type_proto(code_of(type_.dtype or "float32"), type_.shape)
+    proto = onnx.helper.make_map_type_proto(code_of(type_.keys), proto) if type_.keys else proto
     proto = onnx.helper.make_sequence_type_proto(proto) if type_.sequence else proto
     return onnx.helper.make_optional_type_proto(proto) if type_.optional else proto
 
 
 def tensor_proto(array: np.ndarray) -> onnx.TensorProto:
     code = code_of(dtype_name(array.dtype))
+    if code == onnx.TensorProto.STRING:
+        return onnx.TensorProto(dims=array.shape, data_type=code, string_data=[text.encode() for text in array.flat])
     return onnx.TensorProto(dims=array.shape, data_type=code, raw_data=raw_bytes(array).tobytes())
 
 

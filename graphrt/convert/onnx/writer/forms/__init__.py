@@ -4,6 +4,7 @@ from graphrt.convert.onnx.writer.forms import (  # noqa: F401
     arithmetic,
     attention,
     boxes,
+    classical,
     complex,
     control,
     conv,
@@ -22,6 +23,7 @@ from graphrt.convert.onnx.writer.forms import (  # noqa: F401
     signal,
     slices,
     special,
+    text,
     unary,
     vision,
 )
