@@ -16,7 +16,7 @@ from graphrt.ir import DTYPES
 from tests.formats.samples import every_dtype, names_in, raw_checkpoint, same
 
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
-LIBRARY_DTYPES = [name for name in DTYPES if DTYPES[name].isbuiltin == 1 and name != "complex128"]
+LIBRARY_DTYPES = [name for name in DTYPES if DTYPES[name].isbuiltin == 1 and name not in ("complex128", "string")]
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_printer():
         (lambda b: b.op("add", "x", "x", axis=1.5), "axis=1.5"),
         (lambda b: b.op("relu", "x", name="x"), "defines 'x' a second time"),
         (lambda b: b.op("add", "x", "x", axis={}), "cannot hold a dict"),
-        (lambda b: b.op("add", "x", object()), "not a supported dtype"),
+        (lambda b: b.op("add", "x", object()), "where a string is expected"),
         (lambda b: b.input("z", [-2], "float32"), "has the shape"),
         (lambda b: b.input("z", 3, "float32"), "list of dims"),
         (lambda b: b.input("z", [3], "text"), "'text' is not a supported dtype"),

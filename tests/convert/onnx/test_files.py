@@ -214,8 +214,8 @@ def test_all_unsupported_ops_are_reported_at_once_with_counts():
             a = Foo (x)  b = com.example.Bar (a)  c = local.f (b)
             y = If (go) <then_branch = p () => (t) { t = Foo (c) }, else_branch = q () => (t) { t = Foo (x) }>
         }
-        <domain: "local", opset_import: ["": 21]> f (x) => (y) { y = StringConcat (x, x) }""")
-    with pytest.raises(GraphrtError, match=r"Foo \(3\), com.example.Bar \(1\), StringConcat \(1\)"):
+        <domain: "local", opset_import: ["": 21]> f (x) => (y) { y = Baz (x, x) }""")
+    with pytest.raises(GraphrtError, match=r"Foo \(3\), com.example.Bar \(1\), Baz \(1\)"):
         graphrt.load(source)
 
 
@@ -238,7 +238,7 @@ def calls(depth, width):
         ("g (float[2] x) => (y) { y = Add (x) }", "lacks input 1"),
         ("g (float[2] x) => (y, z) { y, z = Neg (x) }", "output 1"),
         ("g (float[2] x) => () { y = Neg (x) }", "no graph with outputs"),
-        ("g (map(int64, float) x) => (y) { y = Identity (x) }", "map_type is not supported"),
+        ("g (map(int64, map(int64, float)) x) => (y) { y = Identity (x) }", "map_type is not supported"),
         ("g () => (y) <float[3] w = {1, 2}> { y = Neg (w) }", "Tensor 'w'"),
         ("g () => (y) <float[100000, 100000] w = {1, 2}> { y = Neg (w) }", "Tensor 'w'"),
         (calls(3, 1).replace("Neg", "local.f1"), "calls itself"),

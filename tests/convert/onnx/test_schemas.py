@@ -16,9 +16,19 @@ HARMLESS = {
     ("GridSample", "the default of mode is bilinear"),  # The old spelling of ours.
     ("com.microsoft.GridSample", "the default of mode is bilinear"),
     ("RNN", "the default of activations is ('Tanh', 'Tanh')"),  # The lowering fills those in.
-    ("TfIdfVectorizer", "no attribute pool_strings"),  # Strings are not supported.
-    ("TfIdfVectorizer", "the attribute pool_int64s is optional"),
 }
+NEEDED = {  # The schemas of ai.onnx.ml leave these optional, but the ops mean nothing without them.
+    "CategoryMapper": "cats_int64s cats_strings",
+    "FeatureVectorizer": "inputdimensions",
+    "LabelEncoder": "classes_strings",
+    "LinearRegressor": "coefficients",
+    "SVMClassifier": "coefficients rho",
+    "SVMRegressor": "coefficients rho",
+    "TreeEnsemble": "n_targets",
+    "TreeEnsembleRegressor": "n_targets",
+}
+HARMLESS |= {(f"ai.onnx.ml.{op}", f"the attribute {name} is optional") for op in NEEDED for name in NEEDED[op].split()}
+HARMLESS |= {("RegexFullMatch", "the attribute pattern is optional")}
 
 
 def schemas():

@@ -212,9 +212,3 @@ def _votes(b: Builder, scores: str, classes: int) -> str:
     signs = np.sign(np.arange(classes) - np.arange(classes)[:, None]).astype(np.float32)
     balance = b.op("reduce_sum", b.op("mul", b.op("gather", is_positive, pairs_of(classes), axis=1), signs), [2])
     return b.op("add", balance, np.arange(classes, dtype=np.float32))
-
-
-@lowers("com.microsoft.CDist")
-def cdist(node: Node, x: str, y: str, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> str:
-    squares = node.b.op("squared_distances", x, y)
-    return squares if metric == "sqeuclidean" else node.b.op("sqrt", squares)

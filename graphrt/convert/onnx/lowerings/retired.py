@@ -92,6 +92,5 @@ def matmul_integer_16(node: Node, a: str, b: str) -> str:
 @lowers("com.microsoft.CDist")
 def distances(node: Node, x: str, y: str, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> str:
     b = node.b
-    differences = b.op("sub", b.op("unsqueeze", x, [1]), y)
-    squares = b.op("reduce_sum", b.op("mul", differences, differences), [2], keepdims=False)
+    squares = b.op("squared_distances", x, y)
     return b.op("sqrt", squares) if metric == "euclidean" else squares
