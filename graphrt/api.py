@@ -16,8 +16,8 @@ from graphrt.model import Model as Model
 from graphrt.model import load as load
 from graphrt.runtime.checkpoints import load_combine as load_combine
 from graphrt.runtime.checkpoints import save_combine as save_combine
+from graphrt.runtime.compiled.recompiles import RecompileWarning as RecompileWarning
 from graphrt.runtime.devices import register_device as register_device
-from graphrt.runtime.recompiles import RecompileWarning as RecompileWarning
 from graphrt.runtime.run import run_program as run_program
 from graphrt.runtime.run import run_program_grad as run_program_grad
 from graphrt.training import train as train

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any
 
-from graphrt.convert.custom import LOWERINGS
+from graphrt.convert.custom import USER_LOWERINGS
 from graphrt.kernels.table import transaction
 from graphrt.runtime.devices import REGISTERED
 
@@ -25,7 +25,7 @@ def load_plugins() -> None:
     """Load each plugin wholly or not at all. Its entry point is a function to call, or a module to import."""
     for point in sorted(entry_points(group="graphrt.plugins"), key=lambda point: (point.name, point.value)):
         try:
-            with transaction(), _restoring(REGISTERED), _restoring(LOWERINGS):
+            with transaction(), _restoring(REGISTERED), _restoring(USER_LOWERINGS):
                 if callable(register := point.load()):
                     register()
             STATUS[point.name] = None

@@ -26,12 +26,12 @@ def corpus():
 @pytest.fixture
 def registries():
     """Forget the ops, kernels, devices and lowerings that a test registers."""
-    from graphrt.convert.custom import LOWERINGS
+    from graphrt.convert.custom import USER_LOWERINGS
     from graphrt.ir.schema import SIGNATURES
     from graphrt.kernels.table import KERNELS, _changed
     from graphrt.runtime.devices import REGISTERED
 
-    saved = [(registry, dict(registry)) for registry in (LOWERINGS, SIGNATURES, KERNELS, REGISTERED)]
+    saved = [(registry, dict(registry)) for registry in (USER_LOWERINGS, SIGNATURES, KERNELS, REGISTERED)]
     yield
     for registry, content in saved:
         registry.clear()

@@ -169,10 +169,10 @@ def test_a_donated_weight_is_named():
     assert model.run({"x": np.ones(3)})["y"].tolist() == [1, 1, 1]
 
 
-def test_apply_refuses_a_misspelt_statistic():
+def test_apply_warns_of_a_misspelt_statistic():
     b = graphrt.Builder()
     b.output("y", b.op("sub", b.input("x"), b.param("mean", [], "float32", trainable=False)))
-    with pytest.raises(GraphrtError, match="no parameter 'maen'"):
+    with pytest.warns(match="no parameter 'maen'.*Is it 'mean'"):
         graphrt.Model(b.build(), {"mean": 0}).apply({"maen": 1.0}, {"x": X})
 
 

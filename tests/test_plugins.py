@@ -9,7 +9,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError, plugins
-from graphrt.convert.custom import LOWERINGS
+from graphrt.convert.custom import USER_LOWERINGS
 from tests.programs import one_op, run_op
 
 ROOT = Path(__file__).parents[1]
@@ -76,7 +76,7 @@ raise RuntimeError("no driver")
     assert ["'a_half'" in str(caught[0].message), "no driver" in str(caught[0].message)] == [True, True]
     assert [name for name, problem in plugins.STATUS.items() if problem] == ["a_half", "b_absent"]
     assert run_op("twice", run_op("relu", np.array([-1.0, 2.0]))).tolist() == [0, 4]
-    assert ("onnx", "half.Op") not in LOWERINGS
+    assert ("onnx", "half.Op") not in USER_LOWERINGS
     with pytest.raises(GraphrtError, match="no op named 'half_op'"):
         run_op("half_op", np.ones(1))
     with pytest.raises(GraphrtError, match="no device 'half'"):

@@ -36,7 +36,7 @@ def ops_page() -> str:
 
     lines = [INTRODUCTION]
     for family, names in itertools.groupby(sorted(stored_ops(), key=module), module):
-        lines += [f"## {family.rpartition('.')[2].capitalize()}\n", _summary(sys.modules[family]) + "\n"]
+        lines += [f"## {': '.join(family.split('.')[2:]).capitalize()}\n", _summary(sys.modules[family]) + "\n"]
         lines += ["| op | notes |", "| --- | --- |"]
         lines += [f"| `{SIGNATURES[name]}` | {_summary(KERNELS[name][Key()].function)} |" for name in names]
         lines.append("")

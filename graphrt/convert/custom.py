@@ -7,7 +7,7 @@ from graphrt.errors import GraphrtError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-LOWERINGS: dict[tuple[str, str], Callable[..., Any]] = {}
+USER_LOWERINGS: dict[tuple[str, str], Callable[..., Any]] = {}
 """(format, op type) -> function. An ONNX op outside the standard domain is named "domain.OpType"."""
 
 
@@ -21,9 +21,9 @@ def lowering(source: Literal["onnx", "paddle"], op_type: str) -> Callable[[F], F
         raise GraphrtError(f"{source!r} is not a format that graphrt imports. Use 'onnx' or 'paddle'.")
 
     def register(function: F) -> F:
-        if (source, op_type) in LOWERINGS:
+        if (source, op_type) in USER_LOWERINGS:
             raise GraphrtError(f"The {source} op {op_type!r} has a lowering already. A lowering is never replaced.")
-        LOWERINGS[source, op_type] = function
+        USER_LOWERINGS[source, op_type] = function
         return function
 
     return register

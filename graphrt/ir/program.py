@@ -15,6 +15,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import strings
 from graphrt.ir.dtypes import DTYPES, dtype_name
+from graphrt.ir.printer import format_program
 
 Dim = int | str | None
 """A size, the name of a dynamic size (equal names must get equal sizes), or None for any size."""
@@ -215,8 +216,6 @@ class Program:
         return f"<Program of {len(self.ops)} ops, {self.digest}>"
 
     def __str__(self) -> str:
-        from graphrt.ir.printer import format_program
-
         return format_program(self)
 
 

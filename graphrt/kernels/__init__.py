@@ -1,46 +1,15 @@
-"""The kernel table and the built-in ops, one file per family. Importing this package registers them."""
+"""The kernel table and the built-in ops, a folder for each family. Importing this package registers them."""
 
-from graphrt.kernels import (  # noqa: F401
-    arithmetic,
-    attention,
-    boxes,
-    calls,
-    cast,
-    classical,
-    control,
-    conv,
-    cpu,
-    decoding,
-    detection,
-    dynamic,
-    embedding,
-    epilogue,
-    fused,
-    gguf,
-    index,
-    linalg,
-    loss,
-    norm,
-    packing,
-    patches,
-    pictures,
-    pool,
-    quantize,
-    random,
-    rearrange,
-    reduce,
-    resize,
-    rnn,
-    sample,
-    selection,
-    sequence,
-    shape,
-    signal,
-    slopes,
-    text,
-    trees,
-    unary,
-)
+from graphrt.kernels import cpu
+from graphrt.kernels.classical import features, text, trees
+from graphrt.kernels.detection import boxes, regions, selection
+from graphrt.kernels.elementwise import arithmetic, cast, unary
+from graphrt.kernels.emitted import epilogue, fused, slopes
+from graphrt.kernels.flow import calls, control, sequence
+from graphrt.kernels.images import patches, pictures, resize, sample
+from graphrt.kernels.layers import attention, conv, decoding, linalg, loss, norm, pool, rnn
+from graphrt.kernels.quantized import embedding, gguf, packing, quantize
+from graphrt.kernels.tensors import dynamic, index, random, rearrange, reduce, shape, signal
 
 # isort: split
-from graphrt.kernels import native  # noqa: F401  Its rows need their ops.
+from graphrt.kernels import native  # Its rows need their ops.

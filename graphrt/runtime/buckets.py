@@ -9,13 +9,13 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Input, Program, TensorType
+from graphrt.runtime.compiled.recompiles import dim_names
+from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, refuse_unknown, require_mapping
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.padding import Place, followers, quantises_by_range, unpadded_sizes
 from graphrt.runtime.plan import Plan
-from graphrt.runtime.recompiles import dim_names
-from graphrt.runtime.trace import Env
 
 Changes = dict[Place, tuple[int, int]]
 """Each axis of an input that was padded, with its size before and after."""

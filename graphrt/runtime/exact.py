@@ -5,16 +5,12 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import find_top_trace, set_current_trace
 
 from graphrt.errors import GraphrtError
 from graphrt.runtime.forks import claim_jax
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-with jax.core.eval_context():  # Entering this on every call would take a fifth of a small program's time.
-    _EVALUATING = find_top_trace(())
 
 
 def exact(function: Callable[P, R]) -> Callable[P, R]:
@@ -27,7 +23,7 @@ def exact(function: Callable[P, R]) -> Callable[P, R]:
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
         claim_jax()
         try:
-            with jax.enable_x64(True), set_current_trace(_EVALUATING):
+            with jax.enable_x64(True), jax.core.eval_context():
                 return function(*args, **kwargs)
         except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
             raise GraphrtError(

@@ -12,7 +12,8 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Param, TensorType, dtype_name, is_inexact, is_integer
 from graphrt.ir.strings import as_strings
-from graphrt.kernels.base import Value, dtype_for
+from graphrt.kernels.base import Value
+from graphrt.kernels.operands import dtype_for
 
 
 def require_mapping(value: Any, what: str) -> None:

@@ -2,25 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
-from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name, verify
-from graphrt.kernels.base import collecting
+from graphrt.kernels.checks import collecting
 from graphrt.kernels.table import Kernel
 from graphrt.passes.fuse import fuse
 from graphrt.passes.prune import feeding
 from graphrt.passes.scalars import scalar_names, with_constants
 from graphrt.passes.types import infer_types
+from graphrt.runtime.compiled.trace import TracingContext, semantics, trace_ops
 from graphrt.runtime.devices import DeviceLike, resolve
-from graphrt.runtime.evaluate import kernels_for
+from graphrt.runtime.dispatch import Env, kernels_for
 from graphrt.runtime.inputs import refuse_unknown, seed_data
 from graphrt.runtime.plan import custom_kernels
-from graphrt.runtime.trace import Env, Scope, decisive, semantics, step
 
 
 class Description(NamedTuple):
@@ -77,14 +75,11 @@ def _first_kernel(op: Op, types: Mapping[str, TensorType], targets: Sequence[str
 
 def _traced(program: Program, arguments: dict[str, TensorType], targets: tuple[str, ...]) -> dict[str, TensorType]:
     """Whatever follows a shape that depends on data is left out."""
-    types, needed = {}, decisive(program)
+    types = {}
 
     def visit(env: Env) -> None:
-        scope = Scope(targets, "apply", seed_data(0))
-        for op in program.ops:
-            if all(name in env for name in op.inputs if name):
-                with suppress(GraphrtError):
-                    step(op, [env.get(name) for name in op.inputs], env, scope, needed)
+        ready = (i for i, op in enumerate(program.ops) if all(name in env for name in op.inputs if name))
+        trace_ops(program, ready, env, TracingContext(targets, "apply", seed_data(0)), failed=lambda *_: None)
         for name, value in env.items():
             if hasattr(value, "dtype"):
                 types[name] = TensorType(value.shape, dtype_name(value.dtype))

@@ -14,17 +14,13 @@ class LRU(Generic[T]):
         self._size = size
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._building = threading.RLock()
-        self._latest: tuple[Hashable, T] | None = None  # Comparing one key is faster than hashing it.
 
     def get(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
         """The item under `key`, or `build(*args)`. It is built once however many threads ask. Hits take no lock."""
-        if (latest := self._latest) and latest[0] == key:
-            return latest[1]
         if (item := self._items.get(key)) is None:
             item = self._built(key, build, args)
         with contextlib.suppress(KeyError):  # Another thread may have evicted it.
             self._items.move_to_end(key)
-        self._latest = key, item
         return item
 
     def _built(self, key: Hashable, build: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -38,7 +34,6 @@ class LRU(Generic[T]):
     def drop(self, key: Hashable) -> None:
         with self._building:
             self._items.pop(key, None)
-            self._latest = None
 
     def __len__(self) -> int:
         return len(self._items)

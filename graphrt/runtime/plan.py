@@ -23,14 +23,13 @@ from graphrt.passes.phases import mend_phases
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.passes.scalars import scalar_names, with_constants
 from graphrt.passes.slopes import mend_gradients
+from graphrt.runtime.compiled.driver import Compiler, Driver
+from graphrt.runtime.compiled.recompiles import RecompileWatch
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.direct import BoundProgram, Settings
-from graphrt.runtime.driver import Compiler, Driver
+from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import names_in, refuse_unknown, require_mapping, seed_data, untraced
 from graphrt.runtime.lru import LRU
-from graphrt.runtime.prepare import prepare_on_host
-from graphrt.runtime.recompiles import RecompileWatch
-from graphrt.runtime.trace import Env
 
 PLANS = 64
 PRECISIONS = ("float32", "tf32", "bfloat16")
@@ -96,8 +95,10 @@ class Plan:
         """The program with these parameters, for the direct executor. It is optimised for the scalars among them."""
         scalars = {name: Tensor.of(untraced(name, params[name])) for name in self._scalars}
         program = self.derived.get(tuple(scalars.values()), self._optimized_for, scalars)
-        custom = frozenset(kernel.op for kernel in self.custom)
-        return BoundProgram(program, params, Settings(self.compiler, custom, observer))
+        return BoundProgram(program, params, self._settings(observer))
+
+    def _settings(self, observer: Any = None) -> Settings:
+        return Settings(self.compiler, frozenset(kernel.op for kernel in self.custom), observer)
 
     @functools.cached_property
     def _scalars(self) -> list[str]:
@@ -116,8 +117,10 @@ class Plan:
         prepare, main = self.drivers
         values = {param.name: params[param.name] for param in main.program.params}
         if prepare.program.outputs:
-            on_host = self.options.device.platform == "cpu" and not self.custom
-            results = (on_host and prepare_on_host(prepare.program, params)) or prepare.run(dict(params))
+            if self.options.device.platform == "cpu":  # Compiling this work would take longer than doing it.
+                results = [*BoundProgram(prepare.program, params, self._settings()).run({}, None, None, None).values()]
+            else:
+                results = prepare.run(dict(params))
             values.update(zip(prepare.output_names, self.options.device.place(results), strict=True))
         return values
 
@@ -161,10 +164,7 @@ def delivered(results: Env, device: Device, keep_on_device: bool) -> dict[str, A
             for name, value in results.items()
         }
         return jax.block_until_ready(kept) if device.platform == "cpu" else kept  # A CPU reads the inputs in place.
-    for name, value in results.items():
-        whole = device.batch_sharding is None and value is not None and type(value) is not list
-        results[name] = np.asarray(value).copy() if whole else _host_copy(value)
-    return results
+    return {name: _host_copy(value) for name, value in results.items()}
 
 
 def _kept(device: Device, leaf: Any) -> jax.Array:

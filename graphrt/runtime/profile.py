@@ -18,12 +18,12 @@ import jax
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program
+from graphrt.runtime.compiled.driver import Driver
 from graphrt.runtime.direct.timing import Timers
-from graphrt.runtime.driver import Driver
+from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, check_params
 from graphrt.runtime.plan import Options, Plan, plan_for
-from graphrt.runtime.trace import Env
 
 Place = tuple[str, str]  # An executable, and a kernel in it.
 _PRODUCTS = ("conv", "conv_transpose", "matmul")

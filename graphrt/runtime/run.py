@@ -12,11 +12,15 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Program
 from graphrt.ir.strings import holds_text
-from graphrt.kernels.base import NeedsValue, Value, collecting, on_device
-from graphrt.kernels.calls import default_wrt, has_gradient
+from graphrt.kernels.base import NeedsValue, Value
+from graphrt.kernels.checks import collecting
+from graphrt.kernels.flow.calls import default_wrt, has_gradient
+from graphrt.kernels.operands import on_device
 from graphrt.passes.prune import feeding
+from graphrt.runtime.compiled.driver import Driver
+from graphrt.runtime.compiled.trace import TracingContext, semantics, trace
 from graphrt.runtime.devices import Device, DeviceLike, resolve
-from graphrt.runtime.driver import Driver
+from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import (
     as_array,
@@ -29,7 +33,6 @@ from graphrt.runtime.inputs import (
     untraced,
 )
 from graphrt.runtime.plan import Options, Plan, delivered, plan_for
-from graphrt.runtime.trace import Env, Scope, semantics, trace
 
 Folder = str | os.PathLike[str] | None
 MOST_THREADS = 256
@@ -113,7 +116,7 @@ def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any
 
     def function(seed: Any, *args: Value) -> list[Value]:
         with plan.options.device.as_default(), semantics(plan.options.precision), collecting(None):
-            results = trace(plan.program, args, Scope(plan.options.device.targets, "apply", seed))
+            results = trace(plan.program, args, TracingContext(plan.options.device.targets, "apply", seed))
             return [result if holds_text(result) else on_device(result) for result in results]
 
     def jitted() -> Any:

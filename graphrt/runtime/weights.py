@@ -13,10 +13,10 @@ from graphrt.formats.buffers import frozen_copy, is_frozen
 from graphrt.ir import Program
 from graphrt.runtime.checkpoints import MAPPED
 from graphrt.runtime.devices import Device
+from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping, untraced
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Plan
-from graphrt.runtime.trace import Env
 
 PREPARED_COPIES = 4
 

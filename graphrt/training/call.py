@@ -12,7 +12,7 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.formats.reading import PathLike, as_path
 from graphrt.model import Model
-from graphrt.runtime.trace import semantics
+from graphrt.runtime.compiled.trace import semantics
 from graphrt.training.batches import Batch, Batches, as_pair, held_apart, narrowed_tree, numbered
 from graphrt.training.history import Figures
 from graphrt.training.loop import Epochs, Loop, Saving, Trained, matches_paths

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphrt.kernels.base import widened
+from graphrt.kernels.operands import widened
 from graphrt.model import Model
 from graphrt.training.dataset import Dataset
 from graphrt.training.front import Front

@@ -13,11 +13,13 @@ from typing import Any
 import jax
 
 from graphrt.ir import Program, is_inexact
-from graphrt.kernels.base import Value, collecting, report, with_checks
-from graphrt.runtime.trace import Env, Scope, bind, decisive, step
+from graphrt.kernels.base import Value
+from graphrt.kernels.checks import collecting, report, with_checks
+from graphrt.runtime.compiled.trace import TracingContext, bind, trace_ops
+from graphrt.runtime.dispatch import Env
 
 
-def trace_recomputing(program: Program, args: Sequence[Value], scope: Scope, wrt: Iterable[str]) -> list[Value]:
+def trace_recomputing(program: Program, args: Sequence[Value], ctx: TracingContext, wrt: Iterable[str]) -> list[Value]:
     """The same results as `trace`. `wrt` names the arguments that will be differentiated by."""
     env, varying = bind(program, args), set(wrt)
     for op in program.ops:
@@ -25,13 +27,13 @@ def trace_recomputing(program: Program, args: Sequence[Value], scope: Scope, wrt
             varying.update(filter(None, op.outputs))
     last_use = {name: position for position, op in enumerate(program.ops) for name in op.inputs}
     last_use |= {output.value: len(program.ops) for output in program.outputs}
-    cuts = choose_cuts(*_bytes_made_and_crossing(program, env, scope, last_use))
+    cuts = choose_cuts(*_bytes_made_and_crossing(program, env, ctx, last_use))
     for start, end in itertools.pairwise(cuts):
         ops = program.ops[start:end]
         read = {name: env[name] for op in ops for name in op.inputs if name in env}
         read |= _tied({name: value for name, value in read.items() if name in varying})
         crossing = [name for op in ops for name in op.outputs if name and last_use.get(name, 0) >= end]
-        env |= _stretch(program, range(start, end), read, scope, crossing)
+        env |= _stretch(program, range(start, end), read, ctx, crossing)
     return [env[output.value] for output in program.outputs]
 
 
@@ -59,10 +61,8 @@ def choose_cuts(made: Sequence[int], crossing: Sequence[int]) -> list[int]:
     return min((within(total[-1] / parts) for parts in range(1, 2 * math.isqrt(len(made)) + 2)), key=peak)
 
 
-def _run(program: Program, positions: range, env: Env, scope: Scope) -> Env:
-    env, needed = dict(env), decisive(program)
-    for op in (program.ops[position] for position in positions):
-        step(op, [env[name] if name else None for name in op.inputs], env, scope, needed)
+def _run(program: Program, positions: range, env: Env, ctx: TracingContext) -> Env:
+    trace_ops(program, positions, env := dict(env), ctx)
     return env
 
 
@@ -75,12 +75,12 @@ def _tied(values: Env) -> Env:
     return jax.lax.optimization_barrier(floats)
 
 
-def _stretch(program: Program, positions: range, env: Env, scope: Scope, crossing: list[str]) -> Env:
+def _stretch(program: Program, positions: range, env: Env, ctx: TracingContext, crossing: list[str]) -> Env:
     """The values that later ops need. Constants go around `jax.checkpoint`, so that they can still decide shapes."""
     outside: list[Any] = []
 
     def forward() -> list[jax.Array]:
-        values = _run(program, positions, env, scope)
+        values = _run(program, positions, env, ctx)
         leaves, structure = jax.tree.flatten({name: values[name] for name in crossing})
         outside[:] = structure, [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
@@ -93,12 +93,12 @@ def _stretch(program: Program, positions: range, env: Env, scope: Scope, crossin
 
 
 def _bytes_made_and_crossing(
-    program: Program, env: Env, scope: Scope, last_use: dict[str, int]
+    program: Program, env: Env, ctx: TracingContext, last_use: dict[str, int]
 ) -> tuple[list[int], list[int]]:
     sizes: dict[str, int] = {}
 
     def measure() -> None:
-        for name, value in _run(program, range(len(program.ops)), env, scope).items():
+        for name, value in _run(program, range(len(program.ops)), env, ctx).items():
             traced = (leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.Array))
             sizes[name] = sum(leaf.size * leaf.dtype.itemsize for leaf in traced)
 

@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import Program
-from graphrt.kernels.base import Checks, NeedsValue, collecting, on_device
-from graphrt.runtime.driver import SHAPES_PER_SEGMENT, compile_staged
+from graphrt.kernels.base import NeedsValue
+from graphrt.kernels.checks import Checks, collecting
+from graphrt.kernels.operands import on_device
+from graphrt.runtime.compiled.driver import SHAPES_PER_SEGMENT, compile_staged
+from graphrt.runtime.compiled.trace import TracingContext, semantics, trace
+from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import check_inputs
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Options, Plan, plan_for
-from graphrt.runtime.trace import Env, Scope, semantics, trace
 from graphrt.training.batches import Batch, narrowed_tree
 from graphrt.training.history import Figures
 from graphrt.training.losses import figures_of
@@ -91,7 +94,7 @@ class Step:
         cast = {name: weights[name].astype(type_.dtype) for name, type_, _ in program.params if name in weights}
         args = [(cast if name in cast else others)[name] for name in program.arguments]
         run = partial(trace_recomputing, wrt=cast) if self.recompute else trace
-        scope = Scope(self.options.device.targets, "apply", jax.random.key_data(key))
+        scope = TracingContext(self.options.device.targets, "apply", jax.random.key_data(key))
         try:
             with collecting(checks):
                 results = on_device(run(program, args, scope))

@@ -12,7 +12,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import Op, Program
-from graphrt.kernels.base import widened
+from graphrt.kernels.operands import widened
 from graphrt.model import Model
 from graphrt.passes.prune import fetching, prune
 from graphrt.training.dataset import Dataset

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Output, Program
-from graphrt.kernels.base import dtype_for
+from graphrt.kernels.operands import dtype_for
 from graphrt.model import Model
 from graphrt.passes.prune import fetching, prune
 from graphrt.runtime.devices import to_host

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from graphrt.kernels import attention, quantize
 from graphrt.kernels.arrays import on_numpy
+from graphrt.kernels.layers import attention
+from graphrt.kernels.quantized import quantize
 
 rng = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ import xxhash
 
 import graphrt
 from graphrt import native
-from graphrt.kernels.trees import Forest
+from graphrt.kernels.classical.trees import Forest
 from tests.forests import edgy, random_forest, walk
 
 rng = np.random.default_rng(0)

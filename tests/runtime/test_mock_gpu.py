@@ -12,7 +12,7 @@ from jax.sharding import make_single_device_sharding
 import graphrt
 from graphrt.formats.buffers import aligned_empty
 from graphrt.runtime import devices
-from graphrt.runtime.driver import Driver
+from graphrt.runtime.compiled.driver import Driver
 from tests.programs import one_op
 
 SECOND = jax.devices("cpu")[1]

@@ -9,7 +9,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError
-from graphrt.runtime import driver
+from graphrt.runtime.compiled import driver
 from tests.programs import assert_same, dense, dense_reference, numeric_gradient, one_op, run_op
 
 PROGRAM, PARAMS = dense()

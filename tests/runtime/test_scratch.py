@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import graphrt
-from graphrt.runtime import scratch
+from graphrt.runtime.compiled import scratch
 
 
 def test_large_intermediates_across_calls_shapes_and_threads():

@@ -11,7 +11,7 @@ import numpy as np
 
 import graphrt
 from graphrt.convert.paddle.importer import open_source
-from graphrt.convert.paddle.registry import LOWERINGS
+from graphrt.convert.paddle.registry import PADDLE_LOWERINGS
 
 TOLERANCE = 1e-4  # Of each element, plus the same share of the largest.
 GRADIENT_FLOOR = 1e-6  # Of the largest gradient of all. One that is zero in theory is rounding noise in practice.
@@ -72,7 +72,7 @@ def main(root, pattern="."):
             graph = open_source(folder).graph
             covered[graph.format].update(node.type for node in graph.block.walk())
     print(f"{len(folders) - failures} passed, {failures} failed")
-    for format_, table in LOWERINGS.items() if pattern == "." else ():
+    for format_, table in PADDLE_LOWERINGS.items() if pattern == "." else ():
         missing = sorted(table.keys() - covered[format_])
         print(f"{format_}: {len(table) - len(missing)} of {len(table)} op types checked. Not checked: {missing}")
     return failures > 0 or not folders

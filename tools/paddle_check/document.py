@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 from types import ModuleType
 
-from graphrt.convert.paddle import ops
-from graphrt.convert.paddle.registry import LOWERINGS
+from graphrt.convert.paddle import lowerings
+from graphrt.convert.paddle.registry import PADDLE_LOWERINGS
 
 PAGE = Path(__file__).parents[2] / "docs" / "paddle.md"
 HEADING = "## Supported ops\n"
@@ -14,7 +14,7 @@ HEADING = "## Supported ops\n"
 def _row(module: ModuleType) -> str:
     legacy, pir = (
         {op for op, item in table.items() if item.function.__module__ == module.__name__}
-        for table in LOWERINGS.values()
+        for table in PADDLE_LOWERINGS.values()
     )
     cells = [", ".join(f"`{op}`" for op in sorted(names)) for names in (legacy & pir, legacy - pir, pir - legacy)]
     return f"| {' | '.join([str(module.__doc__).partition('.')[0], *cells])} |\n" if legacy | pir else ""
@@ -23,11 +23,11 @@ def _row(module: ModuleType) -> str:
 def page() -> str:
     return (
         f"{PAGE.read_text().partition(HEADING)[0]}{HEADING}\n"
-        f"{len(LOWERINGS['legacy'])} legacy and {len(LOWERINGS['pir'])} PIR op types, besides inputs, outputs, "
-        "branches and loops. A PIR op's in-place form, such as `relu_`,\nis read too. "
+        f"{len(PADDLE_LOWERINGS['legacy'])} legacy and {len(PADDLE_LOWERINGS['pir'])} PIR op types, "
+        "besides inputs, outputs, branches and loops. A PIR op's in-place form, such as `relu_`,\nis read too. "
         "`python -m tools.paddle_check.document` writes this section from the code.\n\n"
         "| family | both formats | legacy name | PIR name |\n| --- | --- | --- | --- |\n"
-    ) + "".join(_row(module) for _, module in inspect.getmembers(ops, inspect.ismodule))
+    ) + "".join(_row(module) for _, module in inspect.getmembers(lowerings, inspect.ismodule))
 
 
 if __name__ == "__main__":

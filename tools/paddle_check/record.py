@@ -104,7 +104,10 @@ def record(case, folder):
 
 def save_results(prefix, samples, folder):
     for index, data in enumerate(samples):
-        with paddle.static.scope_guard(paddle.static.Scope()), paddle.static.program_guard(paddle.static.Program()):
+        with (
+            paddle.static.scope_guard(paddle.static.Scope()),
+            paddle.static.program_guard(paddle.static.Program()),
+        ):
             executor = paddle.static.Executor(paddle.CPUPlace())
             program, names, fetches = paddle.static.load_inference_model(prefix, executor)
             outputs = executor.run(program, {name: data[name].copy() for name in names}, fetches, return_numpy=False)

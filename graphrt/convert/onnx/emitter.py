@@ -18,7 +18,7 @@ _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "where"})
 
 
 @dataclass
-class Model:
+class Conversion:
     """What all the graphs of one model share. Value names are unique across them, so a capture keeps its name."""
 
     source_file: Path | None
@@ -48,7 +48,7 @@ class Model:
 class Emitter(Builder):
     """Builds one program. Stored tensors are free names until it is closed, when their uses are known."""
 
-    def __init__(self, model: Model, *, nested: bool = False) -> None:
+    def __init__(self, model: Conversion, *, nested: bool = False) -> None:
         super().__init__()
         self.model, self.nested = model, nested
         self._made: set[str] = set()  # Generated names of the current node that no source value has yet.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphrt.convert.onnx import survey
-from graphrt.convert.onnx.emitter import Emitter, Model
+from graphrt.convert.onnx.emitter import Conversion, Emitter
 from graphrt.convert.onnx.messages import ATTRIBUTE_FIELDS, CLASSES, ELEMENT_TYPES, is_message
 from graphrt.convert.onnx.metadata import strings_of
 from graphrt.convert.onnx.nodes import Nodes, PlainNode
@@ -100,7 +100,7 @@ def lower_model(proto: onnx.ModelProto, source_file: Path | None) -> tuple[Progr
     names = [item.name for item in (*graph.input, *graph.initializer)]
     names += [item.values.name for item in graph.sparse_initializer]
     names += [name for node in nodes.of(graph) for name in node.outputs]
-    model = Model(source_file, functions, nodes, set(names))
+    model = Conversion(source_file, functions, nodes, set(names))
     b = Emitter(model)
     scope = Scope({}, survey.opsets_of(proto), {}, names={name: name for name in names})
     _store_initializers(model, graph, scope)
@@ -119,7 +119,7 @@ def _output(scope: Scope, item: onnx.ValueInfoProto, name: str) -> Output:
     return Output(name, _read(scope, item.name, "An output"), declared_type(item))
 
 
-def _define(model: Model, scope: Scope, name: str) -> str:
+def _define(model: Conversion, scope: Scope, name: str) -> str:
     """Give the source's value a name in the program: its own, unless that is taken."""
     if not isinstance(name, str) or not name:
         raise GraphrtError(f"A value has the name {name!r}. A name is UTF-8 text that is not empty.")
@@ -137,14 +137,14 @@ def _read(scope: Scope, name: str, reader: str) -> str:
     return scope.values[name]
 
 
-def _store_initializers(model: Model, graph: onnx.GraphProto, scope: Scope) -> None:
+def _store_initializers(model: Conversion, graph: onnx.GraphProto, scope: Scope) -> None:
     dense, sparse = graph.initializer, graph.sparse_initializer
     for name, tensor in [(item.name, item) for item in dense] + [(item.values.name, item) for item in sparse]:
         if name not in scope.values or scope.values[name] in model.stored:  # A subgraph's input wins.
             _store(model, scope, name, tensor)
 
 
-def _store(model: Model, scope: Scope, name: str, holder: Any) -> None:
+def _store(model: Conversion, scope: Scope, name: str, holder: Any) -> None:
     """Define `name` as a stored tensor. Every call of a function shares the tensors in its body."""
     if id(holder) in model.holders and name not in scope.values:
         scope.values[name] = model.holders[id(holder)].name

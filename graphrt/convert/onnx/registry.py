@@ -5,7 +5,7 @@ not take is refused by name. It adds ops to `node.b`, and returns the value of e
 
     @lowers("Flatten")
     def flatten(node: Node, x: str, *, axis: int = 1) -> str:
-        return node.b.op("flatten", x, axis=axis)
+        return node.b.op("as_matrix", x, axis=axis)
 
 An input is a value, or None where the node omits it. An attribute arrives as an int, a float, a str, a NumPy array, a
 GraphProto or a tuple of those, and is checked against its annotation. Lowerings see no shapes and no dtypes: what
@@ -127,7 +127,7 @@ FAMILIES = (
 )
 """The files in `lowerings/`, most used first. They are imported until an op is found, so all its versions share one."""
 
-LOWERINGS: dict[str, list[Lowering]] = {}
+ONNX_LOWERINGS: dict[str, list[Lowering]] = {}
 """Op type -> its lowerings, oldest first."""
 _importing = threading.Lock()
 
@@ -137,7 +137,7 @@ def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for op_type in op_types:
-            versions = LOWERINGS.setdefault(op_type, [])
+            versions = ONNX_LOWERINGS.setdefault(op_type, [])
             if any(item.since == since for item in versions):
                 raise GraphrtError(f"{op_type} has two lowerings for opset {since}.")
             versions.append(Lowering(function, since))
@@ -151,11 +151,11 @@ def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
 def lowering_for(op_type: str, opset: int) -> Lowering | None:
     with _importing:
         for family in FAMILIES:
-            if op_type not in LOWERINGS:
+            if op_type not in ONNX_LOWERINGS:
                 importlib.import_module(f"{__package__}.lowerings.{family}")
-    return next((item for item in reversed(LOWERINGS.get(op_type, ())) if item.since <= opset), None)
+    return next((item for item in reversed(ONNX_LOWERINGS.get(op_type, ())) if item.since <= opset), None)
 
 
 def all_lowerings() -> dict[str, list[Lowering]]:
     lowering_for("", 0)  # No file has it.
-    return LOWERINGS
+    return ONNX_LOWERINGS

@@ -50,8 +50,8 @@ def handler_of(node: PlainNode, opset: int, functions: Functions) -> Any:
     builtin = lowering_for(op_type, opset)
     if opset < OLDEST_OPSET and not node.domain and not _same_as_in_oldest(op_type, opset):
         builtin = None
-    if builtin is None and ("onnx", op_type) in custom.LOWERINGS:
-        return custom.LOWERINGS["onnx", op_type]
+    if builtin is None and ("onnx", op_type) in custom.USER_LOWERINGS:
+        return custom.USER_LOWERINGS["onnx", op_type]
     return functions.get((op_type, node.overload), builtin)
 
 

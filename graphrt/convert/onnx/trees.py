@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.kernels.trees import MOST_TARGETS, NEUTRAL, TESTS, Forest, require_within
+from graphrt.kernels.classical.trees import MOST_TARGETS, NEUTRAL, TESTS, Forest, require_within
 
 MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ")  # In the order of TESTS.
 MOST_LEAF_VALUES = 1 << 28

@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
+from graphrt.convert.paddle.builder import Binding, BlockBuilder, Var
 from graphrt.convert.paddle.graph import Node
 from graphrt.convert.paddle.proto import DTYPE_CODES
 from graphrt.convert.paddle.registry import DType, Ints, Lowering, Vars
-from graphrt.convert.paddle.scope import Binding, Scope, Var
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, TensorType
 
@@ -38,7 +38,7 @@ _ATTRIBUTE_TYPES: dict[Any, Any] = {
 }
 
 
-def call(scope: Scope, node: Node, lowering: Lowering) -> dict[str, Binding]:
+def call(scope: BlockBuilder, node: Node, lowering: Lowering) -> dict[str, Binding]:
     """Lower `node`, and return the value of each variable that it assigns."""
     inputs = dict(node.inputs)
     attrs = {lowering.renames.get(name, name): value for name, value in node.attrs.items()}
@@ -75,18 +75,18 @@ def call(scope: Scope, node: Node, lowering: Lowering) -> dict[str, Binding]:
     return bindings
 
 
-def _counts_among(scope: Scope, operands: list[Any]) -> Var | None:
+def _counts_among(scope: BlockBuilder, operands: list[Any]) -> Var | None:
     """As in Paddle, a result's rows belong to the same images as those of its first operand that has any."""
     values = (value for item in operands for value in (item if isinstance(item, list) else [item]))
     return next((scope.counts[value] for value in values if value in scope.counts), None)
 
 
-def read_all(scope: Scope, node: Node, names: tuple[str, ...]) -> list[Var]:
+def read_all(scope: BlockBuilder, node: Node, names: tuple[str, ...]) -> list[Var]:
     bindings = [scope.read(name, node) for name in names]
     return [value for binding in bindings for value in ((binding,) if isinstance(binding, str) else binding)]
 
 
-def _operand(scope: Scope, parameter: inspect.Parameter, given: list[list[Var]], data: list[Any]) -> Any:
+def _operand(scope: BlockBuilder, parameter: inspect.Parameter, given: list[list[Var]], data: list[Any]) -> Any:
     kinds = (parameter.annotation, *get_args(parameter.annotation))
     if not given and not data:
         if parameter.default is not parameter.empty:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphrt.convert import custom
-from graphrt.convert.paddle import ops  # noqa: F401  Registers the lowerings.
+from graphrt.convert.paddle import lowerings  # noqa: F401  Registers the lowerings.
 from graphrt.convert.paddle.arguments import call, read_all
+from graphrt.convert.paddle.builder import Binding, BlockBuilder, Var
 from graphrt.convert.paddle.graph import Block, Graph, Node
-from graphrt.convert.paddle.registry import LOWERINGS
-from graphrt.convert.paddle.scope import Binding, Scope, Var
+from graphrt.convert.paddle.registry import PADDLE_LOWERINGS
 from graphrt.convert.paddle.trim import trim
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, TensorType, is_inexact
@@ -20,7 +20,7 @@ MAX_STRUCTURAL_SIZE = 32
 
 
 def lower(graph: Graph, weights: Mapping[str, np.ndarray]) -> Program:
-    scope = Scope((*graph.block.args, *weights, *graph.block.writes), is_legacy=graph.format == "legacy")
+    scope = BlockBuilder((*graph.block.args, *weights, *graph.block.writes), is_legacy=graph.format == "legacy")
     for name, type_ in graph.block.args.items():
         scope.variables[name], scope.types[name] = scope.input(name, type_.shape, type_.dtype), type_
     for name, array in weights.items():
@@ -46,7 +46,12 @@ def lower(graph: Graph, weights: Mapping[str, np.ndarray]) -> Program:
 
 def check_supported(graph: Graph) -> None:
     """Name all the ops that have no lowering at once."""
-    known = {"if", "while", *LOWERINGS[graph.format], *(op for source, op in custom.LOWERINGS if source == "paddle")}
+    known = {
+        "if",
+        "while",
+        *PADDLE_LOWERINGS[graph.format],
+        *(op for source, op in custom.USER_LOWERINGS if source == "paddle"),
+    }
     missing = Counter(node.type for node in graph.block.walk() if node.type not in known)
     if missing:
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
@@ -58,10 +63,10 @@ def check_supported(graph: Graph) -> None:
 
 class _Lowerer:
     def __init__(self, graph: Graph) -> None:
-        self.table = LOWERINGS[graph.format]
+        self.table = PADDLE_LOWERINGS[graph.format]
         self.reads = graph.block.reads
 
-    def block(self, scope: Scope, block: Block) -> None:
+    def block(self, scope: BlockBuilder, block: Block) -> None:
         last_writers = {name: node for node in block.nodes for name in _assigned(node)}
         for node in block.nodes:
             scope.node, scope.origin = node, next(iter(node.results), node.type)
@@ -89,12 +94,12 @@ class _Lowerer:
                 scope.variables[name], scope.types[value] = value, node.types.get(name) or self._type(scope, name)
             scope.names.update(named)
 
-    def _type(self, scope: Scope, name: str) -> TensorType:
+    def _type(self, scope: BlockBuilder, name: str) -> TensorType:
         """The type of a variable that a block overwrites in place."""
         before = scope.variables.get(name)
         return scope.types.get(before, TensorType()) if isinstance(before, str) else TensorType()
 
-    def _node(self, scope: Scope, node: Node) -> dict[str, Binding]:
+    def _node(self, scope: BlockBuilder, node: Node) -> dict[str, Binding]:
         if node.type == "if":
             return self._branch(scope, node)
         if node.type == "while":
@@ -105,7 +110,7 @@ class _Lowerer:
             return call(scope, node, self.table[node.type])
         return _call_custom(scope, node)
 
-    def _branch(self, scope: Scope, node: Node) -> dict[str, Binding]:
+    def _branch(self, scope: BlockBuilder, node: Node) -> dict[str, Binding]:
         effects = self._effects(scope, node)
         needed = [name for block in node.blocks for name in block.free] + effects
         arms = []
@@ -119,7 +124,7 @@ class _Lowerer:
         values = scope.ops("if", condition, *captures, outputs=len(names), then=arms[0], otherwise=arms[1])
         return dict(zip(names, values, strict=True))
 
-    def _loop(self, scope: Scope, node: Node) -> dict[str, Binding]:
+    def _loop(self, scope: BlockBuilder, node: Node) -> dict[str, Binding]:
         (body,) = node.blocks
         condition, *initial = read_all(scope, node, tuple(node.operands))
         effects = self._effects(scope, node)
@@ -133,7 +138,7 @@ class _Lowerer:
         values = scope.ops("loop", *operands, outputs=len(initial), body=program, carried=len(initial))
         return dict(zip(node.results + effects, values, strict=True))
 
-    def _effects(self, scope: Scope, node: Node) -> list[str]:
+    def _effects(self, scope: BlockBuilder, node: Node) -> list[str]:
         """The outer variables that the node's blocks assign, and that are read afterwards or by a later iteration."""
         written = dict.fromkeys(name for block in node.blocks for name in block.writes if name not in block.args)
         free = {
@@ -150,7 +155,7 @@ def _is_array(node: Node, name: str) -> bool:
     return node.types.get(name, TensorType()).sequence
 
 
-def _alias(scope: Scope, value: Var, name: str | None) -> Var:
+def _alias(scope: BlockBuilder, value: Var, name: str | None) -> Var:
     if value in scope.constants:
         return scope.constant(scope.constants[value], name=name)
     alias = scope.op("identity", value, name=name)
@@ -161,7 +166,7 @@ def _alias(scope: Scope, value: Var, name: str | None) -> Var:
     return alias
 
 
-def _current(scope: Scope, node: Node, name: str) -> Var:
+def _current(scope: BlockBuilder, node: Node, name: str) -> Var:
     """A variable's value. On a path that never assigns it, Paddle's is undefined, and ours is empty."""
     if name in scope.variables or _is_array(node, name):
         return read_all(scope, node, (name,))[0]
@@ -169,10 +174,10 @@ def _current(scope: Scope, node: Node, name: str) -> Var:
 
 
 def _enter(
-    outer: Scope, needed: Sequence[str], carried: Mapping[str, TensorType], *, is_loop: bool = False
-) -> tuple[Scope, dict[Var, Var]]:
+    outer: BlockBuilder, needed: Sequence[str], carried: Mapping[str, TensorType], *, is_loop: bool = False
+) -> tuple[BlockBuilder, dict[Var, Var]]:
     """A scope for a block, and the inner name of each outer value that it captures. Constants are copied instead."""
-    inner = Scope(is_legacy=outer.is_legacy)
+    inner = BlockBuilder(is_legacy=outer.is_legacy)
     captures: dict[Var, Var] = {}
 
     def declare(type_: TensorType) -> Var:
@@ -204,19 +209,19 @@ def _enter(
     return inner, captures
 
 
-def _leave(outer: Scope, inner: Scope, captures: Mapping[Var, Var], results: Sequence[Var]) -> Program:
+def _leave(outer: BlockBuilder, inner: BlockBuilder, captures: Mapping[Var, Var], results: Sequence[Var]) -> Program:
     outer.statistics.update(value for value, name in captures.items() if name in inner.statistics)
     for index, value in enumerate(results):
         inner.output(str(index), value)
     return inner.build()
 
 
-def _call_custom(scope: Scope, node: Node) -> dict[str, Binding]:
+def _call_custom(scope: BlockBuilder, node: Node) -> dict[str, Binding]:
     inputs, outputs = (
         [slots[slot] for slot in (sorted(slots) if scope.is_legacy else slots)] for slots in (node.inputs, node.outputs)
     )
     operands = [value for names in inputs for value in (read_all(scope, node, names) if names else [None])]
     attrs = {name: value for name, value in node.attrs.items() if name not in ("struct_name", "with_quant_attr")}
-    results = custom.LOWERINGS["paddle", node.type](scope, *operands, **attrs)
+    results = custom.USER_LOWERINGS["paddle", node.type](scope, *operands, **attrs)
     names = [name for slot in outputs for name in slot]
     return dict(zip(names, (results,) if isinstance(results, str) else results, strict=False))

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
+from graphrt.convert.paddle.builder import Var
 from graphrt.convert.paddle.graph import Format
-from graphrt.convert.paddle.scope import Var
 
 Vars = Annotated[Sequence[Var], "list"]
 """An operand that is a list of tensors."""
@@ -47,7 +47,7 @@ class Lowering:
         return {name: item for name, item in parameters.items() if item.kind is item.KEYWORD_ONLY}
 
 
-LOWERINGS: dict[Format, dict[str, Lowering]] = {"legacy": {}, "pir": {}}
+PADDLE_LOWERINGS: dict[Format, dict[str, Lowering]] = {"legacy": {}, "pir": {}}
 
 
 def lowers(pir: str, *legacy: str, renames: Mapping[str, str] | None = None) -> Callable[[F], F]:
@@ -61,7 +61,7 @@ def lowers(pir: str, *legacy: str, renames: Mapping[str, str] | None = None) -> 
         entries: list[tuple[Format, str, Lowering]] = [("pir", name, shared) for name in pir.split()]
         entries += [("legacy", *_parse(line, shared)) for line in legacy]
         for format_, name, lowering in entries:
-            if LOWERINGS[format_].setdefault(name, lowering) is not lowering:
+            if PADDLE_LOWERINGS[format_].setdefault(name, lowering) is not lowering:
                 raise ValueError(f"The {format_} op {name!r} has two lowerings.")
         return function
 

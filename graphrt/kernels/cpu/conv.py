@@ -17,7 +17,7 @@ from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.cpu import depthwise, winograd
 from graphrt.kernels.cpu.fence import fence
 from graphrt.kernels.cpu.xla import product, total
-from graphrt.kernels.window import Window, pad_for, place_window, taps
+from graphrt.kernels.layers.window import Window, pad_for, place_window, taps
 
 _DIRECT_TERMS = 32  # Up to here an unrolled sum beats a matrix product, which needs its patches copied.
 _NARROW = 128  # With so few output channels, copying many patches costs more than XLA's own convolution loses.

@@ -10,7 +10,7 @@ from jax import lax
 from graphrt.kernels.base import Array
 from graphrt.kernels.cpu.fence import fence
 from graphrt.kernels.cpu.xla import MAX_TERMS, total
-from graphrt.kernels.window import Window, pad_for, taps
+from graphrt.kernels.layers.window import Window, pad_for, taps
 
 _ROWS = 16
 

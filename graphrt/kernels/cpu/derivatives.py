@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.cpu import conv
-from graphrt.kernels.window import Window
+from graphrt.kernels.layers.window import Window
 
 
 class Geometry(NamedTuple):

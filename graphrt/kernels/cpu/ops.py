@@ -13,16 +13,17 @@ import numpy as np
 from jax import lax
 
 from graphrt.kernels.arrays import xp
-from graphrt.kernels.base import Array, Ints, Static, widened
-from graphrt.kernels.conv import conv, conv_transpose, conv_window, transpose_geometry
+from graphrt.kernels.base import Array, Ints, Static
 from graphrt.kernels.cpu.derivatives import convolve, convolve_transposed
 from graphrt.kernels.cpu.fence import fence, fence_gradient
 from graphrt.kernels.cpu.xla import MAX_TERMS, product, total
-from graphrt.kernels.linalg import matmul
-from graphrt.kernels.norm import along, softmax_slope
-from graphrt.kernels.pool import avg_pool, max_pool, window_counts
+from graphrt.kernels.layers.conv import conv, conv_transpose, conv_window, transpose_geometry
+from graphrt.kernels.layers.linalg import matmul
+from graphrt.kernels.layers.norm import along, softmax_slope
+from graphrt.kernels.layers.pool import avg_pool, max_pool, window_counts
+from graphrt.kernels.layers.window import Padding, Rounding, Window, pad_for, place_window, taps
+from graphrt.kernels.operands import widened
 from graphrt.kernels.table import op
-from graphrt.kernels.window import Padding, Rounding, Window, pad_for, place_window, taps
 
 
 @op(folds=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from graphrt.kernels.images.resize import stages
 from graphrt.kernels.native.binding import LATER, Call, Operand, planned
-from graphrt.kernels.resize import stages
-from graphrt.kernels.shape import pad_widths
 from graphrt.kernels.table import ANY, KERNELS, Key, native_kernel
+from graphrt.kernels.tensors.shape import pad_widths
 from graphrt.native import kernels
 
 _BORDERS = ("constant", "reflect", "edge", "wrap")

@@ -8,8 +8,8 @@ import numpy as np
 
 from graphrt.ir import Program
 from graphrt.ir.schema import attributes_of
-from graphrt.kernels.conv import transpose_geometry
-from graphrt.kernels.epilogue import INTEGER_PRODUCTS
+from graphrt.kernels.emitted.epilogue import INTEGER_PRODUCTS
+from graphrt.kernels.layers.conv import transpose_geometry
 from graphrt.kernels.native.binding import (
     LATER,
     UNSUITABLE,

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.kernels.base import ints
+from graphrt.kernels.layers.pool import window_counts
+from graphrt.kernels.layers.window import Window, place_window
 from graphrt.kernels.native.binding import LATER, Call, Operand, channels_first, planned
 from graphrt.kernels.native.chains import Step, chain_of
-from graphrt.kernels.pool import window_counts
+from graphrt.kernels.operands import ints
 from graphrt.kernels.table import native_kernel
-from graphrt.kernels.window import Window, place_window
 from graphrt.native import kernels
 
 _REDUCTIONS = {"sum": 0, "mean": 1, "avg": 1, "max": 2}

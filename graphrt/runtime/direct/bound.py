@@ -14,7 +14,7 @@ from graphrt.ir.schema import is_random
 from graphrt.kernels.arrays import ON_NUMPY
 from graphrt.kernels.base import Value
 from graphrt.runtime.devices import to_host
-from graphrt.runtime.direct.host import FOLDER, SEED
+from graphrt.runtime.direct.context import FOLDER, SEED
 from graphrt.runtime.direct.tape import Settings, Tape
 from graphrt.runtime.inputs import seed_data, untraced
 

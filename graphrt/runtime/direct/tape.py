@@ -22,11 +22,11 @@ from graphrt.kernels.base import Value
 from graphrt.kernels.native import LATER, UNSUITABLE, Absorbing, Call
 from graphrt.kernels.table import KERNELS, NATIVE, Key
 from graphrt.passes.prune import prune
-from graphrt.runtime.direct.host import Host
+from graphrt.runtime.compiled.driver import Compiler
+from graphrt.runtime.direct.context import DirectContext
 from graphrt.runtime.direct.jitted import jitted_where_needed
 from graphrt.runtime.direct.memo import by_identity, by_shape
-from graphrt.runtime.driver import Compiler
-from graphrt.runtime.evaluate import as_result, failure
+from graphrt.runtime.dispatch import as_result, failure
 
 _GENERIC = Key()
 _SMALL = 256  # Bytes.
@@ -155,7 +155,7 @@ class Tape:
         generic = KERNELS[op.kind].get(_GENERIC)
         if generic is None or not generic.builtin or signature.jax_only:
             return jitted_where_needed(op, None, settings.compiler)
-        context = [Host(op, operands, functools.partial(Tape, settings=settings))] if signature.context else []
+        context = [DirectContext(op, operands, functools.partial(Tape, settings=settings))] if signature.context else []
         body = generic.function
         if context or op.attrs:
             body = functools.partial(body, *context, **op.attrs)

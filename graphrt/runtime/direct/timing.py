@@ -11,7 +11,7 @@ import numpy as np
 from graphrt.ir import Op
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.base import Value
-from graphrt.kernels.conv import conv_window
+from graphrt.kernels.layers.conv import conv_window
 from graphrt.kernels.native import LATER, Call
 
 

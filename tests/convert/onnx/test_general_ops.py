@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 import graphrt
 from graphrt.convert.onnx.survey import NEWEST_OPSET
-from graphrt.kernels import gguf
+from graphrt.kernels.quantized import gguf
 from tests.convert.onnx.graphs import assert_runs_as_onnxruntime, assert_same, normal, one_node, parsed
 from tools import onnx_ops
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphrt
 from graphrt.convert.paddle.importer import open_source
-from graphrt.convert.paddle.registry import LOWERINGS
+from graphrt.convert.paddle.registry import PADDLE_LOWERINGS
 from tests.convert.paddle.files import arrays, pir_op, write_pir
 from tools.paddle_check import recorded
 from tools.paddle_check.compare import problems
@@ -33,8 +33,12 @@ def test_a_recorded_case_matches_paddle(name, cases):
 def test_every_lowering_has_a_recorded_case(cases):
     graphs = [open_source(folder).graph for folder in cases.values()]
     seen = {(graph.format, node.type) for graph in graphs for node in graph.block.walk()}
-    functions = {(format_, op): item.function for format_, table in LOWERINGS.items() for op, item in table.items()}
-    missing = {format_: {op for op in table if (format_, op) not in seen} for format_, table in LOWERINGS.items()}
+    functions = {
+        (format_, op): item.function for format_, table in PADDLE_LOWERINGS.items() for op, item in table.items()
+    }
+    missing = {
+        format_: {op for op in table if (format_, op) not in seen} for format_, table in PADDLE_LOWERINGS.items()
+    }
     assert missing == UNRECORDED, "Add a case to tools/paddle_check/cases, and run make paddle-record CASES=NAME"
     assert {functions[key] for key in seen & functions.keys()} == set(functions.values())
 

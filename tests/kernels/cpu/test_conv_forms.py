@@ -9,7 +9,7 @@ import pytest
 
 from graphrt.kernels.cpu import compiler_options, conv
 from graphrt.kernels.cpu.derivatives import convolve
-from graphrt.kernels.window import place_window
+from graphrt.kernels.layers.window import place_window
 
 # name: (shape of x, kernel, output channels, groups, window attributes)
 CASES = {

@@ -10,7 +10,7 @@ from graphrt.convert.onnx.registry import Node, lowers
 from graphrt.convert.onnx.trees import Lists, by_ids, by_positions
 from graphrt.errors import GraphrtError
 from graphrt.kernels.base import Ints
-from graphrt.kernels.trees import Forest
+from graphrt.kernels.classical.trees import Forest
 
 _AGGREGATES = {"AVERAGE": "mean", "SUM": "sum", "MIN": "min", "MAX": "max"}
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")

@@ -13,7 +13,7 @@ from graphrt.convert.onnx.registry import Node, lowers
 from graphrt.errors import GraphrtError
 from graphrt.ir import Builder
 from graphrt.kernels.base import Ints
-from graphrt.kernels.classical import pairs_of
+from graphrt.kernels.classical.features import pairs_of
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 Kernel = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]

@@ -8,8 +8,8 @@ from graphrt.convert.onnx.lowerings.conv import AutoPad, max_pool, window_attrib
 from graphrt.convert.onnx.registry import Lowering, Node, lowering_for, lowers
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
-from graphrt.kernels import gguf
 from graphrt.kernels.base import Ints
+from graphrt.kernels.quantized import gguf
 
 
 def _dtype(code: int) -> str | None:

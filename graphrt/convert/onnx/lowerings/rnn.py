@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from graphrt.convert.onnx.registry import Lowering, Node, lowers
 from graphrt.errors import GraphrtError
-from graphrt.kernels.rnn import Activations
+from graphrt.kernels.layers.rnn import Activations
 
 _USUAL = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 _QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"

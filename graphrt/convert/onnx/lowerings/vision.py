@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from graphrt.convert.onnx.registry import Node, lowers
-from graphrt.kernels.resize import Aspect, Coordinates, Mode
+from graphrt.kernels.images.resize import Aspect, Coordinates, Mode
 
 
 @lowers("Upsample", since=7)

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Dim, TensorType
-from graphrt.kernels.base import axis_of
+from graphrt.kernels.operands import axis_of
 
 if TYPE_CHECKING:
     from graphrt.convert.onnx.writer.graph import Graph

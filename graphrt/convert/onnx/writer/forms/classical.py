@@ -11,8 +11,8 @@ from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, TensorType
-from graphrt.kernels.classical import COUPLING_ROUNDS, COUPLING_TOLERANCE, pairs_of
-from graphrt.kernels.trees import NEUTRAL, Forest
+from graphrt.kernels.classical.features import COUPLING_ROUNDS, COUPLING_TOLERANCE, pairs_of
+from graphrt.kernels.classical.trees import NEUTRAL, Forest
 
 _PLURALS = {"string": "strings", "int64": "int64s", "float32": "floats"}
 _MOST_COPIES = 64  # Of each node, on average, where branches or trees share some.

@@ -15,7 +15,7 @@ from graphrt.convert.onnx.writer.graph import Graph
 from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
-from graphrt.kernels.window import per_axis
+from graphrt.kernels.layers.window import per_axis
 
 
 def conv_arguments(x: Value, w: Value, fill: Value | None = None, *, groups: int, **attrs: Any) -> tuple[Value, Any]:

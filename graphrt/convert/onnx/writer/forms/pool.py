@@ -12,7 +12,7 @@ from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float
-from graphrt.kernels.window import per_axis
+from graphrt.kernels.layers.window import per_axis
 
 
 def _attributes(window: Window, x: Value) -> dict[str, Any] | None:

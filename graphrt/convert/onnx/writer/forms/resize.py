@@ -11,7 +11,7 @@ from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import TensorType, is_float
-from graphrt.kernels.resize import TIE, cubic_weight
+from graphrt.kernels.images.resize import TIE, cubic_weight
 
 
 class _Axis(NamedTuple):

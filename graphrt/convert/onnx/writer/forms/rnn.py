@@ -8,7 +8,7 @@ from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import TensorType
-from graphrt.kernels.rnn import Activations
+from graphrt.kernels.layers.rnn import Activations
 
 _GATES = {"rnn": "h", "gru": "zrh", "lstm": "iofc"}
 _WITH_BETA = ("Affine", "ScaledTanh", "HardSigmoid")

@@ -8,7 +8,7 @@ from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, TensorType
-from graphrt.kernels.base import axis_of
+from graphrt.kernels.operands import axis_of
 
 
 def counted(vector: Value) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphrt.convert.onnx.writer.values import Value
-from graphrt.kernels.window import per_axis
+from graphrt.kernels.layers.window import per_axis
 
 
 def channels_first(x: Value, layout: str) -> Value:

@@ -1,0 +1,27 @@
+"""The lowerings, one file per family. Importing this package registers them."""
+
+from graphrt.convert.paddle.lowerings import (  # noqa: F401
+    activation,
+    arithmetic,
+    arrays,
+    conv,
+    create,
+    detection,
+    groups,
+    index,
+    interpolation,
+    linalg,
+    losses,
+    norm,
+    ordering,
+    priors,
+    quantize,
+    reduce,
+    regions,
+    rnn,
+    segments,
+    shape,
+    signal,
+    slices,
+    vision,
+)

@@ -1,0 +1,188 @@
+"""Elementwise ops of two or three operands. Each binary op broadcasts, and takes `axis`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import is_float, is_integer
+from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
+from graphrt.kernels.base import Array
+from graphrt.kernels.checks import require
+from graphrt.kernels.table import op
+
+
+def aligned(x: Array, y: Array, axis: int) -> tuple[Array, Array]:
+    """With axis k >= 0, the operand of lower rank starts at dim k of the other. -1 is NumPy's broadcasting."""
+    if axis == -1 or (axis == 0 and x.ndim == y.ndim):
+        return x, y
+    if x.ndim < y.ndim:
+        return aligned(y, x, axis)[::-1]
+    if not 0 <= axis <= x.ndim or any(n != 1 for n in y.shape[x.ndim - axis :]):
+        raise GraphrtError(
+            f"With axis={axis}, shape {y.shape} does not fit inside shape {x.shape}. "
+            f"Use -1, or an axis from 0 to {x.ndim - y.ndim}."
+        )
+    return x, y.reshape((y.shape + (1,) * x.ndim)[: x.ndim - axis])
+
+
+def same_dtype(*values: Array) -> None:
+    for value in values:
+        if value.dtype != values[0].dtype:
+            found = " and ".join(str(value.dtype) for value in values)
+            raise GraphrtError(f"The operands are {found}, but must have one dtype. Add a cast.")
+
+
+def binary(function: Callable[[Array, Array], Array], name: str = "") -> Callable[..., Array]:
+    """Define an op from `function(x, y)`, which gets operands of one dtype that broadcast as in NumPy."""
+
+    def body(x: Array, y: Array, *, axis: int = -1) -> Array:
+        if x.dtype != y.dtype:
+            same_dtype(x, y)
+        result = function(x, y) if axis == -1 else function(*aligned(x, y, axis))
+        if x.dtype.kind == "V" and result.dtype != bool:  # NumPy widens where it has no loop for a narrow type.
+            return xp.astype(result, x.dtype)
+        return result
+
+    body.__name__, body.__doc__ = name or function.__name__, function.__doc__
+    return op(folds=True)(body)
+
+
+def _as_numpy_has_it(name: str, numpy_name: str = "") -> Callable[..., Array]:
+    return binary(lambda x, y: getattr(xp, numpy_name or name)(x, y), name)
+
+
+add = _as_numpy_has_it("add")
+_as_numpy_has_it("sub", "subtract")
+_as_numpy_has_it("mul", "multiply")
+for _name in (
+    *("fmax", "fmin"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    *("left_shift", "right_shift"),
+):
+    _as_numpy_has_it(_name)
+
+
+@op(folds=True)
+def grad_add(x: Array, y: Array) -> Array:
+    """Accumulate two gradients: `add` with NumPy's broadcasting."""
+    return add(x, y)
+
+
+def _keeping_nan(x: Array, y: Array, chosen: Array) -> Array:
+    """Next to a large reduction, XLA's CPU back end hands a maximum to a library that drops NaN."""
+    if ON_NUMPY.get() or not is_float(x.dtype):
+        return chosen
+    return xp.where(xp.isnan(x), x, xp.where(xp.isnan(y), y, chosen))
+
+
+@binary
+def maximum(x: Array, y: Array) -> Array:
+    return _keeping_nan(x, y, xp.maximum(x, y))
+
+
+@binary
+def minimum(x: Array, y: Array) -> Array:
+    return _keeping_nan(x, y, xp.minimum(x, y))
+
+
+def _divisor(y: Array) -> Array:
+    if is_integer(y.dtype):
+        require(y != 0, "An integer is divided by zero.")
+    return y
+
+
+# JAX's own slopes square an operand first, which overflows or vanishes in float32 while the true slope is finite.
+@with_slopes(lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
+def _quotient(x: Array, y: Array) -> Array:
+    return x / y
+
+
+def _over_radius(values: Array, x: Array, y: Array) -> Array:
+    radius = xp.hypot(x, y)
+    return xp.where(radius == 0, 0, values / xp.where(radius == 0, 1, radius))
+
+
+@binary
+@with_slopes(
+    lambda dx, angle, x, y: dx * _over_radius(xp.cos(angle), x, y),
+    lambda dy, angle, x, y: -dy * _over_radius(xp.sin(angle), x, y),
+)
+def atan2(x: Array, y: Array) -> Array:
+    return xp.arctan2(x, y)
+
+
+@binary
+def div(x: Array, y: Array) -> Array:
+    """Integers round toward zero."""
+    if not is_integer(x.dtype):
+        return _quotient(x, y)
+    return (x - xp.fmod(x, _divisor(y))) // y
+
+
+@binary
+def floor_div(x: Array, y: Array) -> Array:
+    return xp.floor_divide(x, _divisor(y))
+
+
+@binary
+def mod(x: Array, y: Array) -> Array:
+    """The result has the sign of `y`, as in Python."""
+    return xp.mod(x, _divisor(y))
+
+
+@binary
+def fmod(x: Array, y: Array) -> Array:
+    """The result has the sign of `x`, as in C."""
+    return xp.fmod(x, _divisor(y))
+
+
+@op
+def pow_(x: Array, y: Array, *, axis: int = -1) -> Array:
+    """The result has the dtype of `x`. The exponent may have any other."""
+    x, y = aligned(x, y, axis)
+    if not is_integer(x.dtype):
+        if ON_NUMPY.get():
+            return xp.power(x, y.astype(x.dtype))
+        steep = (x == 0) & (y.real >= 0) & (y.real < 1)  # As in `sqrt`, the slope of a root at 0 counts as 0.
+        return xp.where(steep & (y != 0), 0, xp.power(xp.where(steep, 1, x), y.astype(x.dtype)))
+    if not is_integer(y.dtype):
+        return xp.astype(xp.power(x.astype(float), y.astype(float)), x.dtype)
+
+    def square(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, base, exponent = state
+        return xp.where(exponent & 1, result * base, result), base * base, exponent >> 1
+
+    x, y = xp.broadcast_arrays(x, y)  # JAX's power reads only the low six bits of an integer exponent.
+    result = lax.fori_loop(0, 8 * y.dtype.itemsize, square, (xp.ones_like(x), x, y))[0]
+    return xp.where((y < 0) & (xp.abs(x) != 1), 0, result)
+
+
+@op(folds=True)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    same_dtype(x, y)
+    return xp.where(condition, x, y)
+
+
+@op(folds=True)
+def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    """`high` wins where the bounds cross. NaN stays NaN. At a bound, the gradient goes to the bound."""
+    low, high = (bound.reshape(()) if bound is not None and bound.size == 1 else bound for bound in (low, high))
+    if low is not None:
+        x = at_least(x, xp.astype(low, x.dtype))
+    if high is not None:
+        x = at_most(x, xp.astype(high, x.dtype))
+    return x
+
+
+def at_least(x: Array, low: Any) -> Array:
+    """NaN in `x` stays, and a NaN bound is none. XLA's maximum may drop NaN, but NumPy's is far faster than `where`."""
+    return xp.maximum(x, low) if _is_plain_bound(low) else xp.where(x <= low, low, x)
+
+
+def at_most(x: Array, high: Any) -> Array:
+    return xp.minimum(x, high) if _is_plain_bound(high) else xp.where(x >= high, high, x)
+
+
+def _is_plain_bound(bound: Any) -> bool:
+    return ON_NUMPY.get() and not bound.ndim and bound == bound

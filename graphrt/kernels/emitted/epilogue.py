@@ -1,0 +1,36 @@
+"""Products with their epilogues, and chains of elementwise ops. Only the optimiser emits these ops."""
+
+from graphrt.ir import Program
+from graphrt.kernels.base import Array, Context, Value
+from graphrt.kernels.elementwise.arithmetic import add
+from graphrt.kernels.quantized.quantize import dequantize
+from graphrt.kernels.table import op
+
+INTEGER_PRODUCTS = frozenset({"integer_conv", "integer_matmul"})
+PRODUCTS = INTEGER_PRODUCTS | {"conv", "conv_transpose", "matmul"}
+UNARY_STEPS = frozenset(
+    {
+        *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "erf", "tanh", "affine"),
+        *("relu", "leaky_relu", "elu", "sigmoid", "silu", "mish", "gelu", "hard_sigmoid", "hard_swish"),
+    }
+)
+BINARY_STEPS = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "prelu"})
+STEPS_WITH_CONSTANTS = frozenset({"clip", "pow", "batch_norm", "quantize", "dequantize"})
+"""These are steps only where all operands but the first are constants, and `pow` only as a square."""
+STEPS = UNARY_STEPS | BINARY_STEPS | STEPS_WITH_CONSTANTS | {"_add_codes"}
+MOST_STEPS = 10
+"""A batch norm counts as three."""
+
+
+@op
+def _fused(ctx: Context, *args: Value, body: Program, inner: bool = False) -> tuple[Value, ...]:
+    """Run `body`, in which each op reads the result of the one before. `args` are their other operands, in order.
+
+    `inner` says that the first op is a convolution that may use Winograd's form.
+    """
+    return tuple(ctx.call(body, args, None))
+
+
+@op
+def _add_codes(x: Array, codes: Array, scale: Array, zero: Array) -> Array:
+    return add(x, dequantize(codes, scale, zero))

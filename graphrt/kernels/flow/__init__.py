@@ -1,0 +1,1 @@
+"""Ops that run sub-programs, and the sequences and optionals that pass between them."""

@@ -1,0 +1,1 @@
+"""Ops that decode, resize and sample pictures."""

@@ -1,0 +1,1 @@
+"""Quantised tensors, and weights that are stored as packed codes."""

@@ -1,0 +1,1 @@
+"""Ops that make, rearrange, index, reduce and transform whole tensors."""

@@ -1,0 +1,172 @@
+"""Gathers, scatters and sorts. A negative index counts from the end; one that is out of range is an error."""
+
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import is_float, is_integer
+from graphrt.kernels.arrays import ON_NUMPY, at, lax, xp
+from graphrt.kernels.arrays.basics import FEW
+from graphrt.kernels.base import Array, DType, Static
+from graphrt.kernels.checks import require
+from graphrt.kernels.operands import axis_of, dtype_for, widened
+from graphrt.kernels.table import op
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+
+
+def in_range(indices: Array, size: int) -> Array:
+    """`indices`, checked against an axis. Left alone, XLA would clamp them or fill in a value."""
+    if not is_integer(indices.dtype):
+        raise GraphrtError(f"Indices must be integers, but these are {indices.dtype}.")
+    if indices.dtype.itemsize < 4 or indices.dtype.kind == "u":
+        indices = indices.astype(dtype_for("int64"))
+    few = indices.ravel().tolist() if ON_NUMPY.get() and indices.size <= FEW else None
+    if not (few and -size <= min(few) and max(few) < size):
+        require((indices >= -size) & (indices < size), f"An index is out of range for an axis of size {size}.")
+    return indices
+
+
+@op(folds=True)
+def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    """As numpy.take: the dims of `indices` replace `axis`."""
+    axis = axis_of(axis, x.ndim)
+    indices = in_range(indices, x.shape[axis])
+    if not x.shape[axis]:  # JAX's `take` loses dims here.
+        return xp.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    return xp.take(x, indices, axis)
+
+
+def _along(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    if indices.ndim != x.ndim or any(
+        m > n for i, (m, n) in enumerate(zip(indices.shape, x.shape, strict=True)) if i != axis
+    ):
+        raise GraphrtError(f"Indices of shape {indices.shape} do not fit data of shape {x.shape}.")
+    grid = xp.indices(indices.shape, sparse=True)
+    return (*grid[:axis], in_range(indices, x.shape[axis]), *grid[axis + 1 :])
+
+
+def _coordinates(x: Array, indices: Array, first: int = 0) -> tuple[Array, ...]:
+    return tuple(in_range(indices[..., i], x.shape[first + i]) for i in range(indices.shape[-1]))
+
+
+def _read(x: Array, index: tuple[Array, ...]) -> Array:
+    return at(x)[index].get(mode="fill")
+
+
+def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: Reduction) -> Array:
+    place = at(x)[index]
+    if reduction == "mean":  # Of the old value and its updates. Integers round down.
+        wide = widened(x) if is_float(x.dtype) else x.astype(dtype_for("uint64" if x.dtype.kind == "u" else "int64"))
+        total, count = at(wide)[index].add(updates.astype(wide.dtype)), at(xp.ones_like(wide))[index].add(1)
+        return (total / count if is_float(x.dtype) else total // count).astype(x.dtype)
+    if reduction == "mul" and is_float(x.dtype) and not ON_NUMPY.get():
+        return x * _scattered_product(x, index, updates)
+    method: Any = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}
+    return method[reduction](updates, mode="drop")
+
+
+def _scattered_product(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """The product of the updates at each place. JAX cannot differentiate a multiplying scatter whose indices repeat."""
+    places = xp.arange(x.size).reshape(x.shape)[index]
+    if not places.size:
+        return xp.ones_like(x)
+    order = xp.argsort(places.ravel())
+    places, values = places.ravel()[order], xp.broadcast_to(updates, places.shape).ravel()[order]
+
+    def combine(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return right[0], xp.where(left[0] == right[0], left[1] * right[1], right[1])
+
+    products = jax.lax.associative_scan(combine, (places, values))[1]
+    last = xp.append(places[1:] != places[:-1], True)
+    return xp.ones(x.size, x.dtype).at[xp.where(last, places, x.size)].set(products, mode="drop").reshape(x.shape)
+
+
+@op
+def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    """The result has the shape of `indices`, which replace each element's coordinate on `axis`."""
+    return _read(x, _along(x, indices, axis_of(axis, x.ndim)))
+
+
+@op
+def scatter_elements(
+    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
+) -> Array:
+    return _write(x, _along(x, indices, axis_of(axis, x.ndim)), updates, reduction)
+
+
+@op
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    """The last dim of `indices` holds coordinates into the dims of `x` that follow the shared `batch_dims`."""
+    if not indices.shape[-1] and not batch_dims:
+        return xp.broadcast_to(x, indices.shape[:-1] + x.shape)
+    batch = xp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return _read(x, (*batch, *_coordinates(x, indices, batch_dims)))
+
+
+@op
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    return _write(x, _coordinates(x, indices), updates, reduction)
+
+
+@op
+def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
+    """Booleans, with a new axis of size `depth`. An index outside [-depth, depth) gives a row without a true."""
+    size, indices = int(depth.item()), xp.astype(indices, dtype_for("int64"))
+    hot = xp.where(indices < 0, indices + size, indices)[..., None] == xp.arange(size)
+    return xp.moveaxis(hot, -1, axis)
+
+
+@op
+def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
+    """How often each row of `ngrams` occurs along the last dim, evenly spaced with gaps of up to `max_skip`."""
+    (count, length), size = ngrams.shape, tokens.shape[-1]
+    found = xp.zeros((*tokens.shape[:-1], count), np.float32)
+    for stride in range(1, min(max_skip + 1, (size - 1) // (length - 1)) + 1) if length > 1 else [1]:
+        windows = tokens[..., xp.arange(size - (length - 1) * stride)[:, None] + stride * xp.arange(length)]
+        found += (windows[..., None, :] == ngrams).all(-1).sum(-2, np.float32)
+    return found
+
+
+@op
+def sort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
+    """The sorted values and their int64 positions. Equal values keep their order."""
+    order = xp.argsort(x, axis, stable=True, descending=descending)
+    return xp.take_along_axis(x, order, axis), order.astype(dtype_for("int64"))
+
+
+@op
+def top_k(x: Array, k: Static, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` best values, best first, and their int64 positions. Of equal values, the earlier comes first."""
+    count, rows = int(k.item()), xp.moveaxis(x, axis, -1)
+    if not 0 <= count <= rows.shape[-1]:
+        raise GraphrtError(f"k is {count}, but the axis has {rows.shape[-1]} elements.")
+    if is_float(x.dtype):  # NaN of either sign is the largest value, as it is in `sort`.
+        rows = xp.where(xp.isnan(rows), np.nan, rows)
+    keys: Any = rows if largest else -rows if is_float(x.dtype) else ~rows
+    keys = xp.where(keys == 0, 0, keys)  # top_k ranks -0.0 below 0.0.
+    order = xp.moveaxis(lax.top_k(lax.stop_gradient(keys), count)[1], -1, axis)
+    return xp.take_along_axis(x, order, axis), order.astype(dtype_for("int64"))
+
+
+def _arg(search: Any, x: Array, axis: int | None, keepdims: bool, last: bool, dtype: str) -> Array:
+    found = search(xp.flip(x, axis) if last else x, axis, keepdims=keepdims)
+    size = x.size if axis is None else x.shape[axis]
+    return (size - 1 - found if last else found).astype(dtype_for(dtype))
+
+
+@op
+def argmax(
+    x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
+) -> Array:
+    """Of equal values the first wins, or the `last`."""
+    return _arg(xp.argmax, x, axis, keepdims, last, dtype)
+
+
+@op
+def argmin(
+    x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
+) -> Array:
+    return _arg(xp.argmin, x, axis, keepdims, last, dtype)

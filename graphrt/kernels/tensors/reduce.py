@@ -1,0 +1,132 @@
+"""Reductions and running totals. The result has the operand's dtype; narrow floats accumulate in float32."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from graphrt.ir import is_float, is_inexact
+from graphrt.kernels.arrays import ON_NUMPY, lax, nn, xp
+from graphrt.kernels.base import Array, Ints, Static
+from graphrt.kernels.elementwise.unary import abs_
+from graphrt.kernels.operands import axis_of, ints, widened
+from graphrt.kernels.table import op
+
+
+def reduction(function: Callable[[Any, Ints, bool], Any], folds: bool = False) -> Callable[..., Array]:
+    """Define an op from `function(x, axes, keepdims)`. Omitted axes mean all; `empty_axes` says what [] means."""
+
+    def body(
+        x: Array, axes: Static | None = None, *, keepdims: bool = False, empty_axes: Literal["all", "none"] = "all"
+    ) -> Array:
+        everything = axes is None or (not axes.size and empty_axes == "all")
+        listed = range(x.ndim) if axes is None or everything else ints(axes)
+        chosen = {axis_of(axis, x.ndim or 1) for axis in listed} if x.ndim else ()
+        return xp.astype(function(widened(x), tuple(sorted(chosen)), keepdims), x.dtype)
+
+    body.__name__, body.__doc__ = function.__name__, function.__doc__
+    return op(folds=folds)(body)
+
+
+def folding_reduction(function: Callable[[Any, Ints, bool], Any]) -> Callable[..., Array]:
+    return reduction(function, folds=True)
+
+
+def _limits(x: Array) -> tuple[Any, Any]:
+    if x.dtype == bool:
+        return False, True
+    return (-np.inf, np.inf) if is_float(x.dtype) else (ml_dtypes.iinfo(x.dtype).min, ml_dtypes.iinfo(x.dtype).max)
+
+
+def _extreme(search: Any, x: Array, axes: Ints, keepdims: bool, if_empty: Any) -> Array:
+    """XLA's CPU back end hands a large reduction to a library that drops NaN, so NaN is looked for separately."""
+    found = search(axes, keepdims=keepdims, initial=None if x.size else x.dtype.type(if_empty))
+    if ON_NUMPY.get() or not is_float(x.dtype):
+        return found
+    return xp.where(xp.isnan(x).any(axes, keepdims=keepdims), np.nan, found)
+
+
+def _floating(x: Array) -> Array:
+    return x if is_inexact(x.dtype) else x.astype(float)
+
+
+@folding_reduction
+def reduce_sum(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return xp.sum(x, axes, keepdims=keepdims)
+
+
+@folding_reduction
+def reduce_prod(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return x.prod(axes, keepdims=keepdims)
+
+
+@folding_reduction
+def reduce_max(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return _extreme(x.max, x, axes, keepdims, _limits(x)[0])
+
+
+@folding_reduction
+def reduce_min(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return _extreme(x.min, x, axes, keepdims, _limits(x)[1])
+
+
+@folding_reduction
+def reduce_all(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return xp.all(x, axes, keepdims=keepdims)
+
+
+@folding_reduction
+def reduce_any(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return xp.any(x, axes, keepdims=keepdims)
+
+
+@reduction
+def reduce_mean(x: Array, axes: Ints, keepdims: bool) -> Array:
+    """The mean of integers rounds toward zero."""
+    if is_inexact(x.dtype):
+        return xp.mean(x, axes, keepdims=keepdims)
+    total = xp.sum(x, axes, keepdims=keepdims)
+    return lax.div(total, xp.asarray(max(x.size // max(total.size, 1), 1), total.dtype))
+
+
+@reduction
+def reduce_l1(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return xp.sum(abs_(x), axes, keepdims=keepdims)
+
+
+@reduction
+def reduce_l2(x: Array, axes: Ints, keepdims: bool) -> Array:
+    """The gradient of a zero norm is 0."""
+    squares = xp.sum(xp.square(_floating(x)), axes, keepdims=keepdims)
+    return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
+
+
+@reduction
+def reduce_logsumexp(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return nn.logsumexp(_floating(x), axes, keepdims=keepdims)
+
+
+def _running(total: Any, neutral: int, x: Array, axis: Static, exclusive: bool, reverse: bool) -> Array:
+    dim = axis_of(int(axis.item()), x.ndim)
+    y = widened(x)
+    if exclusive:
+        widths = [(0, 0, 0)] * x.ndim
+        widths[dim] = (-1, 1, 0) if reverse else (1, -1, 0)
+        y = lax.pad(y, xp.asarray(neutral, y.dtype), widths)
+    return total(y, dim, reverse).astype(x.dtype)
+
+
+@op
+def cumsum(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
+    return _running(lax.cumsum, 0, x, axis, exclusive, reverse)
+
+
+@op
+def cumprod(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
+    return _running(lax.cumprod, 1, x, axis, exclusive, reverse)
+
+
+@op
+def logcumsumexp(x: Array, *, axis: int = 0) -> Array:
+    return lax.cumlogsumexp(widened(x), axis_of(axis, x.ndim)).astype(x.dtype)
