@@ -82,6 +82,8 @@ def by_ids(lists: Lists, prefix: str, targets: int, aggregate: str) -> Forest:
     owners = ~places_of(lists.integers(f"{prefix}_treeids"), f"{prefix}_nodeids", slice(None))
     columns, weights = lists.integers(f"{prefix}_ids", len(owners)), lists.reals(f"{prefix}_weights", len(owners))
     counted = owners >= 0  # Old converters gave inner nodes weights too, which count for nothing.
+    if (prefix, targets) == ("target", 1):  # As in onnxruntime, only a leaf's first weight counts. skl2onnx repeats it.
+        counted &= np.isin(np.arange(len(owners)), np.unique(owners, return_index=True)[1])
     leaves = _leaves(count - len(children), owners[counted], columns[counted], weights[counted], targets, aggregate)
     nodes = (
         lists.integers("nodes_featureids", count)[is_node],

@@ -1,4 +1,4 @@
-"""Decoding pictures, which needs the `images` extra."""
+"""Decoding pictures, which needs the `pictures` extra."""
 
 import io
 from typing import Literal
@@ -18,7 +18,7 @@ def decode_image(data: Host, *, channels: Literal["rgb", "bgr", "grey"] = "rgb")
     """The uint8 [height, width, channels] of a picture file's bytes. One that cannot be read has no rows or columns."""
     if data.dtype != np.uint8:
         raise GraphrtError("It takes the bytes of a file, as uint8.")
-    pillow = require("PIL.Image", extra="images")
+    pillow = require("PIL.Image", extra="pictures")
     try:
         with pillow.open(io.BytesIO(data.tobytes()), formats=_FORMATS) as picture:
             pixels = np.atleast_3d(picture.convert("L" if channels == "grey" else "RGB"))

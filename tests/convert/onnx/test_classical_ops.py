@@ -148,6 +148,9 @@ def trees():
     attrs = listed_trees("target", 2, 2)
     attrs["nodes_values_as_tensor"] = numpy_helper.from_array(np.array(attrs.pop("nodes_values")) + 1e-12)
     yield case("TreeEnsembleRegressor", rows.astype(float), n_targets=2, **attrs)
+    for targets in (1, 2):  # A leaf with several weights for one target, as in skl2onnx's decision paths.
+        attrs = listed_trees("target", 3, 3) | {"target_ids": rng.integers(0, targets, 108).tolist()}
+        yield case("TreeEnsembleRegressor", rows, n_targets=targets, **attrs)
     yield case("TreeEnsemble", rows, ml=5, **placed_trees())
 
 
