@@ -373,9 +373,12 @@ def resize(c):
 
 
 def _codes(c, dtype, shape, varying=1.0):
-    """Codes of 8 or 7 bits: any, or only the extreme ones, whose products would saturate a 16-bit sum."""
+    """Codes of 8 or 7 bits: any; only the extreme ones, whose products would saturate a 16-bit sum; or, as in trained
+    weights, mostly small ones."""
     values, (low, high) = c.values(shape), c.pick((-128, 127), (-128, 127), (-64, 64), (-65, 65))
     codes = np.where(values > 0, high, low) if c.flip(0.3) else c.rng.integers(low, high + 1, values.shape)
+    if c.flip(0.4):
+        codes = np.where(c.rng.random(values.shape) < 0.04, codes, codes // 4)
     codes = codes + 128 * (dtype == "uint8")
     array = c.laid_out(np.asarray(codes).astype(dtype))
     return c.given(array) if c.flip(varying) else c.b.constant(array)

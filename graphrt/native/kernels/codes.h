@@ -46,11 +46,13 @@ INLINE Vec load_as(const char* from, Index lanes) {
 }
 
 // `x` holds whole numbers that fit the codes, whether those are signed or not.
+INLINE void store_codes(Vec x, Index lanes, char* to) {
+  const ByteVec bytes = narrow(__builtin_convertvector(x, IntVec));
+  std::memcpy(to, &bytes, lanes);
+}
+
 inline void store_codes(const float* x, Index count, char* to) {
-  for_vectors(count, [&](Index i, Index lanes) {
-    const ByteVec bytes = narrow(__builtin_convertvector(load(x + i, lanes), IntVec));
-    std::memcpy(to + i, &bytes, lanes);
-  });
+  for_vectors(count, [&](Index i, Index lanes) { store_codes(load(x + i, lanes), lanes, to + i); });
 }
 
 // x / scale, rounded to even, plus zero, as a code from kLowest on. NaN gives 0.

@@ -108,6 +108,25 @@ struct SmallQuadDot : QuadDot {
   static constexpr int kLargest = 64;
 };
 
+// Eight terms a lane, from two vectors of quads, in three multiplications where the others take four. It adds four
+// products in 16 bits: terms 0 and 1 of both quads, and terms 2 and 3. So of each such four, the positive weights may
+// sum to kRoom at most, and so may the negative ones.
+struct OctetDot : SmallQuadDot {
+  static constexpr int kRoom = 128;
+
+  static INLINE void add(IntVec& sums, IntVec x, IntVec w, IntVec next_x, IntVec next_w) {
+#if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+    IntVec first, second;
+    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
+        "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sums), "=&v"(first), "=&v"(second)
+        : "v"(x), "v"(w), "v"(next_x), "v"(next_w), "v"(IntVec{} + 0x10001));
+#else
+    QuadDot::add(sums, x, w), QuadDot::add(sums, next_x, next_w);
+#endif
+  }
+};
+
 // Sixteen codes as inputs. `flip` makes a signed code unsigned.
 template <class Dot>
 INLINE void widen_codes(const uint8_t* from, uint8_t flip, typename Dot::Input* to) {

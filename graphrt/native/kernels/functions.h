@@ -74,8 +74,9 @@ INLINE Vec erf(Vec x) {
 // nearly a polynomial, whose even and odd terms run side by side. Beyond 6, the second term is under 1e-8.
 INLINE Vec gelu(Vec x) {
   const Vec a = abs(x) > 6.f ? Vec{} : abs(x), z = a * a;
-  const Vec even = polynomial(z, -0.999999583f, -0.459029913f, 0.0077556083f, -8.23448772e-06f, -3.59154598e-07f);
-  const Vec log2 = even + a * polynomial(z, -1.15112734f, -0.0530114807f, -0.000617906102f, 6.09585732e-06f);
+  const Vec even = polynomial(z, -0.999999642f, -0.459099829f, 0.00740078371f, -0.000115698283f, -3.04561081e-06f);
+  const Vec odd = polynomial(z, -1.15112114f, -0.0527724586f, -0.000352125615f, 2.98182185e-05f, 1.22003669e-07f);
+  const Vec log2 = even + a * odd;
   const Vec rounded = log2 + kRounder, r = log2 - (rounded - kRounder);
   const Vec tail = polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
   return (0.5f * x + 0.5f * abs(x)) - (a * two_to(whole_number(rounded))) * tail;

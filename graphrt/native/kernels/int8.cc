@@ -22,10 +22,18 @@ struct Tile {
   Index stride;
   uintptr_t ahead;
   Index ahead_step;
+  std::span<const Int8Filter::Spill> spills;
 };
+
+// OctetDot takes two words at a time, and so has registers for half the rows.
+template <class Dot>
+constexpr Index kWordsAtOnce = std::is_same_v<Dot, OctetDot> ? 2 : 1;
+template <class Dot>
+constexpr Index kRowsAtOnce = kTileRows / kWordsAtOnce<Dot>;
 
 template <class Dot, int kRows, int kVectors>
 void multiply_tile(const Tile& tile) {
+  constexpr Index kWords = kWordsAtOnce<Dot>;
   IntVec sums[kRows][kVectors];
   UNROLL
   for (int row = 0; row < kRows; row++) {
@@ -36,17 +44,23 @@ void multiply_tile(const Tile& tile) {
   const int32_t* x = reinterpret_cast<const int32_t*>(tile.x);
   const int8_t* w = tile.w;
   uintptr_t ahead = tile.ahead;
-  const Index words = tile.words, ahead_step = tile.ahead_step;
-  _Pragma("GCC unroll 2") for (Index k = 0; k < words; k++, ahead += ahead_step) {
+  const Index words = tile.words, ahead_step = tile.ahead_step * kWords;
+  for (Index k = 0; k < words; k += kWords, ahead += ahead_step) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    IntVec weights[kVectors];
+    IntVec weights[kWords * kVectors];
     UNROLL
-    for (int v = 0; v < kVectors; v++, w += kLanes * Dot::kTerms) weights[v] = Dot::load(w);
+    for (int v = 0; v < kWords * kVectors; v++, w += kLanes * Dot::kTerms) weights[v] = Dot::load(w);
     UNROLL
     for (int row = 0; row < kRows; row++) {
-      const IntVec terms = x[row * words + k] + IntVec{};
+      const int32_t* terms = x + row * words + k;
       UNROLL
-      for (int v = 0; v < kVectors; v++) Dot::add(sums[row][v], terms, weights[v]);
+      for (int v = 0; v < kVectors; v++) {
+        if constexpr (kWords == 2) {
+          Dot::add(sums[row][v], terms[0] + IntVec{}, weights[v], terms[1] + IntVec{}, weights[kVectors + v]);
+        } else {
+          Dot::add(sums[row][v], terms[0] + IntVec{}, weights[v]);
+        }
+      }
     }
   }
   int32_t* const out = tile.sums;
@@ -57,13 +71,21 @@ void multiply_tile(const Tile& tile) {
     for (int v = 0; v < kVectors; v++)
       *reinterpret_cast<UnalignedIntVec*>(out + row * stride + v * kLanes) = sums[row][v];
   }
+  if constexpr (kWords == 2) {
+    const uint8_t* inputs = reinterpret_cast<const uint8_t*>(x);
+    for (const auto [term, column, weight] : tile.spills) {
+      UNROLL
+      for (int row = 0; row < kRows; row++)
+        reinterpret_cast<uint32_t*>(out)[row * stride + column] += inputs[row * words * 4 + term] * weight;
+    }
+  }
 }
 
 template <class Dot>
 auto tile_function(Index rows, Index width) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
     return std::array{multiply_tile<Dot, i / kTileVectors + 1, i % kTileVectors + 1>...};
-  }(std::make_index_sequence<kTileRows * kTileVectors>());
+  }(std::make_index_sequence<kRowsAtOnce<Dot> * kTileVectors>());
   return kFunctions[(rows - 1) * kTileVectors + width / kLanes - 1];
 }
 
@@ -115,6 +137,7 @@ template <class Dot>
 class Block8 {
  public:
   using Input = typename Dot::Input;
+  static constexpr Index kRows = kRowsAtOnce<Dot>;
 
   Block8(const Int8Filter& filter, Index group, Tiling::Part part, Type type, int32_t zero)
       : filter_(filter),
@@ -147,16 +170,18 @@ class Block8 {
     for (Index i = 0; i < width_; i++)
       initial[i] = filter_.bias[column_ + i] - uint32_t(zero_) * filter_.sums[column_ + i];
     const Index words = filter_.padded_depth / Dot::kTerms;
-    const Index step = std::min<Index>(64, ceil_div(kPanel * Dot::kTerms, ceil_div(part_.rows, kTileRows)));
+    const Index step =
+        std::min<Index>(64 / kWordsAtOnce<Dot>, ceil_div(kPanel * Dot::kTerms, ceil_div(part_.rows, kRows)));
     for (Index at = 0; at < width_; at += kPanel) {
       const Index width = std::min(kPanel, width_ - at);
       const int8_t* w = filter_.panel(group_, part_.first + at);
       const auto next = reinterpret_cast<uintptr_t>(w + width * filter_.padded_depth);
-      Tile tile{nullptr, words, w, initial + at, nullptr, width_, next, step};
-      for (Index row = 0; row < part_.rows; row += kTileRows, tile.ahead += step * words) {
+      Tile tile{
+          nullptr, words, w, initial + at, nullptr, width_, next, step, filter_.spills_of(group_, part_.first + at)};
+      for (Index row = 0; row < part_.rows; row += kRows, tile.ahead += step * words) {
         tile.x = reinterpret_cast<const char*>(inputs_ + row * filter_.padded_depth);
         tile.sums = sums_ + row * width_ + at;
-        tile_function<Dot>(std::min(kTileRows, part_.rows - row), width)(tile);
+        tile_function<Dot>(std::min(kRows, part_.rows - row), width)(tile);
       }
     }
     if (!filter_.zeros.empty()) subtract_weights_zeros();
@@ -164,7 +189,7 @@ class Block8 {
 
   void finish(const Int8Ending& ending) {
     const Index columns = part_.last - part_.first, stride = filter_.groups * filter_.outputs;
-    const Index column = group_ * filter_.outputs + part_.first, at_once = ceil_div(2048, columns);
+    const Index column = first_column(), at_once = ceil_div(2048, columns);
     for (Index done = 0; done < part_.rows; done += at_once) {
       const Index rows = std::min(at_once, part_.rows - done), at = (part_.row + done) * stride + column;
       int32_t* sums = sums_ + done * width_;
@@ -173,13 +198,14 @@ class Block8 {
         for (Index row = 0; row < rows; row++) std::memcpy(y + row * stride * 4, sums + row * width_, columns * 4);
         continue;
       }
-      const bool in_result = ending.type == Type::kFloat32;
-      float* out = in_result ? reinterpret_cast<float*>(y) : reinterpret_cast<float*>(sums);
-      const Index out_stride = in_result ? stride : width_;
-      for (Index row = 0; row < rows; row++)
-        scale(sums + row * width_, ending, column, columns, out + row * out_stride);
-      ending.epilogue.apply_to({out, out_stride, out, out_stride, rows, columns}, part_.row + done, column);
-      for (Index row = 0; row < rows && !in_result; row++) store_codes(out + row * width_, columns, y + row * stride);
+      if (ending.type == Type::kFloat32) {
+        to_floats(sums, ending, ending.epilogue, {nullptr, 0, reinterpret_cast<float*>(y), stride, rows, columns},
+                  part_.row + done);
+      } else if (ending.type == Type::kUint8) {
+        to_bytes<0>(sums, ending, rows, part_.row + done, y);
+      } else {
+        to_bytes<-128>(sums, ending, rows, part_.row + done, y);
+      }
     }
   }
 
@@ -202,13 +228,46 @@ class Block8 {
     }
   }
 
-  static void scale(const int32_t* sums, const Int8Ending& ending, Index column, Index columns, float* y) {
+  Index first_column() const { return group_ * filter_.outputs + part_.first; }
+
+  // A function from a row's sums, from `i` on, to floats.
+  auto scaling(const Int8Ending& ending) const {
     const float *factors = ending.factors, *shifts = ending.shifts;
-    for_vectors(columns, [=](Index i, Index lanes) __attribute__((always_inline)) {
+    return [=, column = first_column()](const int32_t* sums, Index i, Index lanes) __attribute__((always_inline)) {
       const Vec exact = __builtin_convertvector(*reinterpret_cast<const UnalignedIntVec*>(sums + i), Vec);
       const Vec scaled = factors ? exact * load(factors + column + i, lanes) : exact;
-      store(y + i, shifts ? scaled + load(shifts + column + i, lanes) : scaled, lanes);
-    });
+      return shifts ? scaled + load(shifts + column + i, lanes) : scaled;
+    };
+  }
+
+  void to_floats(const int32_t* sums, const Int8Ending& ending, const Epilogue& steps, Block y, Index first_row) {
+    const auto scaled = scaling(ending);
+    for (Index row = 0; row < y.rows; row++) {
+      for_vectors(y.columns, [=, from = sums + row * width_, to = y.out + row * y.out_stride](Index i, Index lanes)
+                                 __attribute__((always_inline)) { store(to + i, scaled(from, i, lanes), lanes); });
+    }
+    y.in = y.out, y.in_stride = y.out_stride;
+    steps.apply_to(y, first_row, first_column());
+  }
+
+  // The last step is the one that quantises. It is done while storing, and if it is the only one, so is the scaling.
+  template <int kLowest>
+  void to_bytes(int32_t* sums, const Int8Ending& ending, Index rows, Index first_row, char* y) {
+    const Index columns = part_.last - part_.first, stride = filter_.groups * filter_.outputs, width = width_;
+    Epilogue before = ending.epilogue;
+    const Step last = before.steps.back();
+    before.steps = before.steps.first(before.steps.size() - 1);
+    auto store_rows = [=](auto read) {
+      for (Index row = 0; row < rows; row++) {
+        for_vectors(columns, [=](Index i, Index lanes) __attribute__((always_inline)) {
+          store_codes(to_codes<kLowest>(read(sums + row * width, i, lanes), last.alpha, last.beta), lanes,
+                      y + row * stride + i);
+        });
+      }
+    };
+    if (before.steps.empty()) return store_rows(scaling(ending));
+    to_floats(sums, ending, before, {nullptr, 0, reinterpret_cast<float*>(sums), width, rows, columns}, first_row);
+    store_rows([](const int32_t* row, Index i, Index) { return load(reinterpret_cast<const float*>(row) + i); });
   }
 
   const Int8Filter& filter_;
@@ -234,12 +293,22 @@ void convolve_with(const Tensor& x, Type type, int32_t zero, const Window& windo
   });
 }
 
-bool is_small(const Tensor& w, Type type) {
-  const Held whole = dense(w, order_of(w));
-  const uint8_t shift = SmallQuadDot::kLargest + (type == Type::kUint8 ? 128 : 0);
-  uint8_t most = 0;
-  for (Index i = 0, size = w.size(); i < size; i++) most = std::max<uint8_t>(most, whole.data[i] + shift);
-  return most <= 2 * SmallQuadDot::kLargest;
+// Take from a column of quads each weight that OctetDot has no room for.
+void spill_column(int8_t* panel, Index column, Index width, Index depth, std::vector<Int8Filter::Spill>& spills) {
+  for (Index octet = 0; octet < depth; octet += 8) {
+    for (Index half : {0, 2}) {
+      int positive = 0, negative = 0;
+      for (Index term : {octet + half, octet + half + 1, octet + half + 4, octet + half + 5}) {
+        int8_t& weight = panel[(term & ~3) * width + column * 4 + (term & 3)];
+        const int up = std::max<int>(weight, 0), down = up - weight;
+        if (std::max(positive + up, negative + down) <= OctetDot::kRoom) {
+          positive += up, negative += down;
+        } else {
+          spills.push_back({static_cast<int32_t>(term), static_cast<int8_t>(column), std::exchange(weight, 0)});
+        }
+      }
+    }
+  }
 }
 
 // One output's weights, taps first, as the terms of its column.
@@ -265,33 +334,47 @@ Int8Filter::Int8Filter(const Tensor& w, Type type, const int32_t* given_zeros, c
       inputs(w.shape[2]),
       depth(w.size() / groups / outputs),
       padded_outputs(round_up(outputs, kLanes)),
-      padded_depth(round_up(depth, 4)),
-      form(has_quad_dot()                               ? Form::kQuads
-           : SmallQuadDot::kExists && is_small(w, type) ? Form::kSmallQuads
-                                                        : Form::kPairs),
+      padded_depth(round_up(depth, 8)),
+      form(has_quad_dot()      ? Form::kQuads
+           : OctetDot::kExists ? Form::kOctets
+                               : Form::kPairs),
       codes(groups * padded_outputs * padded_depth, 1),
       sums(groups * padded_outputs),
       zeros(sums.size()),
       bias(sums.size()) {
-  const int flip = type == Type::kUint8 ? 128 : 0, terms = form == Form::kPairs ? PairDot::kTerms : QuadDot::kTerms;
+  constexpr Index kWeightsForASpill = 256;  // With more spills than that, pairs are faster.
+  const uint8_t flip = type == Type::kUint8 ? 128 : 0;
+  pack(w, flip);
+  Index spilled = 0;
+  for (const auto& ones : spills) spilled += ones.size();
+  if (spilled * kWeightsForASpill > w.size()) form = Form::kPairs, pack(w, flip);
+  for (Index i = 0; i < groups * outputs; i++) {
+    const Index at = i / outputs * padded_outputs + i % outputs;
+    zeros[at] = (given_zeros ? given_zeros[i] : 0u) - static_cast<uint32_t>(flip);
+    bias[at] = given_bias ? given_bias[i] : 0;
+  }
+  if (std::all_of(zeros.begin(), zeros.end(), [](int32_t zero) { return zero == 0; })) zeros.clear();
+}
+
+void Int8Filter::pack(const Tensor& w, uint8_t flip) {
+  const int terms = form == Form::kPairs ? PairDot::kTerms : QuadDot::kTerms;
   const Index panels = ceil_div(outputs, kPanel);
-  parallel_for(groups * panels, 3.0 * w.size(), [&](Index task) {
+  spills = decltype(spills)(groups * panels);
+  parallel_for(groups * panels, 5.0 * w.size(), [&](Index task) {
     const Index group = task / panels, first = task % panels * kPanel, width = std::min(kPanel, padded_outputs - first);
     int8_t* to = const_cast<int8_t*>(panel(group, first));
     std::fill_n(to, width * padded_depth, 0);
-    for (Index output = first; output < std::min(outputs, first + kPanel); output++) {
-      const Index at = group * padded_outputs + output;
-      sums[at] = pack_column(w, group, output, flip, terms, width, to + (output - first) * terms);
-      zeros[at] = (given_zeros ? given_zeros[group * outputs + output] : 0u) - static_cast<uint32_t>(flip);
-      bias[at] = given_bias ? given_bias[group * outputs + output] : 0;
+    for (Index column = 0; column < std::min(kPanel, outputs - first); column++) {
+      sums[group * padded_outputs + first + column] =
+          pack_column(w, group, first + column, flip, terms, width, to + column * terms);
+      if (form == Form::kOctets) spill_column(to, column, width, padded_depth, spills[task]);
     }
   });
-  if (std::all_of(zeros.begin(), zeros.end(), [](int32_t zero) { return zero == 0; })) zeros.clear();
 }
 
 void convolve_int8(const Tensor& x, Type type, int32_t zero, const Window& window, const Int8Filter& filter,
                    const Int8Ending& ending) {
-  constexpr std::array kByForm{convolve_with<PairDot>, convolve_with<QuadDot>, convolve_with<SmallQuadDot>};
+  constexpr std::array kByForm{convolve_with<PairDot>, convolve_with<QuadDot>, convolve_with<OctetDot>};
   kByForm[static_cast<int>(filter.form)](x, type, zero, window, filter, ending);
 }
 

@@ -21,9 +21,22 @@ struct Int8Filter {
   }
 
   Index groups, outputs, inputs, depth, padded_outputs, padded_depth;
-  enum class Form { kPairs, kQuads, kSmallQuads } form;
+  enum class Form { kPairs, kQuads, kOctets } form;
   Buffer codes;
   std::vector<int32_t> sums, zeros, bias;  // [groups, padded outputs]. `zeros` is empty if all are 0.
+
+  // The few weights that are too large for OctetDot. They are 0 in `codes`, and are multiplied one by one.
+  struct Spill {
+    int32_t term;
+    int8_t column, weight;
+  };
+  std::vector<std::vector<Spill>> spills;  // For each group and panel.
+  std::span<const Spill> spills_of(Index group, Index column) const {
+    return spills[group * ceil_div(outputs, kPanel) + column / kPanel];
+  }
+
+ private:
+  void pack(const Tensor& w, uint8_t flip);
 };
 
 // What becomes of the sums. Unless they are the result, they go on as sums * factors + shifts, through the epilogue.

@@ -21,7 +21,7 @@ Index stored_size(const Tensor& x) {
 
 Chain::Chain(const std::vector<Description>& descriptions, int least_rank, int input, int output)
     : least_rank_(least_rank), input_(Type{input}), output_(Type{output}) {
-  require(0 <= input && input <= 2 && 0 <= output && output <= (descriptions.empty() ? 3 : 2),
+  require(0 <= input && input <= 2 && (descriptions.empty() ? output == 0 || output == 3 : 0 <= output && output <= 2),
           "There is no such type.");
   require(descriptions.size() <= kMostSteps, "The chain is too long.");
   for (const auto& [name, alpha, beta, axis, constant] : descriptions) {
