@@ -28,12 +28,18 @@ def freeze(array: np.ndarray) -> np.ndarray:
         owner = owner.base
     owner.flags.writeable = False
     if owner.base is None:
-        _FROZEN[id(owner)] = owner
+        vouch_for(owner)
     return array
 
 
+def vouch_for(owner: np.ndarray) -> np.ndarray:
+    """Declare that nobody else can change the memory under this read-only array, which is no view of another."""
+    _FROZEN[id(owner)] = owner
+    return owner
+
+
 def is_frozen(array: np.ndarray) -> bool:
-    """Whether the data can never change: it came through `freeze`, or lies in a `bytes`.
+    """Whether the data can never change: it came through `freeze` or `vouch_for`, or lies in a `bytes`.
 
     Being read-only is not enough. A mapped file can be rewritten, and a caller may unlock it or have other views.
     """

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.buffers import freeze
 from graphrt.formats.checkpoint import read_header, read_tensors, write_tensors
 from graphrt.formats.checkpoint_header import Header, parse_header
 from graphrt.formats.durable import copy_permissions, drafting, folder_lock, refuse_replacing, sync_folder, target_of
 from graphrt.formats.program_file import Binding, binding_in, encode, read_program_file
 from graphrt.formats.reading import PathLike, as_path, identity, read_head, reading
+from graphrt.formats.shelf import Shelf
 from graphrt.ir import Program, verify
 
 _CHECKPOINT_NAME = re.compile(r"(.*)\.([0-9a-f]{16})\.safetensors", re.DOTALL)
@@ -111,7 +111,7 @@ def _load_weights(program: Program, binding: Binding | None, path: PathLike) -> 
             )
         _check_weights(program, header, f"{checkpoint} does not fit {path}")
         names = [param.name for param in program.params]
-        return read_tensors(file, header, checkpoint, names, place=lambda _, array: freeze(array))
+        return read_tensors(file, header, checkpoint, names, shelf=Shelf())
 
 
 def _check_weights(program: Program, header: Header, problem: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.buffers import ALIGNMENT, aligned_empty, frozen_copy
+from graphrt.formats.buffers import ALIGNMENT, frozen_copy
 from graphrt.formats.checkpoint_header import (
     METADATA,
     RESERVED,
@@ -27,12 +27,12 @@ from graphrt.formats.checkpoint_header import (
 from graphrt.formats.durable import refuse_replacing, target_of, writing
 from graphrt.formats.program_file import binding_in
 from graphrt.formats.reading import PathLike, damaged, read_head, reading
+from graphrt.formats.shelf import CHUNK, Shelf, read_bytes
 from graphrt.ir import DTYPES, dtype_name
 from graphrt.ir.verify import MAX_RANK
 
 Place = Callable[[str, np.ndarray], Any]
 
-_CHUNK = 512 * 1024  # Small enough to be hashed while it is still in the CPU's cache.
 _MOST_HELD = 64 * 2**20  # Bytes of tensors that wait to be written or placed.
 _READERS = 4
 
@@ -114,6 +114,7 @@ def read_tensors(
     *,
     mmap: bool = False,
     place: Place | None = None,
+    shelf: Shelf | None = None,
 ) -> dict[str, Any]:
     wanted = _selected(header, names, path)
     mapping = mmap_module.mmap(file.fileno(), 0, access=mmap_module.ACCESS_READ) if mmap else None
@@ -121,7 +122,7 @@ def read_tensors(
     def load(name: str) -> np.ndarray:
         entry = header.tensors[name]
         start = header.size + entry.offset
-        array, checksum = _read(file, start, entry, path) if mapping is None else _view(mapping, start, entry)
+        array, checksum = _read(file, start, entry, path, shelf) if mapping is None else _view(mapping, start, entry)
         if entry.checksum not in (None, checksum):
             raise mismatch(path, f"the data of tensor {name!r} does not match its checksum", header.resaved)
         return array
@@ -129,7 +130,7 @@ def read_tensors(
     tensors = {}
     with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:  # New memory's page faults take most time.
         for batch in _batches(header, wanted):
-            started = {name: pool.submit(load, name) for name in batch if header.tensors[name].nbytes >= _CHUNK}
+            started = {name: pool.submit(load, name) for name in batch if header.tensors[name].nbytes >= CHUNK}
             for name in batch:
                 array = started.pop(name).result() if name in started else load(name)
                 tensors[name] = array if place is None else place(name, array)
@@ -150,15 +151,12 @@ def _batches(header: Header, names: list[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _read(file: BinaryIO, start: int, entry: Entry, path: PathLike) -> tuple[np.ndarray, str]:
-    array = aligned_empty(entry.shape, DTYPES[entry.dtype])
-    data, hasher = _bytes_of(array), xxhash.xxh3_64()
-    for offset in range(0, len(data), _CHUNK):
-        chunk = data[offset : offset + _CHUNK]
-        if os.preadv(file.fileno(), [chunk], start + offset) != len(chunk):
-            raise damaged(path, "it was truncated while it was being read")
-        hasher.update(chunk)
-    return array, hasher.hexdigest()
+def _read(file: BinaryIO, start: int, entry: Entry, path: PathLike, shelf: Shelf | None) -> tuple[np.ndarray, str]:
+    """Without a shelf, the array is the caller's to write to."""
+    hasher = xxhash.xxh3_64()
+    if (raw := (shelf.read if shelf else read_bytes)(file, start, entry.nbytes, hasher)) is None:
+        raise damaged(path, "it was truncated while it was being read")
+    return raw.view(DTYPES[entry.dtype]).reshape(entry.shape), hasher.hexdigest()
 
 
 def _view(mapping: mmap_module.mmap, start: int, entry: Entry) -> tuple[np.ndarray, str | None]:

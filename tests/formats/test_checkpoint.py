@@ -10,7 +10,6 @@ import safetensors.numpy
 
 from graphrt.errors import GraphrtError
 from graphrt.formats import checkpoint, checkpoint_header
-from graphrt.formats.buffers import is_frozen
 from graphrt.formats.checkpoint import read_checkpoint, read_header, save_combine
 from graphrt.ir import DTYPES
 from tests.formats.samples import every_dtype, names_in, raw_checkpoint, same
@@ -42,7 +41,7 @@ def test_every_dtype_and_layout_comes_back_bit_for_bit(path, mmap):
     loaded = read_checkpoint(path, mmap=mmap)
     assert same(loaded, params)
     for array in loaded.values():
-        assert is_frozen(array) if mmap else array.flags.writeable
+        assert array.flags.writeable != mmap
         assert array.size == 0 or array.ctypes.data % 64 == 0
 
 

@@ -11,6 +11,7 @@ from graphrt.convert.onnx.nodes import Nodes
 from graphrt.convert.onnx.survey import Functions
 from graphrt.convert.onnx.types import input_type
 from graphrt.convert.onnx.weights import Stored
+from graphrt.formats.shelf import Shelf
 from graphrt.ir import Builder, Input, Op, Output, Program, TensorType, verify
 from graphrt.ir.schema import signature_of
 
@@ -28,6 +29,7 @@ class Conversion:
     stored: dict[str, Stored] = field(default_factory=dict)
     views: dict[str, Stored] = field(default_factory=dict)  # The stored tensors, and reshaped or cast copies of them.
     holders: dict[int, Stored] = field(default_factory=dict)  # By the identity of the message that holds the tensor.
+    shelf: Shelf = field(default_factory=Shelf)
     _repeats: Counter[str] = field(default_factory=Counter)
 
     def add(self, holder: Any, tensor: Stored) -> None:

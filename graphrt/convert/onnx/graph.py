@@ -151,7 +151,7 @@ def _store(model: Conversion, scope: Scope, name: str, holder: Any) -> None:
         return
     attribute = holder if is_message(holder, "AttributeProto") else None
     tensor = holder if attribute is None else _constant_tensor(attribute)
-    model.add(holder, Stored(_define(model, scope, name), tensor, model.source_file, attribute))
+    model.add(holder, Stored(_define(model, scope, name), tensor, model.source_file, model.shelf, attribute))
 
 
 def _constant_tensor(attribute: Attribute) -> onnx.TensorProto | onnx.SparseTensorProto:

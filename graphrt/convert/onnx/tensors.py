@@ -18,6 +18,7 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
 from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
+from graphrt.formats.shelf import NO_SHELF, Shelf, let_go
 from graphrt.ir import DTYPES
 from graphrt.ir.strings import as_strings
 from graphrt.ir.verify import MAX_RANK
@@ -67,7 +68,7 @@ def plain_bytes(tensor: Any, dtype: str, count: int) -> bytes | None:
     return data if data and len(data) == count * DTYPES[dtype].itemsize else None
 
 
-def read_tensor(tensor: Any, source_file: Path | None) -> np.ndarray:
+def read_tensor(tensor: Any, source_file: Path | None, shelf: Shelf = NO_SHELF) -> np.ndarray:
     """The tensor as an aligned, read-only array. Nothing is allocated before its size is known to be true."""
     if is_message(tensor, "SparseTensorProto"):
         return _read_sparse(tensor, source_file)
@@ -77,19 +78,21 @@ def read_tensor(tensor: Any, source_file: Path | None) -> np.ndarray:
             raise GraphrtError(f"It holds {len(tensor.string_data):,} strings, but has the shape {list(shape)}.")
         return as_strings(tensor.string_data[:]).reshape(shape)
     if is_external(tensor):
-        raw = read_extent(extent_of(tensor, source_file))
+        raw = read_extent(extent_of(tensor, source_file), shelf)
     elif source_file and (notes := [item.value for item in tensor.external_data[:] if item.key == LEFT_ON_DISK]):
-        raw = read_extent(Extent(source_file, *map(int, notes[-1].split())))
+        raw = read_extent(Extent(source_file, *map(int, notes[-1].split())), shelf)
     elif tensor.HasField("raw_data"):
-        raw = frozen_copy(np.frombuffer(tensor.raw_data, np.uint8))
+        raw = shelf.keep(np.frombuffer(tensor.raw_data, np.uint8))
     else:
         return _read_numbers(tensor, dtype, shape)
     if raw.size != (size := _size(dtype, shape)):
         raise GraphrtError(f"It holds {raw.size:,} bytes, but {dtype}{list(shape)} takes {size:,}.")
     if dtype in PACKED_BITS:
         bits = PACKED_BITS[dtype]
-        codes = raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-        raw = frozen_copy(codes.reshape(-1)[: math.prod(shape)])
+        codes = raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
+        codes &= np.uint8(2**bits - 1)
+        let_go(raw)
+        raw = shelf.keep(codes.reshape(-1)[: math.prod(shape)])
     elif dtype == "bool" and raw.max(initial=0) > 1:
         raw = frozen_copy(raw != 0)
     return raw.view(DTYPES[dtype]).reshape(shape)
@@ -154,13 +157,11 @@ def _check_links(path: Path, source_file: Path) -> None:
         )
 
 
-def read_extent(extent: Extent) -> np.ndarray:
-    raw = aligned_empty([extent.length], np.uint8)
+def read_extent(extent: Extent, shelf: Shelf = NO_SHELF) -> np.ndarray:
     with reading(extent.path) as file:
-        file.seek(extent.offset)
-        if file.readinto(raw.data) != extent.length:  # type: ignore[attr-defined]
+        if (raw := shelf.read(file, extent.offset, extent.length)) is None:
             raise GraphrtError(f"{extent.path} shrank while it was being read.")
-    return freeze(raw)
+    return raw
 
 
 def _read_numbers(tensor: onnx.TensorProto, dtype: str, shape: tuple[int, ...]) -> np.ndarray:

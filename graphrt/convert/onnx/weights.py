@@ -15,6 +15,7 @@ from graphrt.convert.onnx.messages import is_message
 from graphrt.convert.onnx.tensors import plain_bytes, read_tensor, shape_of
 from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
+from graphrt.formats.shelf import Shelf
 from graphrt.ir import Op, Tensor, is_inexact
 from graphrt.ir.schema import SIGNATURES
 
@@ -50,6 +51,7 @@ class Stored:
     name: str
     proto: onnx.TensorProto | onnx.SparseTensorProto
     source_file: Path | None
+    shelf: Shelf
     attribute: onnx.AttributeProto | None = None  # Of the Constant node.
     fed: onnx.ValueInfoProto | None = None  # The graph lists it as an input too.
     structural: bool = False  # Its value shapes the program.
@@ -76,7 +78,7 @@ class Stored:
     def array(self) -> np.ndarray:
         if self._array is None:
             try:
-                self._array = read_tensor(self.proto, self.source_file)
+                self._array = read_tensor(self.proto, self.source_file, self.shelf)
             except GraphrtError as error:
                 raise GraphrtError(f"Tensor {self.name!r}: {error}") from error
         return self._array

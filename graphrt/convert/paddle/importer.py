@@ -17,6 +17,7 @@ from graphrt.convert.paddle.weights import Record, index_records, read_records
 from graphrt.convert.sniff import find_model
 from graphrt.errors import GraphrtError
 from graphrt.formats.reading import PathLike, reading
+from graphrt.formats.shelf import Shelf
 from graphrt.ir import Program
 
 
@@ -32,8 +33,9 @@ def import_paddle(path: PathLike) -> tuple[Program, dict[str, np.ndarray]]:
     with _naming(source.path):
         check_supported(source.graph)
     weights: dict[str, np.ndarray] = {}
+    shelf = Shelf()
     for file, records in source.records.items():
-        weights |= read_records(file, records)
+        weights |= read_records(file, records, shelf)
     with _naming(source.path):
         program = lower(source.graph, weights)
     return program, {param.name: weights[param.name] for param in program.params}

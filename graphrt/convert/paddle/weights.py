@@ -11,8 +11,8 @@ import numpy as np
 
 from graphrt.convert.paddle import proto
 from graphrt.errors import GraphrtError
-from graphrt.formats.buffers import aligned_empty, freeze
 from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
+from graphrt.formats.shelf import NO_SHELF, Shelf
 from graphrt.ir import DTYPES, TensorType
 
 _MAX_DESCRIPTION_BYTES = 1024
@@ -56,16 +56,14 @@ def index_records(path: Path, types: Mapping[str, TensorType]) -> list[Record]:
     return records
 
 
-def read_records(path: Path, records: Iterable[Record]) -> dict[str, np.ndarray]:
+def read_records(path: Path, records: Iterable[Record], shelf: Shelf = NO_SHELF) -> dict[str, np.ndarray]:
     """Read each tensor straight into a read-only buffer that JAX can share."""
     arrays = {}
     with reading(path) as file:
         for record in records:
-            array = aligned_empty(record.shape, record.dtype)
-            file.seek(record.offset)
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != record.size:  # type: ignore[attr-defined]
+            if (raw := shelf.read(file, record.offset, record.size)) is None:
                 raise GraphrtError(f"{path} changed while the tensor {record.name!r} was being read. Try again.")
-            arrays[record.name] = freeze(array)
+            arrays[record.name] = raw.view(record.dtype).reshape(record.shape)
     return arrays
 
 

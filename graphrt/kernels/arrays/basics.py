@@ -8,6 +8,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from graphrt.formats.shelf import place_of
+from graphrt.native import kernels
+
 __all__ = [
     *("argsort", "astype", "broadcast_to", "einsum", "fft", "linalg", "matmul", "mean", "moveaxis", "pad", "split"),
     *("stack", "sum", "take", "unstack", "where"),
@@ -21,6 +24,9 @@ _NARROW_FLOATS = frozenset(
 _NUMBERS = (int, float)
 _COPY_LIMIT = 1024  # Filling so few elements is quicker than making a view that repeats them.
 _SHORT_SUM = 256
+_LARGE_TABLE = 4 * 2**20  # Bytes.
+_WIDE_ROW = 1024  # Bytes. Copying so many takes as long as a system call.
+_FEW_ROWS = 256
 
 
 def wide(x: np.ndarray) -> np.ndarray:
@@ -111,7 +117,17 @@ def take(x: np.ndarray, indices: np.ndarray, axis: int | None = None, mode: Any 
             return x[along(axis, int(indices))]
         if not x.flags.c_contiguous:
             return x[along(axis, indices)]
+        if axis == 0 and x.nbytes >= _LARGE_TABLE and (rows := _read_rows(x, indices)) is not NotImplemented:
+            return rows.reshape(indices.shape + x.shape[1:])
     return x.take(indices, axis, None, mode)
+
+
+def _read_rows(table: np.ndarray, indices: np.ndarray) -> Any:
+    """Look rows up without bringing a shelved table into memory, unless many narrow ones would make that slow."""
+    is_quick = indices.size <= _FEW_ROWS or table.strides[0] >= _WIDE_ROW
+    if not (kernels and is_quick and (place := place_of(table))):
+        return NotImplemented
+    return kernels.read_rows(table.reshape(len(table), -1), indices.astype(np.int64).ravel(), *place)
 
 
 def pad(x: np.ndarray, widths: Sequence[Any], mode: str = "constant", constant_values: Any = 0) -> np.ndarray:

@@ -25,6 +25,7 @@ from graphrt.kernels.native.binding import (
 from graphrt.kernels.native.chains import RUNNING, Step, chain_of, start_chain, steps_of
 from graphrt.kernels.native.endings import ending_of, geometry_of
 from graphrt.kernels.native.integers import Link, bind_integer_product
+from graphrt.kernels.native.matrices import packed
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 
@@ -33,7 +34,8 @@ def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequen
     a, b = operands
     if a is LATER and is_float32(b) and b.ndim == 2 and not attrs["transpose_a"]:
         w = b.T if attrs["transpose_b"] else b
-        return kernels.Linear(w, *ending_of(steps, None, w.shape[1], None)).run
+        factor, bias, chain = ending_of(steps, None, w.shape[1], None)
+        return kernels.Linear(packed(w, factor), bias, chain).run
     multiply = functools.partial(kernels.matmul, chain_of(steps, after_product=True))
     if not (attrs["transpose_a"] or attrs["transpose_b"]):
         return with_constants(multiply, operands)

@@ -165,9 +165,12 @@ void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Ind
   }
 }
 
-void pack(const Matrix& b, const float* factors, const Panels& panels) {
-  parallel_ranges(ceil_div(b.columns, kPanel), 0.5 * b.rows * kPanel, [&](Index first, Index last) {
-    for (Index panel = first; panel < last; panel++) pack_panel(b, factors, panels, 0, panel * kPanel);
+void pack(const Matrix& b, const float* factors, const Panels& panels) { pack_piece(b, factors, panels, 0, 0); }
+
+void pack_piece(const Matrix& piece, const float* factors, const Panels& panels, Index first_row, Index first_column) {
+  const Panels rest{panels.at(0, first_column), panels.depth, panels.columns - first_column};
+  parallel_ranges(ceil_div(piece.columns, kPanel), 0.5 * piece.rows * kPanel, [&](Index first, Index last) {
+    for (Index panel = first; panel < last; panel++) pack_panel(piece, factors, rest, first_row, panel * kPanel);
   });
 }
 

@@ -36,6 +36,9 @@ struct Packed : Panels {
 void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column);
 void pack(const Matrix& b, const float* factors, const Panels& panels);
 
+// The same for a piece of B that starts at `first_row`, and at the panel of `first_column`. `factors` are the piece's.
+void pack_piece(const Matrix& piece, const float* factors, const Panels& panels, Index first_row, Index first_column);
+
 // A block of A. Each row is `runs` stretches of `length` elements that lie anywhere, as a convolution's window does.
 // Run r of row i starts at starts[r * count + i].
 struct Rows {

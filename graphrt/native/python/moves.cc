@@ -1,5 +1,7 @@
 // Ops that move elements. A result keeps its operand's layout, unless it must be row-major.
 #include <nanobind/stl/vector.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "kernels/copy.h"
 #include "python/arrays.h"
@@ -109,6 +111,27 @@ nb::object resampled(nb::handle array, Index given_axis, nb::handle indices, nb:
   return y.array;
 }
 
+// Rows of a table that is a mapping of a file, in which it starts at `offset`. They are read from the file, since
+// touching the mapping would bring in all the rows around them. The application may have closed or reused `descriptor`.
+nb::object read_rows(nb::handle array, nb::handle indices, int descriptor, uint64_t inode, Index offset) {
+  const auto table = items(array), picks = int64s(indices);
+  if (!table || table->rank() != 2 || !is_dense(*table, {0, 1}) || !picks || picks->rank() != 1) return declined();
+  struct stat status;
+  if (fstat(descriptor, &status) != 0 || status.st_ino != inode) return declined();
+  const Index rows = table->shape[0], bytes = table->shape[1] * table->itemsize;
+  if (offset < 0 || offset > status.st_size || (status.st_size - offset) / bytes < rows) return declined();
+  const Result y({picks->size(), table->shape[1]}, {0, 1}, array);
+  bool is_whole = true;
+  unlocked(y.size(), [&] {
+    for (Index i = 0; i < picks->size() && is_whole; i++) {
+      const Index pick = reinterpret_cast<const int64_t*>(picks->data)[i * picks->strides[0]];
+      const Index row = pick < 0 ? pick + rows : pick;
+      is_whole = 0 <= row && row < rows && pread(descriptor, y.data + i * bytes, bytes, offset + row * bytes) == bytes;
+    }
+  });
+  return is_whole ? y.array : declined();
+}
+
 }  // namespace
 
 void define_moves(nb::module_& module) {
@@ -116,6 +139,7 @@ void define_moves(nb::module_& module) {
   module.def("reshape", reshape);
   module.def("concat", concat);
   module.def("pad", padded);
+  module.def("read_rows", read_rows);
   module.def("resample", resampled, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 

@@ -9,11 +9,33 @@
 namespace graphrt {
 namespace {
 
-// x @ w + bias, with `w` packed once.
+// A matrix of weights, packed a piece at a time, so that no more than a piece of the original need be in memory.
+class Weights : public Packed {
+ public:
+  Weights(Index depth, Index columns) : Packed(checked(depth), checked(columns)) {}
+
+  void fill(nb::handle array, nb::handle factors, Index row, Index column) {
+    const auto piece = floats(array);
+    require(piece && piece->rank() == 2, "The weights must be a float32 matrix.");
+    const Index rows = piece->shape[0], width = piece->shape[1];
+    require(row >= 0 && row <= depth - rows && column >= 0 && column <= columns - width && column % kPanel == 0 &&
+                (width % kPanel == 0 || column + width == columns),
+            "The piece must be whole panels of the matrix.");
+    pack_piece(matrix_of(*piece, 0), checked_vector(factors, width), *this, row, column);
+  }
+
+ private:
+  static Index checked(Index size) {
+    require(size > 0 && size <= kLargest, "The weights are empty or too large.");
+    return size;
+  }
+};
+
+// x @ w + bias. Several may share their weights.
 class Linear {
  public:
-  Linear(nb::handle w, nb::handle factors, nb::handle bias, const Chain& chain)
-      : weights_(packed_matrix(w, factors)), bias_(bias, weights_.columns), chain_(chain) {}
+  Linear(const Weights& weights, nb::handle bias, const Chain& chain)
+      : weights_(weights), bias_(bias, weights_.columns), chain_(chain) {}
 
   nb::object run(nb::handle array, const nb::args& operands) const {
     const auto x = floats(array);
@@ -27,7 +49,7 @@ class Linear {
   }
 
  private:
-  Packed weights_;
+  const Weights& weights_;
   Bias bias_;
   Chain chain_;
 };
@@ -89,8 +111,11 @@ nb::object attention(float scale, bool replaces, bool zero_nan, nb::handle queri
 
 void define_products(nb::module_& module) {
   const auto any = nb::arg().none();
+  nb::class_<Weights>(module, "Weights", nb::dynamic_attr(), nb::is_weak_referenceable())
+      .def(nb::init<Index, Index>())
+      .def("fill", &Weights::fill, any, any, nb::arg(), nb::arg());
   nb::class_<Linear>(module, "Linear")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, const Chain&>(), any, any, any, nb::arg())
+      .def(nb::init<const Weights&, nb::handle, const Chain&>(), nb::arg(), any, nb::arg(), nb::keep_alive<1, 2>())
       .def("run", &Linear::run);
   module.def("matmul", multiply_stacks);
   module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), any, any, any,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from graphrt.errors import GraphrtError
+from graphrt.formats.shelf import let_go
 from graphrt.ir import Op, Output, Program
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.kernels.base import Value
@@ -117,6 +118,8 @@ class Tape:
                 getter = _getter([slot_of(name) for name in names])
                 site = Site(op, names, results, instead)
                 self._steps.append(Step(call, getter, (*results, _UNUSED)[0], dead, site))
+            for operand in operands:  # What has been folded or packed need not stay in memory.
+                let_go(operand)
             for name in op.inputs:
                 reads[name] -= 1
                 if name and not reads[name] and known.pop(name, LATER) is LATER:
