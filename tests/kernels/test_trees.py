@@ -71,3 +71,13 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(dtype):
     np.testing.assert_allclose(y[::100], walk(x[::100], forest), atol=1e-5 if dtype == "float32" else 1e-13)
     for rows in (slice(None), slice(None, None, -3), slice(7, 8), slice(0)):
         np.testing.assert_array_equal(three.run({"x": x[rows]})["y"], y[rows], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_trees_of_every_size_in_one_forest(dtype):
+    """Small ones are swept and large ones walked. Each node's second child is the next node."""
+    forest, x = random_forest(rng, 25, 4, 2, 1, dtype), edgy(rng, 75, 4).astype(dtype)
+    forest["children"][:-1, 1] = np.arange(1, 150)
+    forest["roots"] = np.arange(0, 150, 6, dtype=np.int32)
+    y = graphrt.Model(program_of(forest, dtype), threads=1).run({"x": x})["y"]
+    np.testing.assert_allclose(y, walk(x, forest), atol=1e-5)

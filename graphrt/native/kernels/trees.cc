@@ -1,6 +1,7 @@
 #include "kernels/trees.h"
 
 #include <bit>
+#include <set>
 
 #include "base/memory.h"
 #include "base/threads.h"
@@ -13,6 +14,11 @@ constexpr Index kMostRows = 1024;       // Of a block, which passes through one 
 constexpr Index kBlockBytes = 1 << 18;  // Of its keys.
 constexpr size_t kMostNodes = 1 << 24;  // With the leaves and the added ones, their offsets fit 32 bits.
 constexpr double kCyclesPerWalk = 30;
+
+// A sweep tries every node of a tree on vectors of rows. Up to some size, that is quicker than walking to the leaves.
+template <class Real>
+constexpr Index kSweepLanes = std::min<Index>(kLanes * 4 / sizeof(Real), kWalkers);
+constexpr Index kSweepVectors = 4, kMostSweptPerLane = 12;
 
 template <class Item>
 bool all_within(std::span<const Item> items, Index low, Index end) {
@@ -97,11 +103,30 @@ Forest<Real>::Forest(const ForestTables<Real>& tables, Aggregate aggregate)
     }
     nodes_[leaf_count_ + i] = node;
   }
+  size_t listed = 0;  // Trees may share their nodes, and must not multiply them.
+  for (int32_t root : roots_) {
+    orders_.push_back(listed < 2 * nodes_.size() ? sweep_order(root) : std::vector<int32_t>());
+    listed += orders_.back().size();
+  }
 }
 
 template <class Real>
 INLINE auto Forest<Real>::node_at(Index offset) const -> const Node& {
   return *reinterpret_cast<const Node*>(reinterpret_cast<const char*>(nodes_.data() + leaf_count_) + offset);
+}
+
+// The nodes below `root`, in an order that holds every path. It is empty if there are too many.
+template <class Real>
+std::vector<int32_t> Forest<Real>::sweep_order(int32_t root) const {
+  std::vector<int32_t> order;
+  for (std::set<int32_t> waiting{root}; !waiting.empty();) {
+    const int32_t at = waiting.extract(waiting.begin()).value();
+    if (at < 0) continue;
+    if (std::ssize(order) == kMostSweptPerLane * kSweepLanes<Real>) return {};
+    order.push_back(at);
+    for (int32_t next : node_at(at).next) waiting.insert(next);
+  }
+  return order;
 }
 
 // The keys lie as [groups, used features, kWalkers].
@@ -132,6 +157,34 @@ INLINE void Forest<Real>::walk(const Key* keys, Index* at) const {
   }
 }
 
+// The leaves that `kSweepVectors` vectors of rows reach. Each node moves on the rows that stand at it.
+template <class Real>
+INLINE void Forest<Real>::sweep(const Key* keys, std::span<const int32_t> order, Key* reached) const {
+  constexpr Index kWidth = kSweepLanes<Real>;
+  constexpr Key kSign = Key{1} << (8 * sizeof(Key) - 1);  // With it added, a signed comparison is an unsigned one.
+  typedef Key Keys __attribute__((vector_size(kWidth * sizeof(Key))));
+  typedef std::make_signed_t<Key> Signed __attribute__((vector_size(sizeof(Keys))));
+  const auto all = [](Key key) { return reinterpret_cast<Signed>(Keys{} + key); };
+  const Index used = used_.size();
+  Signed at[kSweepVectors];
+  UNROLL
+  for (Signed& places : at) places = all(order[0]);
+  for (int32_t offset : order) {
+    const Node& node = node_at(offset);
+    const Signed here = all(offset), length = all(node.length + kSign);
+    const Signed passed = all(node.next[0]), failed = all(node.next[1]);
+    UNROLL
+    for (Index i = 0; i < kSweepVectors; i++) {
+      Keys found;
+      const Index row = i * kWidth, lane = row % kWalkers;
+      std::memcpy(&found, keys + (row - lane) * used + lane + node.feature, sizeof found);
+      const Signed next = reinterpret_cast<Signed>(found - (node.start + kSign)) > length ? failed : passed;
+      at[i] = at[i] == here ? next : at[i];
+    }
+  }
+  std::memcpy(reached, at, sizeof at);
+}
+
 template <class Real>
 template <class Combine>
 INLINE void Forest<Real>::add_leaf(Index at, Real* totals, Combine combine) const {
@@ -145,16 +198,23 @@ INLINE void Forest<Real>::add_leaf(Index at, Real* totals, Combine combine) cons
   for (Index i = 0, width = width_; i < width; i++) totals[i] = combine(totals[i], values[i]);
 }
 
-// Groups of rows walk one tree together. The few rows that are left each walk several trees at once.
+// Groups of rows sweep or walk one tree together. The few rows that are left each walk several trees at once.
 template <class Real>
 template <class Combine>
 void Forest<Real>::add_trees(const Key* keys, Index rows, Real* y, Combine combine) const {
   const Index used = used_.size(), grouped = rows / kWalkers * kWalkers;
-  for (Index root : roots_) {
-    for (Index row = 0; row < grouped; row += kWalkers) {
+  constexpr Index kSwept = kSweepVectors * kSweepLanes<Real>;
+  for (Index tree = 0; grouped && tree < trees(); tree++) {
+    Index row = 0;
+    for (; !orders_[tree].empty() && row + kSwept <= rows; row += kSwept) {
+      Key reached[kSwept];
+      sweep(keys + row * used, orders_[tree], reached);
+      for (Index i = 0; i < kSwept; i++) add_leaf(static_cast<int32_t>(reached[i]), y + (row + i) * targets_, combine);
+    }
+    for (; row < grouped; row += kWalkers) {
       Index at[kWalkers];
       UNROLL
-      for (Index& place : at) place = root;
+      for (Index& place : at) place = roots_[tree];
       walk<1>(keys + row * used, at);
       UNROLL
       for (int i = 0; i < kWalkers; i++) add_leaf(at[i], y + (row + i) * targets_, combine);

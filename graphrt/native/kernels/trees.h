@@ -56,9 +56,12 @@ class Forest {
   static int32_t offset_of(int32_t place) { return place * static_cast<int32_t>(sizeof(Node)); }
   const Node& node_at(Index offset) const;
 
+  std::vector<int32_t> sweep_order(int32_t root) const;
+
   void read_keys(const Tensor& x, Index first, Index rows, Key* keys) const;
   template <int kStride>
   void walk(const Key* keys, Index* at) const;
+  void sweep(const Key* keys, std::span<const int32_t> order, Key* reached) const;
   template <class Combine>
   void add_leaf(Index at, Real* totals, Combine combine) const;
   template <class Combine>
@@ -66,6 +69,7 @@ class Forest {
 
   std::vector<Node> nodes_;
   std::vector<int32_t> roots_, used_, columns_;
+  std::vector<std::vector<int32_t>> orders_;  // Of each tree that is small enough to be swept. The others' are empty.
   std::vector<Real> leaves_;
   Index leaf_count_, width_, targets_;
   Aggregate aggregate_;
