@@ -81,12 +81,14 @@ def show_model(args: Namespace) -> None:
             "trainable": _totals(trainable),
             "op_counts": dict(counts.most_common()),
             "fused": dict(fusions),
+            "metadata": dict(program.metadata),
         }
         return _show_json(**fields, **{"program": _program_json(program, found)} if args.ops or args.kernels else {})
     show(f"{path}: {format_} {'model' if has_weights or not weights else 'program, saved without its weights'}")
     _section("Inputs", program.inputs)
     _section("Outputs", list(outputs.items()))
     _section("Parameters", [("all", _total(weights)), ("trainable", _total(trainable))])
+    _section("Metadata", [(key, _shortened(text)) for key, text in program.metadata])
     _section(f"Ops ({counts.total():,})", [(f"{count:,}", kind) for kind, count in counts.most_common()], right=[0])
     _section("Fused by the direct executor", [(f"{count:,}", label) for label, count in fusions], right=[0])
     if args.ops:
@@ -100,6 +102,10 @@ def _section(title: str, rows: Collection[tuple[Any, ...]], right: Collection[in
     if rows:
         show(f"\n{title}")
         show_table(rows, right, indent="  ")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:60]}... ({len(text):,} characters)"
 
 
 def _name(op: Op) -> str:

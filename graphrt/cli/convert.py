@@ -3,10 +3,15 @@
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from graphrt.cli import editing, options
-from graphrt.cli.terminal import counted, progress, show, size_of
+from graphrt.cli.terminal import counted, progress, show, size_of, tell
 from graphrt.errors import GraphrtError
+
+if TYPE_CHECKING:
+    from graphrt.ir import Program
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,7 +69,7 @@ def _convert_model(args: Namespace) -> None:
         program, params = read_model(path)
     if reference is not None:
         verify(args, reference, program, params)
-    program, params = editing.edited(args, program, params)
+    program, params = editing.edited(args, _with_classes(program, path) if format_ == "paddle" else program, params)
     if stays_paddle:
         return editing.write_paddle(args, program, params)
     with progress("Saving"):
@@ -79,11 +84,11 @@ def _convert_to_onnx(args: Namespace) -> None:
     from graphrt.convert.load import as_onnx, read_model
     from graphrt.convert.sniff import find_model
 
-    path = find_model(args.source).path
+    format_, path = find_model(args.source)
     options.refuse_overwrite(args.output, [path])
     with progress("Converting"):
         program, params = read_model(path)
-    program, params = editing.edited(args, program, params)
+    program, params = editing.edited(args, _with_classes(program, path) if format_ == "paddle" else program, params)
     with progress("Converting"):
         model = as_onnx(program, params, args.opset)
     if args.verify:
@@ -95,6 +100,17 @@ def _convert_to_onnx(args: Namespace) -> None:
     domains = "".join(f" and {item.domain}" for item in model.outline.opset_import[1:])
     nodes = counted(len(model.outline.graph.node), "node")
     show(f"Wrote {args.output}: {nodes} of opset {model.opset}{domains}, and {size} of tensors{place}.")
+
+
+def _with_classes(program: "Program", path: Path) -> "Program":
+    """Paddle lists a model's classes in a file beside it, which the result would leave behind."""
+    from graphrt.training.data.companions import classes_as_metadata
+
+    try:
+        return program.with_metadata(classes_as_metadata(path))
+    except GraphrtError as error:
+        tell(f"The names of the model's classes are not copied. {error}")
+        return program
 
 
 def _convert_state_dict(args: Namespace) -> None:

@@ -27,7 +27,9 @@ def require_model(model: Any, what: str = "model") -> Model:
 def nearest(name: Any, known: Iterable[str]) -> str:
     """A sentence with the names that `name` may be a slip for."""
     names = [item for item in dict.fromkeys(known) if not item.startswith("%")][:20_000]
-    close = difflib.get_close_matches(str(name), names, n=3) or difflib.get_close_matches(str(name), names, 3, 0)
+    holding = [item for item in names if str(name).lower() in item.lower()][::-1]  # A part of a path; the last first.
+    close = list(dict.fromkeys(difflib.get_close_matches(str(name), names, n=3) + holding[:3]))
+    close = close or difflib.get_close_matches(str(name), names, 3, 0)
     return f"Nearest names: {', '.join(map(repr, close))}." if close else "There are none."
 
 

@@ -2,7 +2,8 @@
 
 import difflib
 import fnmatch
-from collections import defaultdict
+import json
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from graphrt.errors import GraphrtError
@@ -25,10 +26,14 @@ def stored_in(program: Program) -> dict[str, str]:
 def layer_paths(program: Program) -> dict[str, set[str]]:
     """The paths of each parameter's layers, with slashes as in ONNX and with dots as in PyTorch.
 
-    An exporter that renames a matrix leaves its layer's path in the name of the node, or at least in that of the bias.
+    An exporter that renames a matrix leaves its layer's path in the node's name or notes, or in the name of the bias.
+    Exporters also merge equal weights, so the name of a bias that several layers read says nothing.
     """
     owners = stored_in(program)
     paths: defaultdict[str, set[str]] = defaultdict(set)
+    for name, path in json.loads(dict(program.about).get("onnx_layers", "{}")).items():
+        paths[name] |= _spellings(f"/{path}/MatMul")
+    readers = Counter(owners.get(name) for op in program.ops if op.kind not in _VIEWS for name in op.inputs)
     matrices: dict[str, str] = {}  # The weight behind each product's result.
     for op in program.ops:
         read = [owners[name] for name in op.inputs if name in owners]
@@ -38,7 +43,7 @@ def layer_paths(program: Program) -> dict[str, set[str]]:
             paths[name] |= _spellings(op.origin)
         if op.kind in PRODUCTS:
             matrices[op.outputs[0]] = read[0]
-        elif op.kind == "add" and read[0].endswith(".bias"):
+        elif op.kind == "add" and read[0].endswith(".bias") and readers[read[0]] == 1:
             for name in filter(matrices.__contains__, op.inputs):
                 paths[matrices[name]] |= _spellings(f"/{read[0].removesuffix('.bias')}/MatMul")
     return paths

@@ -159,3 +159,16 @@ def test_onnx_that_onnxruntime_cannot_run_is_not_written(cli):
     onnx.save(parsed("g (double[2] x) => (double[2] y) { y = Atanh(x) }"), "double.onnx")
     cli("convert double.onnx -o out.onnx --verify", error="onnxruntime fails")
     assert not Path("out.onnx").exists()
+
+
+def test_a_paddle_models_classes_become_metadata(cli):
+    shutil.copytree(PADDLE / "mlp_pir", "m")
+    Path("m/inference.yml").write_text("PostProcess:\n  character_dict:\n  - é\n  - '0'\n", "utf-8")
+    Path("m/model.labels.txt").write_text("cat\nsea lion\n")
+    for name in ("m.onnx", "m.grt"):
+        cli(f"convert m -o {name}")
+        assert graphrt.load(name).metadata == {"character": "é\n0", "labels": '["cat", "sea lion"]'}
+    cli("convert m --classes 3 -o m.onnx")
+    assert graphrt.load("m.onnx").metadata == {}
+    Path("m/inference.yml").write_text("[")
+    assert "classes are not copied" in cli("convert m -o m.onnx").err

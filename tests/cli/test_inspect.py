@@ -31,6 +31,15 @@ def test_the_summary(cli):
     ]
 
 
+def test_metadata_is_shown(cli):
+    model = graphrt.load("dense.grt")
+    model.metadata.update(labels='["cat"]', character="a\n" * 500)
+    model.save("m.grt")
+    text = cli("inspect m.grt").out
+    assert 'labels     ["cat"]\n' in text and "a\\n... (1,000 characters)\n" in text
+    assert json.loads(cli("inspect m.grt --json").out)["metadata"] == model.metadata
+
+
 def test_what_is_fused_is_counted(cli):
     b = graphrt.Builder()
     x = b.input("x", ["n"], "float32")

@@ -122,6 +122,12 @@ def test_a_recogniser_learns_a_new_dictionary(capsys):
     assert "".join(classes[best] for best in scores[0].argmax(1)) == "Ωrr Ω"
     assert capsys.readouterr().out.splitlines()[-2].split()[-1] == "1"  # The held-out line accuracy.
 
+    bare = graphrt.load("out.onnx")
+    bare.metadata.clear()
+    bare.save("rec.onnx")
+    Path("rec.character.txt").write_text("Ω\nr\n", "utf-8")
+    assert not finetune(f"{command} --epochs 1") and graphrt.load("out.onnx").metadata == {"character": "Ω\nr"}
+
 
 @pytest.fixture
 def encoder():

@@ -74,6 +74,19 @@ def test_weights_are_chosen_by_layer_path(choice, trained):
     assert Tuning(graphrt.load(network()), None, choice, {}, 0).weights.keys() == trained
 
 
+def test_a_layers_path_comes_from_pytorchs_notes_and_never_from_a_shared_bias(tmp_path):
+    node = onnx.helper.make_node
+    nodes = [node("MatMul", ["x", "val_1"], ["a"]), node("Add", ["a", "first.bias"], ["b"])]
+    nodes += [node("MatMul", ["b", "val_2"], ["c"]), node("Add", ["c", "first.bias"], ["y"])]
+    for product, layer in zip(nodes[::2], ("first", "last.q_proj"), strict=True):
+        product.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", layer, "linear"]))
+    weights = {"val_1": WEIGHTS["val_3"], "val_2": WEIGHTS["val_3"], "first.bias": WEIGHTS["block.2.fc.bias"]}
+    graphrt.load(onnx_model(nodes, weights, ["n", 5])).save(tmp_path / "m.grt")
+    model = graphrt.load(tmp_path / "m.grt")
+    for choice in (Choice(freeze="first*"), Choice(train_only="*q_proj")):
+        assert Tuning(model, None, choice, {}, 0).weights.keys() == {"val_2"}
+
+
 def test_the_program_with_factors_computes_what_the_merged_weights_do():
     tuning = Tuning(graphrt.load(network()), None, Choice(lora=1), {}, 0)
     factors = {name: RNG.normal(0, 0.5, array.shape).astype("float32") for name, array in tuning.weights.items()}

@@ -13,6 +13,7 @@ from graphrt.convert.sniff import find_model
 from graphrt.errors import GraphrtError
 from graphrt.formats.durable import refuse_replacing, write_bytes
 from graphrt.model import Model
+from graphrt.training.data.companions import list_beside
 
 _ANY_MODEL = (".onnx", ".grt")
 _PADDLE = (".pdmodel", ".json", ".pdiparams")
@@ -99,5 +100,5 @@ def _write_paddle(result: Model, args: Namespace, path: Path) -> None:
     for key, text in result.metadata.items():
         if key in ("labels", "character"):
             lines = "\n".join(json.loads(text)) if key == "labels" else text
-            write_bytes(listed := program.with_name(f"{program.stem}.{key}.txt"), f"{lines}\n".encode())
+            write_bytes(listed := list_beside(program, key), f"{lines}\n".encode())
             show(f"Wrote {listed}")

@@ -72,7 +72,8 @@ def _lines_job(model: Model, args: Namespace) -> job.Job:
     headed = heads.resized(model, output, sample.shape[2], keep)
     if headed.remark:
         tell(headed.remark)
-    model = job.with_metadata(headed.model, {"character": "\n".join(entries)} if args.dictionary else {})
+    is_listed = headed.model.metadata.get("character", "").splitlines() == entries
+    model = job.with_metadata(headed.model, {} if is_listed else {"character": "\n".join(entries)})
 
     def objective(model: Model, _: int) -> Lines:
         logits = giving_logits(model, output)
@@ -104,7 +105,7 @@ def _characters(model: Model, args: Namespace, count: int) -> tuple[list[str], l
     if entries == known or (not known and len(entries) + 2 == count):
         return entries, list(range(count))
     if not known:
-        tell("The model's files do not list its characters, so all start fresh. To keep them, give --old-dictionary.")
+        tell("The model's files do not list its characters, so these start fresh. --old-dictionary keeps them.")
     return entries, dictionary.kept_classes(["", *entries, " "], old, count)
 
 

@@ -26,7 +26,7 @@ _MESSAGES = {
     "FunctionProto": "1 string name, 4 *string input, 5 *string output, 6 *string attribute, 7 *NodeProto node, "
     "9 *OperatorSetIdProto opset_import, 10 string domain, 11 *AttributeProto attribute_proto, 13 string overload",
     "NodeProto": "1 *string input, 2 *string output, 3 string name, 4 string op_type, 5 *AttributeProto attribute, "
-    "7 string domain, 8 string overload",
+    "7 string domain, 8 string overload, 9 *StringStringEntryProto metadata_props",
     "AttributeProto": "1 string name, 2 float f, 3 int64 i, 4 bytes s, 5 TensorProto t, 6 GraphProto g, "
     "7 *float floats, 8 *int64 ints, 9 *bytes strings, 10 *TensorProto tensors, 11 *GraphProto graphs, "
     "14 TypeProto tp, 15 *TypeProto type_protos, 20 int32 type, 21 string ref_attr_name, "

@@ -19,6 +19,7 @@ _MODEL_FIELDS = {
     "description": "doc_string",
 }
 _GRAPH_FIELDS = {"graph_name": "name", "graph_description": "doc_string"}
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 
 def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]:
@@ -30,8 +31,20 @@ def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]
     values = (*model.graph.input, *model.graph.output)
     dims = {_text(value.name): names for value in values if (names := dropped_dim_names(value))}
     about["onnx_dims"] = json.dumps(dims) if dims else ""
+    about["onnx_layers"] = json.dumps(layers) if (layers := _layers_of(model.graph)) else ""
     metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
     return {"metadata": tuple(metadata.items()), "about": tuple(item for item in about.items() if item[1])}
+
+
+def _layers_of(graph: onnx.GraphProto) -> dict[str, str]:
+    """The layer of each product's weight. PyTorch's exporter notes the scopes around a node, and last the op's own."""
+    layers = {}
+    for node in graph.node:
+        for entry in node.metadata_props if node.op_type in _PRODUCTS else ():
+            scopes = re.findall("'([^']*)'", _text(entry.value)) if entry.key == "pkg.torch.onnx.name_scopes" else []
+            layers |= {_text(name): scopes[-2] for name in node.input[1:2] if any(scopes[-2:-1])}
+    weights = {_text(item.name) for item in graph.initializer} if layers else set()
+    return {name: path for name, path in layers.items() if name in weights}
 
 
 def _text(value: str | bytes) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
+from graphrt.training.data.tables import lines_of
 
 
 def beside(model: Path, name: str) -> Path | None:
@@ -15,6 +16,18 @@ def beside(model: Path, name: str) -> Path | None:
     folder = model.absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
     return next((each / name for each in folders if (each / name).is_file()), None)
+
+
+def list_beside(model: Path, key: str) -> Path:
+    """Paddle's files have no metadata, so `labels` or `character` goes here, one on each line."""
+    return model.with_name(f"{model.stem}.{key}.txt")
+
+
+def classes_as_metadata(model: Path) -> dict[str, str]:
+    """What the files beside a Paddle model call its classes."""
+    labels, entries = class_names(model, {}), characters(model, {})
+    found = {"labels": labels and json.dumps(labels, ensure_ascii=False), "character": entries and "\n".join(entries)}
+    return {key: text for key, text in found.items() if text}
 
 
 def picture_settings(model: Path) -> tuple[dict[str, Any], Path | None]:
@@ -38,7 +51,7 @@ def class_names(model: Path, metadata: Mapping[str, str]) -> list[str] | None:
         with suppress(GraphrtError, KeyError, TypeError):  # Many programs have a config.json.
             names = read_config(path)["id2label"]
             return [str(names[str(number)]) for number in range(len(names))]
-    return None
+    return _listed(model, "labels")
 
 
 def characters(model: Path, metadata: Mapping[str, str]) -> list[str] | None:
@@ -46,8 +59,14 @@ def characters(model: Path, metadata: Mapping[str, str]) -> list[str] | None:
         return metadata["character"].splitlines()
     if path := beside(model, "inference.yml"):
         with _understanding(path):
-            return list(map(str, (read_config(path).get("PostProcess") or {}).get("character_dict", ()))) or None
-    return None
+            if entries := (read_config(path).get("PostProcess") or {}).get("character_dict"):
+                return list(map(str, entries))
+    return _listed(model, "character")
+
+
+def _listed(model: Path, key: str) -> list[str] | None:
+    path = list_beside(model, key)
+    return [line.rstrip("\r\n") for line in lines_of(path)] if path.is_file() else None
 
 
 def label_holder(config: dict[str, Any]) -> dict[str, Any] | None:
