@@ -54,10 +54,6 @@ bench: $(VENV)/.bench $(if $(GRAPHRT_CORPUS),.venv-paddle2/bin/python .venv-padd
 forest-bench: $(VENV)/.dev
 	$(BIN)/python -m tools.bench.forests
 
-.PHONY: overhead
-overhead: $(VENV)/.dev
-	$(BIN)/python tools/overhead.py
-
 # Real Paddle gets a Python of its own for each version. CASES is a regular expression.
 CASES ?= .
 .PHONY: paddle-check

@@ -38,6 +38,18 @@ set(flags_wide ${flags_avx2} -DGRAPHRT_WIDE -Wno-psabi)
 file(GLOB sources CONFIGURE_DEPENDS base/*.cc kernels/*.cc python/*.cc)
 list(FILTER sources EXCLUDE REGEX "probe.cc$")
 
+# The handlers for XLA need one header, from the folder that `jax.ffi.include_dir()` names.
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(*jaxlib.__path__)" OUTPUT_VARIABLE jaxlib
+                OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(EXISTS "${jaxlib}/include/xla/ffi/api/c_api.h")
+  file(GLOB handlers CONFIGURE_DEPENDS xla/*.cc)
+  list(APPEND sources ${handlers})
+  set_source_files_properties(${handlers} PROPERTIES COMPILE_OPTIONS "-isystem${jaxlib}/include")
+  set_source_files_properties(python/module.cc PROPERTIES COMPILE_DEFINITIONS GRAPHRT_XLA)
+else()
+  message(WARNING "jaxlib's headers are missing, so compiled programs will not use the native kernels.")
+endif()
+
 foreach(build IN LISTS GRAPHRT_BUILDS)
   nanobind_add_module(_${build} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN graphrt ${sources})
   target_include_directories(_${build} PRIVATE .)

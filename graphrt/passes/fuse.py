@@ -13,8 +13,7 @@ from graphrt.passes.fusion.siblings import merge_siblings
 from graphrt.passes.fusion.tidy import tidy
 from graphrt.passes.types import Inference, infer
 
-_FUSIONS = (*norms.FUSIONS, *activations.FUSIONS)
-_DIRECT_FUSIONS = (*_FUSIONS, *attention.FUSIONS)
+_FUSIONS = (*norms.FUSIONS, *activations.FUSIONS, *attention.FUSIONS)
 
 
 def fuse(
@@ -23,7 +22,7 @@ def fuse(
     """A whole program, with its sub-programs, in fewer ops. It keeps its arguments, and has no identity or dead op.
 
     Ops of the kinds in `opaque` are neither matched nor added. `direct` adds the rewrites that pay only where ops run
-    one by one: attention, merged products, and doing repeated or foreseeable work once. `tally` counts what was fused.
+    one by one: integer and merged products, and doing repeated or foreseeable work once. `tally` counts what was fused.
     """
     inference = infer(program, opaque)
     weights = {id(inference.facts[param.name]) for param in program.params}
@@ -46,7 +45,7 @@ def _fuse(
     tidy(graph, with_fused_subprograms, direct)
     if direct:
         use_integer_products(graph)
-    apply_fusions(graph, _DIRECT_FUSIONS if direct else _FUSIONS)
+    apply_fusions(graph, _FUSIONS)
     if direct:
         merge_siblings(graph)
     return graph.finish()

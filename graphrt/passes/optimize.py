@@ -7,43 +7,38 @@ from functools import partial
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program, verify
 from graphrt.passes.epilogues import attach_epilogues
-from graphrt.passes.fences import place_fences
 from graphrt.passes.fuse import fuse
 from graphrt.passes.layout import keep_channels_last
 from graphrt.passes.products import lower_products
 from graphrt.passes.prune import prune
+from graphrt.passes.types import infer
 
 
 def optimize(
-    program: Program, *, target: str, precision: str = "float32", opaque: Collection[str] = (), training: bool = False
+    program: Program, *, target: str, precision: str = "float32", opaque: Collection[str] = (), packs: bool = True
 ) -> Program:
     """A program with the same arguments and outputs that runs faster on `target`. Inner values lose their names.
 
-    Ops of the kinds in `opaque` have a user's kernel, and get exactly the operands that they had.
+    Ops of the kinds in `opaque` have a user's kernel, and get exactly the operands that they had. `packs` says that
+    what depends only on the parameters will be computed ahead, on one CPU.
     """
     if target != "cpu":
         if precision == "bfloat16":
             raise GraphrtError(f"precision='bfloat16' is for the CPU, not for {target!r}. On a GPU, use 'tf32'.")
         return program
-    return _for_cpu(fuse(program, opaque), precision, opaque, training)
-
-
-def _for_cpu(program: Program, precision: str, opaque: Collection[str], training: bool) -> Program:
-    again = partial(_for_cpu, precision=precision, opaque=opaque, training=training)
-    program = replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops))
-    passes = (
-        partial(lower_products, half=precision == "bfloat16", training=training),
-        keep_channels_last,
-        place_fences,
-    )
-    stages = {"fuse": program}
-    for rewrite in passes:
-        program = replace(program, ops=prune(new := rewrite(program, opaque)).ops, outputs=new.outputs)
-        stages[(rewrite.func if isinstance(rewrite, partial) else rewrite).__name__] = program
+    stages = {"fuse": (program := fuse(program, opaque))}
+    stages["lower_products"] = program = lower_products(infer(program, opaque), opaque, precision == "bfloat16", packs)
+    stages["keep_channels_last"] = program = _channels_last(program, opaque)
     if _fault(program):  # Verifying takes as long as a pass, so the others are checked only now.
         name = next(name for name, stage in stages.items() if _fault(stage))
         raise GraphrtError(f"The pass {name} broke the program, so please report this: {_fault(stages[name])}")
     return program
+
+
+def _channels_last(program: Program, opaque: Collection[str]) -> Program:
+    again = partial(_channels_last, opaque=opaque)
+    new = keep_channels_last(replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops)), opaque)
+    return replace(new, ops=prune(new).ops)
 
 
 def optimize_for_direct(program: Program, opaque: Collection[str] = ()) -> Program:

@@ -1,88 +1,181 @@
-"""Turn convolutions and matrix products into their CPU ops, with weights folded and packed.
+"""Give the compiled executor the ops that call native kernels. A product takes in the ops that follow it.
 
-The packing is done by ordinary ops on the parameters. The runtime runs those once for inference, and differentiates
-through them for training, so gradients keep the source's names and layouts.
+Scales and shifts of its channels are folded by ordinary ops on the parameters. The runtime runs those once for
+inference, and differentiates through them for training, so gradients keep the source's names and layouts.
 """
 
+import math
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from graphrt.ir import Op, Program, TensorType
-from graphrt.ir.schema import attributes_of
+from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
+from graphrt.passes.types import Inference
+
+_RENAMED = {"softmax": "_softmax", "_attention": "_attend"}
+_ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}
 
 
-def lower_products(program: Program, opaque: Collection[str], half: bool, training: bool) -> Program:
-    """With `half`, wide float32 weights that feed a matrix product are rounded to bfloat16."""
-    new = Rewrite(program, opaque)
-    norms = {conv.outputs[0]: op for op in program.ops if (conv := _conv_before(new, op))}
-    absorbed = {norm.outputs[0] for norm in norms.values()}
-    inner = inner_convolutions(program, opaque)
-    for op in program.ops:
-        new.origin = op.origin
-        if op.kind in opaque or len(op.outputs) != 1 or not op.outputs[0]:
-            new.keep(op)
-        elif op.kind in ("conv", "conv_transpose") and attributes_of(op)["layout"] == "nchw":
-            norm = norms.get(op.outputs[0])
-            new.alias[(norm or op).outputs[0]] = _convolution(new, op, norm, half, op.outputs[0] in inner)
-        elif op.kind == "matmul":
-            new.alias[op.outputs[0]] = _matrix_product(new, op, half, training)
-        elif op.kind == "softmax":
-            new.keep(replace(op, kind="_softmax"))
-        elif op.outputs[0] not in absorbed:
-            new.keep(op)
+@dataclass
+class _Layer:
+    product: Op
+    channels: int | None = None  # Of the result, if the weights are float32 and their shape is known.
+    scalings: list[tuple[Op, str]] = field(default_factory=list)  # Each with its operand, or "" for a batch norm.
+    residual: str = ""
+    activation: dict[str, Any] = field(default_factory=dict)
+
+
+def lower_products(inference: Inference, opaque: Collection[str], half: bool, packs: bool) -> Program:
+    """With `half`, a wide float32 layer's operands are rounded to bfloat16. With `packs`, weights are packed ahead."""
+    new = _Products(inference, opaque, half, packs)
+    layers: dict[str, _Layer] = {}  # By their last result. Each is written there, where all that it reads is defined.
+    for op in new.program.ops:
+        is_product = op.kind in ("conv", "conv_transpose", "matmul") and op.attrs.get("layout", "nchw") == "nchw"
+        if is_product and op.kind not in opaque and len(op.outputs) == 1 and op.outputs[0]:
+            result, layers[result] = new.layer_from(op)
+    for op in new.program.ops:
+        if op.outputs and (layer := layers.get(op.outputs[0])):
+            new.alias[op.outputs[0]] = new.add_layer(layer)
+        elif new.absorbed.isdisjoint(op.outputs):
+            names = [name for name, value in op.attrs.items() if isinstance(value, Program)]
+            inner = {name: lower_products(inference.inner(op, name), opaque, half, False) for name in names}
+            new.keep(replace(op, attrs={**op.attrs, **inner}) if inner else new.renamed(op))
     return new.finish()
 
 
-def _conv_before(new: Rewrite, norm: Op) -> Op | None:
-    """The convolution into which `norm` can be folded: its only reader is this batch norm, and all is float32."""
-    if norm.kind != "batch_norm" or norm.kind in new.opaque or len(norm.outputs) != 1 or not norm.outputs[0]:
-        return None
-    conv = new.producer(norm.inputs[0], "conv")
-    if conv is None or len(conv.outputs) != 1 or new.uses[norm.inputs[0]] != 1:
-        return None
-    weights = new.type(conv.inputs[1])
-    if (
-        weights.dtype != "float32"
-        or not weights.shape
-        or "nhwc" in (conv.attrs.get("layout"), norm.attrs.get("layout"))
-    ):
-        return None
-    vectors = [new.type(name) for name in (*filter(None, conv.inputs[2:]), *norm.inputs[1:])]
-    return conv if all((item.shape, item.dtype) == (weights.shape[:1], "float32") for item in vectors) else None
+class _Products(Rewrite):
+    def __init__(self, inference: Inference, opaque: Collection[str], half: bool, packs: bool) -> None:
+        program = inference.program
+        super().__init__(program, opaque)
+        self.types, self.half, self.packs = inference.types, half, packs
+        self.inner = inner_convolutions(program, opaque)
+        self.readers = {name: op for op in program.ops for name in op.inputs}
+        self.absorbed: set[str] = set()
+        self.fixed = {"", *(param.name for param in program.params)}  # What follows from parameters and constants.
+        self.trained = {param.name for param in program.params if param.trainable}
+        for op in program.ops:
+            if not (SIGNATURES[op.kind].context or SIGNATURES[op.kind].effects) and self.fixed.issuperset(op.inputs):
+                self.fixed.update(op.outputs)
 
+    def type(self, name: str) -> TensorType:
+        return self.types.get(name, TensorType())
 
-def _convolution(new: Rewrite, op: Op, norm: Op | None, half: bool, inner: bool) -> str:
-    x, w, bias, *size = (*op.inputs, "")[: max(3, len(op.inputs))]
-    attrs = {name: value for name, value in op.attrs.items() if name != "layout"}
-    weights, factor = new.type(w), ""
-    if norm:
-        # A constant may be defined after the convolution, so it is defined again here.
-        vectors = [new.add("constant", **c.attrs) if (c := new.producer(v, "constant")) else v for v in norm.inputs[1:]]
-        factor, bias = new.add_many("_fold_norm", 2, *vectors, bias, epsilon=attributes_of(norm)["epsilon"])
-    half = half and op.kind == "conv" and attrs.get("groups", 1) == 1 and _is_wide(weights)
-    packed = new.add("_pack", w, factor)
-    if half:
-        packed, attrs["half"] = new.add("_round", packed), True
-    if inner:
-        attrs["inner"] = True
-    rank = len(weights.shape) if weights.shape else None
-    y = new.add(f"_{op.kind}", new.add("_channels_last", x), packed, bias, *size, **attrs)
-    return new.add("_channels_first", y, rank=rank)
+    def renamed(self, op: Op) -> Op:
+        if op.kind in self.opaque or not op.outputs:
+            return op
+        if op.kind in ("layer_norm", "rms_norm") and not any(name and self.uses[name] for name in op.outputs[1:]):
+            attrs = {**op.attrs, "centre": op.kind == "layer_norm"}
+            return replace(op, kind="_norm", outputs=op.outputs[:1], attrs=attrs)
+        return replace(op, kind=_RENAMED[op.kind]) if op.kind in _RENAMED else op
 
+    def layer_from(self, product: Op) -> tuple[str, _Layer]:
+        """Follow the product through scalings, a residual and an activation, as long as nothing else reads it."""
+        layer, (y,) = _Layer(product, self._channels(product)), product.outputs
+        self.absorbed.add(y)
+        while layer.channels and not layer.activation and self.uses[y] == 1 and (op := self.readers.get(y)):
+            free = op.kind not in self.opaque and len(op.outputs) == 1 and self.absorbed.isdisjoint(op.outputs)
+            if not (free and op.outputs[0] and self._absorb(layer, op, y)):
+                break
+            self.absorbed.add(y := op.outputs[0])
+        return y, layer
 
-def _is_wide(weights: TensorType) -> bool:
-    """A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error."""
-    return weights.dtype == "float32" and all(isinstance(n, int) and n >= 64 for n in (weights.shape or ())[:2])
+    def add_layer(self, layer: _Layer) -> str:
+        op, residual = layer.product, layer.residual
+        x, w, bias, size = (*op.inputs, "", "")[:4]
+        self.origin, weights = op.origin, self.type(w)
+        attrs = {name: value for name, value in op.attrs.items() if name != "layout"} | layer.activation
+        factors, bias = self._folded(layer, bias)
+        groups, shape = attrs.get("groups", 1), weights.shape or ()
+        packs = self.packs and layer.channels and w in self.fixed and op.kind != "conv_transpose"
+        half = self.half and layer.channels and op.kind != "conv_transpose" and groups == 1 and min(shape[:2]) >= 64  # type: ignore[operator,type-var]
+        if factors and (half or (op.kind == "matmul" and not attrs.get("transpose_b"))):
+            last = op.kind == "matmul" and not attrs.get("transpose_b")
+            w, factors = self.add("mul", w, factors, axis=-1 if last else 0), ""
+        if op.kind != "matmul":
+            x, residual = self.add("_channels_last", x), residual and self.add("_channels_last", residual)
+        if half:  # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
+            x, w = self.add("_round", x), self.add("_round", w)
+        packed = ""
+        if packs and (groups == 1 or shape[:2] != (groups, 1)):  # Depthwise weights are few.
+            transposed = op.kind == "matmul" and not attrs.get("transpose_b")
+            packed = self.add("_pack", w, factors, groups=groups, transposed=transposed)
+        if op.kind == "matmul":
+            return self.add("_matmul", x, w, factors, bias, residual, packed, **attrs)
+        attrs |= {"transposed": op.kind == "conv_transpose", "inner": op.outputs[0] in self.inner and not half}
+        y = self.add("_conv", x, w, factors, bias, residual, packed, size, **attrs)
+        return self.add("_channels_first", y, rank=len(shape) or None)
 
+    def _channels(self, op: Op) -> int | None:
+        shape, dtype = self.type(op.inputs[1]).shape, self.type(op.inputs[1]).dtype
+        if dtype != "float32" or not shape or not all(isinstance(n, int) for n in shape):
+            return None
+        sizes: Any = shape
+        if op.kind == "matmul":
+            return sizes[not op.attrs.get("transpose_b")] if len(sizes) == 2 else None
+        if len(sizes) < 3:
+            return None
+        channels = sizes[0] if op.kind == "conv" else sizes[1] * op.attrs.get("groups", 1)
+        return channels if all(self._is_vector(name, channels) for name in op.inputs[2:3] if name) else None
 
-def _matrix_product(new: Rewrite, op: Op, half: bool, training: bool) -> str:
-    (a, b), attrs = op.inputs, dict(op.attrs)
-    weights = new.type(b)
-    if weights.dtype == "float32" and len(weights.shape or ()) == 2:
-        if not training and attrs.pop("transpose_b", False):
-            b = new.add("_pack", b)
-        if half and _is_wide(weights):
-            b, attrs["half"] = new.add("_round", b), True
-    return new.add("_matmul", a, b, **attrs)
+    def _absorb(self, layer: _Layer, op: Op, y: str) -> bool:
+        attrs, kind, rank = attributes_of(op), layer.product.kind, len(self.type(y).shape or ())
+        if op.kind in _ACTIVATIONS:
+            name = "gelu_tanh" if attrs.get("approximate") else op.kind
+            layer.activation = {"activation": name} | {key: attrs[key] for key in attrs.keys() & {"alpha", "beta"}}
+        elif op.kind == "clip" and op.inputs[0] == y:
+            names = (*op.inputs, "", "")[1:3]
+            low, high = self._bound(names[0], -math.inf), self._bound(names[1], math.inf)
+            layer.activation = {"activation": "clip", "alpha": low, "beta": high} if low < high else {}
+        if layer.activation or layer.residual:
+            return bool(layer.activation)
+        if op.kind == "batch_norm" and kind == "conv" and op.inputs[0] == y and attrs["layout"] == "nchw":
+            if folds := all(name in self.fixed and self._is_vector(name, layer.channels) for name in op.inputs[1:]):
+                layer.scalings.append((op, ""))
+            return folds
+        if op.kind not in ("add", "mul") or not rank:
+            return False
+        other = op.inputs[op.inputs[0] == y]
+        if self.type(other).dtype != "float32" or (shape := self.type(other).shape) is None:
+            return False
+        # Only a trained factor is taken to be finite. An infinite one would turn the weights' zeros into NaN.
+        scales = op.kind == "add" or (other in self.trained and kind != "conv_transpose")
+        if scales and self._is_per_channel(shape, attrs["axis"], rank, layer):
+            layer.scalings.append((op, other))
+            return True
+        if op.kind == "add" and len(shape) == rank and attrs["axis"] == -1:
+            layer.residual = other
+        return bool(layer.residual)
+
+    def _is_vector(self, name: str, length: int | None) -> bool:
+        return (self.type(name).shape, self.type(name).dtype) == ((length,), "float32")
+
+    def _is_per_channel(self, shape: tuple[Any, ...], axis: int, rank: int, layer: _Layer) -> bool:
+        before, at = rank - len(shape) if axis == -1 else axis, rank - 1 if layer.product.kind == "matmul" else 1
+        sizes = enumerate(shape, before)
+        return 0 <= before <= rank - len(shape) and all(n == 1 or (i, n) == (at, layer.channels) for i, n in sizes)
+
+    def _bound(self, name: str, default: float) -> float:
+        """NaN, which fails every comparison, if the bound is not one constant number."""
+        value = self.constant(name)
+        return default if not name else float(value.item()) if value is not None and value.size == 1 else math.nan
+
+    def _folded(self, layer: _Layer, bias: str) -> tuple[str, str]:
+        """The factors for the weights, and the bias, that stand for the layer's scalings."""
+        factors = ""
+        for op, other in layer.scalings:
+            if op.kind == "batch_norm":
+                factor, term = self.add_many("_fold_norm", 2, *op.inputs[1:], epsilon=attributes_of(op)["epsilon"])
+            else:
+                vector = self.add("_per_channel", other, channels=layer.channels)
+                factor, term = (vector, "") if op.kind == "mul" else ("", vector)
+            if factor:
+                factors, bias = (
+                    self.add("mul", factors, factor) if factors else factor,
+                    bias and self.add("mul", bias, factor),
+                )
+            if term:
+                bias = self.add("add", bias, term) if bias else term
+        return factors, bias

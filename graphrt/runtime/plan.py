@@ -196,5 +196,6 @@ def _optimized(program: Program, options: Options, opaque: frozenset[str], train
     if direct:
         result = optimize_for_direct(program, opaque)
     else:
-        result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, training=training)
+        packs = not training and options.device.batch_sharding is None
+        result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, packs=packs)
     return replace(result, inputs=program.inputs, params=program.params)

@@ -14,7 +14,7 @@ from graphrt.ir import Program
 from graphrt.kernels.base import NeedsValue
 from graphrt.kernels.checks import Checks, collecting
 from graphrt.kernels.operands import on_device
-from graphrt.runtime.compiled.driver import SHAPES_PER_SEGMENT, compile_staged
+from graphrt.runtime.compiled.driver import COMPILER_OPTIONS, SHAPES_PER_SEGMENT
 from graphrt.runtime.compiled.trace import TracingContext, semantics, trace
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import check_inputs
@@ -62,8 +62,7 @@ class Step:
     def compile(self, state: State, fixed: Env, plan: Plan, inputs: Env, targets: Any) -> Any:
         device = self.options.device
         jitted = jax.jit(self._update, static_argnums=2, donate_argnums=0, out_shardings=device.sharding)
-        staged = jitted.trace(state, fixed, plan, inputs, targets)
-        return compile_staged(staged, device)
+        return jitted.lower(state, fixed, plan, inputs, targets).compile(COMPILER_OPTIONS)
 
     def _placed(self, label: str, value: Any) -> Any:
         return jax.tree.map(self.options.device.place_batch, narrowed_tree(label, value))

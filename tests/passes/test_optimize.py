@@ -63,7 +63,7 @@ def test_activations_change_layout_once_each_way_and_weights_are_prepared_apart(
     _, main = hoist(optimize(network()[0], target="cpu"))
     found = kinds(main)
     assert (found["_channels_last"], found["_channels_first"], found["_conv"]) == (1, 1, 3)
-    assert found.keys().isdisjoint({"conv", "batch_norm", "_pack", "_fold_norm"})
+    assert found.keys().isdisjoint({"conv", "batch_norm", "relu", "add", "_pack", "_fold_norm"})
 
 
 def test_ops_with_a_users_kernel_are_left_as_they_were():
@@ -157,8 +157,8 @@ def test_a_pass_that_breaks_the_program_is_named(monkeypatch):
     def forgetful(program, opaque):
         return replace(program, ops=program.ops[1:])
 
-    monkeypatch.setattr("graphrt.passes.optimize.place_fences", forgetful)
+    monkeypatch.setattr("graphrt.passes.optimize.keep_channels_last", forgetful)
     b = graphrt.Builder()
     b.output("y", b.op("neg", b.op("exp", b.input("x"))))
-    with pytest.raises(graphrt.GraphrtError, match="The pass forgetful broke"):
+    with pytest.raises(graphrt.GraphrtError, match="The pass keep_channels_last broke"):
         optimize(b.build(), target="cpu")

@@ -106,7 +106,7 @@ def picodet() -> Path | None:
 
 
 def torch_network(name: str) -> Any:
-    """A PyTorch module in inference mode. ResNet-18 and MobileNetV2 have seeded random weights."""
+    """A PyTorch module in inference mode. All but MiniLM and ResNet-50 have seeded random weights."""
     import torch
     import transformers
 
@@ -119,6 +119,9 @@ def torch_network(name: str) -> Any:
     configs = {
         "resnet18": transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]),
         "mobilenetv2": transformers.MobileNetV2Config(tf_padding=False),
+        "convnext": transformers.ConvNextConfig(
+            depths=[2, 2, 6, 2], hidden_sizes=[48, 96, 192, 384], layer_scale_init_value=0.5
+        ),
     }
     configs[name].num_labels = 1000
     torch.manual_seed(0)
@@ -127,8 +130,12 @@ def torch_network(name: str) -> Any:
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
+        if isinstance(module, torch.nn.BatchNorm2d | torch.nn.LayerNorm):
             torch.nn.init.uniform_(module.weight, 0.5, 1.5)  # The exporter would merge equal parameters.
             torch.nn.init.normal_(module.bias, std=0.1)
+    for parameter in network.parameters():
+        if parameter.min() == parameter.max():
+            parameter.data += 0.01 * torch.randn_like(parameter)
     with torch.no_grad():
         network.train()(torch.rand(4, 3, 224, 224) * 2 - 1)
     return network.eval()
@@ -212,4 +219,5 @@ TRAINING = (
     Workload("MiniLM", minilm, (8, 128), "minilm"),
     Workload("ResNet-18", partial(exported, "resnet18", fold=False), (8, 3, 224, 224), "resnet18"),
     Workload("MobileNetV2", partial(exported, "mobilenetv2", fold=False), (8, 3, 224, 224), "mobilenetv2"),
+    Workload("ConvNeXt-Femto", partial(exported, "convnext", fold=False), (8, 3, 224, 224), "convnext"),
 )

@@ -158,16 +158,16 @@ def along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten:
     return function(widened(x).reshape(shape), axis).reshape(x.shape).astype(x.dtype)
 
 
-def softmax_slope(tangent: Array, y: Array, axis: int, keep: Callable[[Array], Array] = lambda sums: sums) -> Array:
+def _softmax_slope(tangent: Array, y: Array, axis: int) -> Array:
     """The tangent of y = softmax(x). Models replace the NaN of a wholly masked row by 0, so it counts as 0 here."""
     y = xp.where(xp.isnan(y), 0, y)
-    return y * tangent - y * keep((y * tangent).sum(axis, keepdims=True))
+    return y * tangent - y * (y * tangent).sum(axis, keepdims=True)
 
 
 def _softmax(x: Array, axis: int) -> Array:
     if ON_NUMPY.get():
         return nn.softmax(x, axis)
-    return with_slopes(lambda tangent, y, _: softmax_slope(tangent, y, axis))(lambda x: nn.softmax(x, axis))(x)
+    return with_slopes(lambda tangent, y, _: _softmax_slope(tangent, y, axis))(lambda x: nn.softmax(x, axis))(x)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:

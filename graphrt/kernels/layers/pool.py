@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import ml_dtypes
@@ -45,7 +44,7 @@ def max_pool(
     window = place_window(spatial_shape(x, layout), kernel, strides, pads, dilations, padding, rounding)
     if max(window.dilations) > 1:  # JAX cannot differentiate a dilated reduce_window.
         return functools.reduce(xp.maximum, taps(pad_for(x, window, layout, lowest(x.dtype)), window, layout))
-    return _reduce(x, lowest(x.dtype), lax.max, window, layout)
+    return reduce_windows(x, True, window, layout)
 
 
 @op
@@ -89,7 +88,7 @@ def avg_pool(
     """The mean of each window. What a partial window overhangs never counts, even with `count_padding`."""
     sizes = spatial_shape(x, layout)
     window = place_window(sizes, kernel, strides, pads, dilations, padding, rounding)
-    sums = _reduce(widened(x), 0, lax.add, window, layout)
+    sums = reduce_windows(widened(x), False, window, layout)
     counts = window_counts(sizes, window, count_padding).astype(sums.dtype)
     return (sums / counts.reshape(in_layout(1, 1, counts.shape, layout))).astype(x.dtype)
 
@@ -120,7 +119,7 @@ def lp_pool(
 ) -> Array:
     """The p-norm of each window."""
     window = place_window(spatial_shape(x, layout), kernel, strides, pads, dilations, padding, rounding)
-    return root(_reduce(xp.abs(widened(x)) ** p, 0, lax.add, window, layout), p).astype(x.dtype)
+    return root(reduce_windows(xp.abs(widened(x)) ** p, False, window, layout), p).astype(x.dtype)
 
 
 @op
@@ -178,11 +177,12 @@ def lowest(dtype: Any) -> Any:
     return -np.inf if is_float(dtype) else ml_dtypes.iinfo(dtype).min
 
 
-def _reduce(x: Array, identity: float, combine: Callable[..., Array], window: Window, layout: Layout) -> Array:
+def reduce_windows(x: Array, is_max: bool, window: Window, layout: Layout) -> Array:
+    """The maximum or the sum of each window."""
     return lax.reduce_window(
         x,
-        np.array(identity, x.dtype),
-        combine,
+        np.array(lowest(x.dtype) if is_max else 0, x.dtype),
+        lax.max if is_max else lax.add,
         in_layout(1, 1, window.kernel, layout),
         in_layout(1, 1, window.strides, layout),
         in_layout((0, 0), (0, 0), window.pads, layout),

@@ -16,9 +16,10 @@
 namespace graphrt {
 namespace {
 
-constexpr auto kSpin = std::chrono::microseconds(1000);
+constexpr auto kSpin = std::chrono::microseconds(1000), kShortSpin = std::chrono::microseconds(30);
 
 std::atomic<int> default_threads = 1;
+std::atomic<bool> resting = false;
 thread_local int chosen_threads = 0;
 thread_local bool inside_job = false;
 
@@ -85,6 +86,7 @@ class Pool {
   }
 
   void open() {
+    if (resting.load(std::memory_order_relaxed)) resting = false;
     state_.store({++jobs_, static_cast<uint16_t>(width_), 0});
     for (int i = 1; i < width_; i++) {
       if (seats_[i].asleep.exchange(false)) {
@@ -131,12 +133,13 @@ class Pool {
   State await_job(int seat, uint32_t done) {
     auto wanted = [&](State state) { return state.job != done && seat < state.width; };
     for (;;) {
-      const auto until = std::chrono::steady_clock::now() + kSpin;
+      const auto since = std::chrono::steady_clock::now();
       do {
         for (int spins = 0; spins < 64; spins++, relax()) {
           if (State state = state_.load(std::memory_order_relaxed); wanted(state)) return state;
         }
-      } while (std::chrono::steady_clock::now() < until);
+      } while (std::chrono::steady_clock::now() - since <
+               (resting.load(std::memory_order_relaxed) ? kShortSpin : kSpin));
       std::unique_lock lock(mutex_);
       seats_[seat].asleep.store(true);
       seats_[seat].wake.wait(lock, [&] { return !seats_[seat].asleep.load() || wanted(state_.load()); });
@@ -160,6 +163,7 @@ class Pool {
 
 void use_threads(int count) { chosen_threads = std::clamp(count, 0, kMostThreads); }
 void set_default_threads(int count) { default_threads = std::clamp(count, 1, kMostThreads); }
+void rest_soon() { resting = true; }
 int thread_count() { return inside_job ? 1 : chosen_threads ? chosen_threads : default_threads.load(); }
 
 void run_job(Index count, void (*task)(const void*, Index), const void* context) {

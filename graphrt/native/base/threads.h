@@ -14,6 +14,9 @@ void set_default_threads(int count);
 // How many threads a job started here would get: 1 inside another job.
 int thread_count();
 
+// Other threads are about to need the cores, so until the next job the helpers spin only for a moment.
+void rest_soon();
+
 // A job of fewer cycles than this is done before a helper has begun.
 constexpr double kWorthSharing = 12e3;
 

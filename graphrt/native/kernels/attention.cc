@@ -7,18 +7,6 @@
 namespace graphrt {
 namespace {
 
-void scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride) {
-  const float scale = attention.scale;
-  const bool replaces = attention.replaces;
-  if (!mask && scale == 1) return;
-  for_vectors(keys, [=](Index i, Index lanes) {
-    const Vec scaled = load(scores + i) * scale, shift = !mask         ? Vec{}
-                                                         : mask_stride ? load(mask + i, lanes)
-                                                                       : splat(*mask);
-    store(scores + i, !replaces ? scaled + shift : shift != 0.f ? shift : scaled);
-  });
-}
-
 // The weights are not divided by their sum; the result is, which is smaller.
 void attend_queries(const Attention& attention, Index head, Index first, Index count, const Panels& k, const Panels& v,
                     const Tensor& y) {
@@ -46,6 +34,18 @@ void attend_queries(const Attention& attention, Index head, Index first, Index c
 }
 
 }  // namespace
+
+void scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride) {
+  const float scale = attention.scale;
+  const bool replaces = attention.replaces;
+  if (!mask && scale == 1) return;
+  for_vectors(keys, [=](Index i, Index lanes) {
+    const Vec scaled = load(scores + i) * scale, shift = !mask         ? Vec{}
+                                                         : mask_stride ? load(mask + i, lanes)
+                                                                       : splat(*mask);
+    store(scores + i, !replaces ? scaled + shift : shift != 0.f ? shift : scaled);
+  });
+}
 
 void attend(const Attention& attention, const Tensor& y) {
   const Index heads = y.shape.without_last(2).product(), queries = y.shape.from_end(2), values = y.shape.from_end(1);

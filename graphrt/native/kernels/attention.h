@@ -16,6 +16,9 @@ struct Attention {
   bool zero_nan;  // Whether weights that are NaN, as those of a query that sees no key, count as 0.
 };
 
+// One query's products with the keys become its scores. The row has room for whole vectors.
+void scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride);
+
 void attend(const Attention& attention, const Tensor& y);
 
 }  // namespace graphrt

@@ -139,12 +139,15 @@ struct Phase {
 
 }  // namespace
 
-Filter::Filter(const Tensor& w, const float* factors)
-    : groups(w.shape[0]),
-      outputs(w.shape[1]),
-      inputs(w.shape[2]),
-      depth(inputs * w.shape[3] * w.shape[4] * w.shape[5]),
-      buffer(groups * Panels::size(depth, outputs)) {
+Filter::Filter(const Dims& shape, const float* packed)
+    : groups(shape[0]),
+      outputs(shape[1]),
+      inputs(shape[2]),
+      depth(inputs * shape[3] * shape[4] * shape[5]),
+      data(const_cast<float*>(packed)) {}
+
+Filter::Filter(const Tensor& w, const float* factors) : Filter(w.shape, nullptr) {
+  data = (buffer = Buffer(size())).data();
   const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
   const Index panels = ceil_div(outputs, kPanel);
   parallel_for(groups * panels, 2.0 * w.size(), [&](Index task) {

@@ -13,10 +13,14 @@ namespace graphrt {
 struct Filter {
   // `w` is [groups, outputs, inputs, depth, height, width]. `factors`, one for each output, may be null.
   Filter(const Tensor& w, const float* factors);
+  // For weights of that shape which are packed already: `size()` floats, which it does not own.
+  Filter(const Dims& shape, const float* packed);
 
-  Panels group(Index index) const { return {buffer.data() + index * Panels::size(depth, outputs), depth, outputs}; }
+  Index size() const { return groups * Panels::size(depth, outputs); }
+  Panels group(Index index) const { return {data + index * Panels::size(depth, outputs), depth, outputs}; }
 
   Index groups, outputs, inputs, depth;  // Outputs and inputs are those of one group.
+  float* data;
   Buffer buffer;
 };
 

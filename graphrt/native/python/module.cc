@@ -39,6 +39,9 @@ void define_all(nb::module_& module) {
   module.def("use_threads", use_threads);
   module.def("set_default_threads", set_default_threads);
   module.def("measure_peak", measure_peak);
+#if defined(GRAPHRT_XLA)
+  define_xla_handlers(module);
+#endif
   define_chain(module);
   define_products(module);
   define_convolutions(module);

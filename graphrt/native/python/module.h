@@ -14,5 +14,6 @@ void define_views(nanobind::module_& module);
 void define_reductions(nanobind::module_& module);
 void define_recurrences(nanobind::module_& module);
 void define_trees(nanobind::module_& module);
+void define_xla_handlers(nanobind::module_& module);
 
 }  // namespace graphrt

@@ -21,7 +21,9 @@ import numpy as np
 import xxhash
 from jax.experimental import serialize_executable
 
+from graphrt import native
 from graphrt.errors import GraphrtError
+from graphrt.kernels.ffi.primitive import register_handlers
 from graphrt.runtime.devices import Device
 
 DEFAULT_MEGABYTES = 1024
@@ -47,6 +49,7 @@ def load(path: Path, device: Device) -> tuple[Any, Any] | None:
             return None
         cut, (code, inputs, outputs) = pickle.loads(content[16:])
         devices = device.jax_devices
+        register_handlers()
         executable = serialize_executable.deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
         os.utime(path)
     except Exception:
@@ -112,12 +115,12 @@ def _folder() -> Path | None:
 
 @functools.cache
 def _software_and_processor() -> str:
-    """graphrt's own source stands for its version, so that an edited checkout never meets older code."""
+    """graphrt's source and its extension stand for its version, so that an edited checkout never meets older code."""
     hasher = xxhash.xxh3_128()
-    package = Path(__file__).parents[1]
-    for part in ("ir", "kernels", "runtime"):
-        for source in sorted((package / part).rglob("*.py")):
-            hasher.update(source.read_bytes())
+    package = Path(__file__).parents[2]
+    sources = [source for part in ("ir", "kernels", "runtime") for source in sorted((package / part).rglob("*.py"))]
+    for source in sources + ([Path(native.kernels.__file__)] if native.kernels else []):
+        hasher.update(source.read_bytes())
     features = ""
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")

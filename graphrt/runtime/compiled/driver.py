@@ -15,11 +15,9 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Program, Tensor
 from graphrt.ir.schema import is_random
 from graphrt.ir.strings import holds_text
-from graphrt.kernels import cpu
 from graphrt.kernels.base import FOLD_LIMIT, Value
 from graphrt.kernels.checks import collecting
-from graphrt.kernels.cpu.fence import barriers_kept
-from graphrt.runtime.compiled import disk_cache, scratch
+from graphrt.runtime.compiled import disk_cache
 from graphrt.runtime.compiled.segments import Cut, Given, Stage, segment_function
 from graphrt.runtime.compiled.trace import TracingContext, bind, semantics, trace_ops
 from graphrt.runtime.devices import Device, to_host
@@ -27,6 +25,7 @@ from graphrt.runtime.dispatch import Env
 from graphrt.runtime.lru import LRU
 
 SHAPES_PER_SEGMENT = 64
+COMPILER_OPTIONS = {"xla_allow_excess_precision": False}  # Else XLA skips the rounding of a cast to 16 bits.
 _ONLY_DATA = Given()
 _serial = itertools.count()
 
@@ -39,18 +38,6 @@ class Compiler:
     precision: str
     persistent: bool  # Whether executables may go to the disk cache, which cannot see changes in users' kernels.
     on_compile: Callable[[Program, Any], None] | None = None  # For the profiler, which also needs ops labelled.
-
-
-def compiler_options(device: Device, jaxpr: Any = None) -> dict[str, Any]:
-    """XLA's options for all that graphrt compiles. Without the first, XLA skips the rounding of a cast to 16 bits."""
-    return {"xla_allow_excess_precision": False} | (cpu.compiler_options(jaxpr) if device.platform == "cpu" else {})
-
-
-def compile_staged(staged: Any, device: Device) -> Any:
-    """The executable for a traced function."""
-    with barriers_kept():
-        lowered = staged.lower()
-    return lowered.compile(compiler_options(device, staged.jaxpr))
 
 
 class Segment(NamedTuple):
@@ -135,7 +122,7 @@ class Driver:
         if self.compiler.persistent and not traced and device.sharding.is_fully_addressable:
             entry = disk_cache.entry(device, repr((key, precision)))  # XLA's options follow from the versions.
             if entry and (stored := disk_cache.load(entry, device)):
-                return Segment(stored[0], scratch.supplying_buffers(stored[1], stored[0].scratch, device.sharding))
+                return Segment(*stored)
         function = segment_function(self.program, stage, given, device.targets, cut, on_compile is not None)
 
         def segment(*args: Value) -> list[Any]:
@@ -153,17 +140,13 @@ class Driver:
         if traced:  # An executable cannot be differentiated; JAX compiles both passes of a jitted function.
             return Segment(replace(cut), jitted)
         if any(map(_is_sub_byte, jax.tree.leaves(shapes))):  # In jax 0.10, an executable refuses such device arrays.
-            return Segment(replace(cut), jax.jit(jitted, compiler_options=compiler_options(device, staged.jaxpr)))
-        if device.platform == "cpu" and placement and (sizes := scratch.sizes_for(staged.jaxpr)):
-            cut.scratch = sizes
-            outer = jax.jit(scratch.taking_buffers(jitted), donate_argnums=0, keep_unused=True, **placement)
-            staged = outer.trace([_abstract(np.broadcast_to(np.uint8(0), size), device) for size in sizes], *shapes)
-        executable = compile_staged(staged, device)
+            return Segment(replace(cut), jax.jit(jitted, compiler_options=COMPILER_OPTIONS))
+        executable = staged.lower().compile(COMPILER_OPTIONS)
         if on_compile:
             on_compile(self.program, executable)
         if entry:
             disk_cache.store(entry, cut, executable)
-        return Segment(cut, scratch.supplying_buffers(executable, cut.scratch, device.sharding))
+        return Segment(cut, executable)
 
 
 def _is_sub_byte(leaf: Any) -> bool:

@@ -65,7 +65,6 @@ class Cut:
     constants: Env = field(default_factory=dict)  # Folded values that are still needed.
     host: tuple[int, ...] = ()  # Ops to run on the host next.
     rest: Stage | None = None  # None once all ops have run.
-    scratch: tuple[int, ...] = ()  # The sizes of the buffers that the executable keeps between calls.
 
 
 def segment_function(

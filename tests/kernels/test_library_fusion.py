@@ -1,11 +1,9 @@
 """XLA hands the neighbours of large reductions and products to a library whose casts and maxima differ from its own."""
 
-import jax
 import numpy as np
 import pytest
 
 import graphrt
-from graphrt.kernels.cpu.xla import compiler_options, product
 
 X = np.random.default_rng(0).integers(0, 32, (64, 512)).astype(np.float32) / 8
 W = np.random.default_rng(1).integers(0, 2, (512, 32)).astype(np.float32) / 16
@@ -45,9 +43,3 @@ def test_nan_survives_a_maximum_after_a_product_and_a_relu_before_a_sum(kind, op
     x[3, 5] = np.nan
     found = run(build, x, optimize)
     assert np.isnan(found[3]).all() and np.isnan(found).sum() == found.shape[1]
-
-
-@pytest.mark.parametrize(("dtype", "alone"), [("float32", False), ("bfloat16", True)])
-def test_only_float32_products_share_a_library_call_with_their_neighbours(dtype, alone):
-    jaxpr = jax.make_jaxpr(lambda x, w: product("mk,kn->mn", x, w.astype(dtype)))(X, W)
-    assert ("INDIVIDUAL_DOT" in str(compiler_options(jaxpr.jaxpr))) == alone

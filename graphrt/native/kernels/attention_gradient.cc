@@ -1,0 +1,92 @@
+// The backward pass of attention. The weights are computed again, a few queries at a time, so they are never stored.
+#include <cmath>
+
+#include "base/threads.h"
+#include "kernels/gemm.h"
+#include "kernels/gradients.h"
+#include "kernels/norm.h"
+#include "kernels/outer.h"
+
+namespace graphrt {
+namespace {
+
+constexpr Index kQueries = 8 * kTileRows;
+
+Matrix transposed(const Matrix& m) { return {m.data, m.columns, m.rows, m.column_stride, m.row_stride}; }
+
+void copy_rows(const float* from, Index from_pitch, Index rows, Index columns, const float* to, Index to_pitch) {
+  for (Index row = 0; row < rows; row++) {
+    std::copy_n(from + row * from_pitch, columns, const_cast<float*>(to) + row * to_pitch);
+  }
+}
+
+// One query's scores become its weights, and the gradient for those becomes that for the product of q and k.
+void through_softmax(const Attention& attention, const float* mask, Index mask_stride, Index keys, float* scores,
+                     float* gradient) {
+  scale_and_mask(scores, keys, attention, mask, mask_stride);
+  const float inverse = 1 / exponentiate_row(scores, keys, scores), scale = attention.scale;
+  if (std::isnan(inverse)) {
+    std::fill_n(scores, keys, attention.zero_nan ? 0 : inverse), std::fill_n(gradient, keys, 0.f);
+    return;
+  }
+  Vec total{};
+  for_vectors(keys, [&](Index i, Index lanes) {
+    store(scores + i, load(scores + i) * inverse);
+    total += keep(load(scores + i) * load(gradient + i), lanes, 0);
+  });
+  const float mean = sum_lanes(total);
+  const bool replaces = mask && attention.replaces;
+  for_vectors(keys, [=](Index i, Index lanes) {
+    const Vec slope = load(scores + i) * (load(gradient + i) - mean) * scale;
+    const Vec replaced = !replaces ? Vec{} : mask_stride ? load(mask + i, lanes) : splat(*mask);
+    store(gradient + i, replaced != 0.f ? Vec{} : slope);
+  });
+}
+
+void head_gradient(const Attention& attention, Index head, const Matrix& g, const Matrix& for_q, const Matrix& for_k,
+                   const Matrix& for_v) {
+  const Matrix q = matrix_of(attention.q, head), k = matrix_of(attention.k, head), v = matrix_of(attention.v, head);
+  const Matrix mask = attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
+  const Index width = k.rows, keys = k.columns, values = v.columns, tall = round_up(keys, kTileRows);
+  const Index pitch = odd_pitch(keys), q_pitch = round_up(width, kLanes), v_pitch = round_up(values, kLanes);
+  thread_local Scratch<float> room;
+  float* next = room.reserve((width + values + 2 * kQueries) * pitch + (2 * tall + kQueries) * (q_pitch + v_pitch));
+  auto take = [&](Index count) { return (next += count) - count; };
+  const Panels k_columns{take(width * pitch), width, keys}, v_columns{take(values * pitch), values, keys};
+  const Panels k_rows{take(keys * q_pitch), keys, width};
+  float *weights = take(kQueries * pitch), *slopes = take(kQueries * pitch);
+  float *own_q = take(kQueries * q_pitch), *own_g = take(kQueries * v_pitch);
+  float *k_sums = take(tall * q_pitch), *v_sums = take(tall * v_pitch);
+  pack(k, nullptr, k_columns), pack(transposed(v), nullptr, v_columns), pack(transposed(k), nullptr, k_rows);
+  for (Index first = 0; first < q.rows; first += kQueries) {
+    const Index count = std::min(kQueries, q.rows - first);
+    copy_rows(q.data + first * q.row_stride, q.row_stride, count, width, own_q, q_pitch);
+    copy_rows(g.data + first * g.row_stride, g.row_stride, count, values, own_g, v_pitch);
+    multiply(own_q, q_pitch, count, k_columns, 0, keys, nullptr, weights, pitch);
+    multiply(own_g, v_pitch, count, v_columns, 0, keys, nullptr, slopes, pitch);
+    for (Index i = 0; i < count; i++) {
+      const float* shifts = mask.data ? mask.data + (first + i) * mask.row_stride : nullptr;
+      through_softmax(attention, shifts, mask.column_stride, keys, weights + i * pitch, slopes + i * pitch);
+    }
+    float* out = const_cast<float*>(for_q.data) + first * for_q.row_stride;
+    multiply(slopes, pitch, count, k_rows, 0, width, nullptr, out, for_q.row_stride);
+    outer_products(slopes, pitch, own_q, q_pitch, count, keys, width, first > 0, k_sums, q_pitch);
+    outer_products(weights, pitch, own_g, v_pitch, count, keys, values, first > 0, v_sums, v_pitch);
+  }
+  copy_rows(k_sums, q_pitch, keys, width, for_k.data, for_k.row_stride);
+  copy_rows(v_sums, v_pitch, keys, values, for_v.data, for_v.row_stride);
+}
+
+}  // namespace
+
+void attention_gradient(const Attention& attention, const Tensor& cotangent, const Tensor& for_q, const Tensor& for_k,
+                        const Tensor& for_v) {
+  const double cycles = 1.0 * cotangent.size() * for_k.shape.from_end(2);
+  parallel_for(cotangent.shape.without_last(2).product(), cycles, [&](Index head) {
+    const FlushSubnormals flush;
+    head_gradient(attention, head, matrix_of(cotangent, head), matrix_of(for_q, head), matrix_of(for_k, head),
+                  matrix_of(for_v, head));
+  });
+}
+
+}  // namespace graphrt

@@ -1,0 +1,43 @@
+// Backward passes. `cotangent` is the gradient for an op's result, and has its shape. Arrays are dense, and images
+// channels-last.
+#pragma once
+
+#include <string_view>
+
+#include "kernels/attention.h"
+#include "kernels/elementwise.h"
+#include "kernels/reduce.h"
+
+namespace graphrt {
+
+// Multiplies `count` cotangents by an activation's slope at `x`. `y` may be `cotangent`.
+using Slope = void (*)(const float* cotangent, const float* x, Index count, float alpha, float beta, float* y);
+
+// That of the step of this name, or null. For "relu" and "clip", the activation's result serves as `x` too.
+Slope find_slope(std::string_view name);
+
+// Apply `slope` to a matrix, and sum each column of the result if `sums` is not null.
+void activation_gradient(Slope slope, float alpha, float beta, const float* cotangent, const float* x, Index rows,
+                         Index columns, float* y, float* sums);
+
+// For `softmax` with the result `y`. A row of NaN has the gradient 0.
+void softmax_gradient(const float* cotangent, const float* y, Index rows, Index length, float* for_x);
+
+// For `normalize`. `sums` gets two rows: the gradient for the scale, and that for the bias.
+void normalize_gradient(const float* cotangent, const float* x, Index rows, Index length, bool centre, float epsilon,
+                        const float* scale, float* for_x, float* sums);
+
+// For `pool`, with a sum or a maximum, and the result `y`. The first of equal maxima gets the gradient.
+void pool_gradient(const float* cotangent, const Image& x, const Window& window, Reduction reduction, const float* y,
+                   float* for_x);
+
+// For `convolve_depthwise`: the gradient for its weights, and its transpose.
+void depthwise_gradient(const Image& x, const Window& window, const float* cotangent, float* for_weights);
+void spread_depthwise(const Image& y, const Window& window, const float* weights, const float* bias,
+                      const Epilogue& epilogue, float* x);
+
+// For `attend`. The rows of all tensors have unit stride, so `for_k` is [..., keys, width].
+void attention_gradient(const Attention& attention, const Tensor& cotangent, const Tensor& for_q, const Tensor& for_k,
+                        const Tensor& for_v);
+
+}  // namespace graphrt

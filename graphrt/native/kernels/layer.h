@@ -1,0 +1,36 @@
+// A convolution, its transpose and the gradient of its weights, for weights that may change from call to call, and then
+// are packed each time. A product with a matrix is the case of no spatial dims.
+#pragma once
+
+#include "kernels/conv.h"
+
+namespace graphrt {
+
+// The window slides over the `source` image, and each of its places is a pixel of the `target`. Both are dense and
+// channels-last.
+struct Layer {
+  Index batch;
+  Window window;
+  Tensor w;                       // [groups, target channels, source channels, depth, height, width]
+  bool inner;                     // Whether Winograd's form is allowed.
+  const float* packed = nullptr;  // A Filter's data, with the factors in it. `convolve` then reads no other weights.
+
+  Index taps() const { return w.shape[3] * w.shape[4] * w.shape[5]; }
+  bool is_depthwise() const { return w.shape[0] > 1 && w.shape[1] == 1 && w.shape[2] == 1; }
+  bool is_pointwise() const;
+  Image source(const float* data) const;
+  Image target(const float* data) const;
+
+  // `factors`, one for each channel of the target, scale the weights. They and `bias` may be null.
+  void convolve(const float* source, const float* factors, const float* bias, const Epilogue& epilogue,
+                float* target) const;
+  void convolve_transposed(const float* target, const float* factors, const float* bias, const Epilogue& epilogue,
+                           float* source) const;
+
+  // The gradients of sum(convolve(source) * target) for the weights, which must be dense, and for the factors. Either
+  // result may be null.
+  void weight_gradients(const float* source, const float* target, const float* factors, float* for_weights,
+                        float* for_factors) const;
+};
+
+}  // namespace graphrt

@@ -1,0 +1,32 @@
+// Sums of outer products, A^T B, which is what the gradient of a layer's weights is. The sum runs over positions, of
+// which there may be far more than there are weights.
+#pragma once
+
+#include <functional>
+
+#include "kernels/window.h"
+
+namespace graphrt {
+
+// A row of this length spans an odd number of cache lines, so that the rows below it do not share its set of the cache.
+constexpr Index odd_pitch(Index length) { return round_up(length, 32) + 16; }
+
+// c = a^T b, or with `adds` c += a^T b, over `count` rows. `rows` is rounded up to whole tiles and `columns` to whole
+// vectors: all three must have room for that.
+void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch, Index count, Index rows,
+                    Index columns, bool adds, float* c, Index c_pitch);
+
+// A matrix with a row for each place of the window, and a column for each tap and channel.
+struct Patches {
+  Index rows() const { return Line::count(window, x.batch) * window[2].count; }
+  Index columns() const { return window[0].kernel * window[1].kernel * window[2].kernel * x.channels; }
+  void gather(Index row, Index rows, Index column, Index columns, float* to, Index pitch) const;
+
+  Image x;
+  Window window;
+};
+
+// Call `finish(i, row)` with each row of a^T b, on any thread.
+void outer_sums(const Patches& a, const Patches& b, const std::function<void(Index, const float*)>& finish);
+
+}  // namespace graphrt
