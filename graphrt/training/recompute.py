@@ -18,6 +18,12 @@ from graphrt.kernels.checks import collecting, report, with_checks
 from graphrt.runtime.compiled.trace import TracingContext, bind, trace_ops
 from graphrt.runtime.dispatch import Env
 
+IN_ORDER = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+"""For a CPU. By default XLA drops the barriers and starts all that is ready, so it recomputes every stretch at once."""
+
 
 def trace_recomputing(program: Program, args: Sequence[Value], ctx: TracingContext, wrt: Iterable[str]) -> list[Value]:
     """The same results as `trace`. `wrt` names the arguments that will be differentiated by."""

@@ -24,7 +24,7 @@ from graphrt.training.batches import Batch, narrowed_tree
 from graphrt.training.history import Figures
 from graphrt.training.losses import figures_of
 from graphrt.training.mode import UPDATED
-from graphrt.training.recompute import trace_recomputing
+from graphrt.training.recompute import IN_ORDER, trace_recomputing
 from graphrt.training.state import State
 
 
@@ -62,7 +62,8 @@ class Step:
     def compile(self, state: State, fixed: Env, plan: Plan, inputs: Env, targets: Any) -> Any:
         device = self.options.device
         jitted = jax.jit(self._update, static_argnums=2, donate_argnums=0, out_shardings=device.sharding)
-        return jitted.lower(state, fixed, plan, inputs, targets).compile(COMPILER_OPTIONS)
+        order = IN_ORDER if self.recompute and device.platform == "cpu" else {}
+        return jitted.lower(state, fixed, plan, inputs, targets).compile(COMPILER_OPTIONS | order)
 
     def _placed(self, label: str, value: Any) -> Any:
         return jax.tree.map(self.options.device.place_batch, narrowed_tree(label, value))

@@ -15,10 +15,10 @@ SMOOTH = sorted(UNARY_STEPS - {"sqrt", "rsqrt", "reciprocal", "exp"})
 
 
 class Case:
-    def __init__(self, seed, wild=False):
+    def __init__(self, seed, wild=False, families=FAMILIES):
         self.rng, self.wild = np.random.default_rng([seed, wild]), wild
         self.b, self.inputs, self.params = graphrt.Builder(), {}, {}
-        self.family = FAMILIES[seed % len(FAMILIES)]
+        self.family = families[seed % len(families)]
         results = self.family(self)
         for index, value in enumerate([results] if isinstance(results, str) else results):
             self.b.output(f"y{index}", value)

@@ -25,7 +25,7 @@ from graphrt.runtime.dispatch import Env
 from graphrt.runtime.lru import LRU
 
 SHAPES_PER_SEGMENT = 64
-COMPILER_OPTIONS = {"xla_allow_excess_precision": False}  # Else XLA skips the rounding of a cast to 16 bits.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}  # Else a cast to 16 bits may not round.
 _ONLY_DATA = Given()
 _serial = itertools.count()
 
