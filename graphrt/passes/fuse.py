@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from graphrt.ir import Op, Program
-from graphrt.passes.fusion import activations, attention, norms
+from graphrt.passes.fusion import activations, attention, decoders, norms
+from graphrt.passes.fusion.blocks import use_block_products
 from graphrt.passes.fusion.graph import Graph
 from graphrt.passes.fusion.integers import use_integer_products
 from graphrt.passes.fusion.patterns import apply_fusions
@@ -45,7 +46,9 @@ def _fuse(
     tidy(graph, with_fused_subprograms, direct)
     if direct:
         use_integer_products(graph)
-    apply_fusions(graph, _FUSIONS)
+        use_block_products(graph)
+    apply_fusions(graph, (*_FUSIONS, *decoders.FUSIONS) if direct else _FUSIONS)
     if direct:
+        decoders.share_heads(graph)
         merge_siblings(graph)
     return graph.finish()

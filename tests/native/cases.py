@@ -9,8 +9,9 @@ import numpy as np
 import graphrt
 from graphrt.kernels.emitted.epilogue import BINARY_STEPS, UNARY_STEPS
 from tests.forests import random_forest
+from tests.native import decoder_cases
 
-FAMILIES = []
+FAMILIES = [*decoder_cases.FAMILIES]
 SMOOTH = sorted(UNARY_STEPS - {"sqrt", "rsqrt", "reciprocal", "exp"})
 
 

@@ -4,6 +4,6 @@ from graphrt import native
 from graphrt.kernels.native.binding import LATER, UNSUITABLE, Absorbing, Call
 
 if native.kernels:
-    from graphrt.kernels.native import chains, moves, products, recurrences, reductions, trees  # noqa: F401
+    from graphrt.kernels.native import chains, decoding, moves, products, recurrences, reductions, trees  # noqa: F401
 
 __all__ = ["LATER", "UNSUITABLE", "Absorbing", "Call"]

@@ -31,7 +31,7 @@ def _register_view(kind: str) -> None:
     native_kernel(kind, ANY)(view)
 
 
-for _kind in ("squeeze", "unsqueeze", "slice", "split", "unstack", "expand"):
+for _kind in ("squeeze", "unsqueeze", "slice", "split", "unstack", "expand", "split_heads"):
     _register_view(_kind)
 
 

@@ -22,6 +22,7 @@ from graphrt.kernels.native.binding import (
     stand_in,
     with_constants,
 )
+from graphrt.kernels.native.blocks import bind_block_product
 from graphrt.kernels.native.chains import RUNNING, Step, chain_of, start_chain, steps_of
 from graphrt.kernels.native.endings import ending_of, geometry_of
 from graphrt.kernels.native.integers import Link, bind_integer_product
@@ -87,7 +88,12 @@ def _conv_transpose(
     return packing(bind, operands[0], operands[1:])
 
 
-HEADS: dict[str, Callable[..., Call | None]] = {"matmul": _matmul, "conv": _conv, "conv_transpose": _conv_transpose}
+HEADS: dict[str, Callable[..., Call | None]] = {
+    "matmul": _matmul,
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "_block_matmul": bind_block_product,
+}
 """How each product is bound: to its operands, its attributes, the steps after it, and whether it is an inner layer."""
 
 
@@ -109,8 +115,8 @@ def fused(*operands: Operand, body: Program, inner: bool) -> Absorbing | None:
 
 
 @native_kernel("_attention")
-def attention(*_: Operand, scale: float, replaces: bool, zero_nan: bool) -> Call:
-    return functools.partial(kernels.attention, scale, replaces, zero_nan)
+def attention(*_: Operand, scale: float, replaces: bool, zero_nan: bool, repeats: int) -> Call:
+    return functools.partial(kernels.attention, scale, replaces, zero_nan, repeats)
 
 
 def _register(kind: str) -> None:

@@ -72,12 +72,21 @@ def _unpacked(words: Array, count: int, radix: int, group: int = 1) -> Array:
 
 @op
 def dequantize_packed(
-    codes: Array, scales: Array, zeros: Array | None = None, *, rows: int, columns: int, bits: int, block_size: int
+    codes: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    *,
+    rows: int,
+    columns: int,
+    bits: int,
+    block_size: int,
+    accuracy_level: int = 0,
 ) -> Array:
     """A [rows, columns] matrix from rows of packed codes, with a scale for each block of a row.
 
     Zero points are packed likewise if they are uint8, and otherwise floats. Omitted, they are the middle code.
-    Without any codes the matrix is zero.
+    Without any codes the matrix is zero. An `accuracy_level` of 4 lets a product with the matrix round each block of
+    its other operand to int8.
     """
     if not codes.size:
         return xp.zeros((rows, columns), scales.dtype)

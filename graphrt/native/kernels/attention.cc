@@ -1,36 +1,150 @@
 #include "kernels/attention.h"
 
 #include "base/threads.h"
+#include "kernels/functions.h"
 #include "kernels/gemm.h"
 #include "kernels/norm.h"
 
 namespace graphrt {
 namespace {
 
-// The weights are not divided by their sum; the result is, which is smaller.
+constexpr Index kFewQueries = 4;  // For more, the keys and values are worth packing.
+
+struct Span {
+  Index begin, end;
+};
+
+// The keys that a query sees. Neither end falls from one query to the next.
+Span span_of(const Attention& attention, Index head, Index query) {
+  if (!attention.rules) return {0, attention.k.shape.from_end(1)};
+  const Rules& rules = *attention.rules;
+  const Index sample = head / rules.heads, place = rules.offsets[sample] + query;
+  const Index end = std::clamp<Index>(place + rules.after + 1, 0, rules.lengths[sample]);
+  return {std::clamp<Index>(place - rules.before, 0, end), end};
+}
+
+// A query's products with the keys that it sees become weights, which are not divided by their sum. That is left to
+// the result, which is smaller, so this gives the factor. The row has a vector's room after its end.
+float weigh(const Attention& attention, Index head, Index query, Span span, float* row) {
+  const Matrix mask = attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
+  const float* shifts = mask.data ? mask.data + query * mask.row_stride + span.begin * mask.column_stride : nullptr;
+  const Rules* rules = attention.rules;
+  float* scores = row + span.begin;
+  Index count = span.end - span.begin;
+  if (rules && rules->softcap > 0) {  // The scale is applied afterwards.
+    const float cap = rules->softcap / attention.scale;
+    for_vectors(count, [=](Index i, Index) { store(scores + i, tanh(load(scores + i) / cap) * cap); });
+  }
+  scale_and_mask(scores, count, attention, shifts, mask.column_stride);
+  if (rules && std::all_of(scores, scores + count, [](float score) { return score == -kInfinity; })) {
+    return std::fill_n(scores, count, 0.f), 1;
+  }
+  if (rules && rules->sinks) scores[count++] = rules->sinks[head % rules->heads];
+  const float inverse = 1 / exponentiate_row(scores, count, scores);
+  if (attention.zero_nan && inverse != inverse) return std::fill_n(scores, count, 0.f), 1;
+  return inverse;
+}
+
 void attend_queries(const Attention& attention, Index head, Index first, Index count, const Panels& k, const Panels& v,
                     const Tensor& y) {
   const FlushSubnormals flush;
   thread_local Scratch<float> room;
-  const Index keys = k.columns, pitch = round_up(keys, kLanes);
+  const Index keys = std::max<Index>(1, span_of(attention, head, first + count - 1).end);
+  const Index columns = round_up(k.columns, kLanes), pitch = columns + kLanes;
   float *scores = room.reserve(count * pitch), inverses[kMostBlockRows];
-  const Matrix q = matrix_of(attention.q, head), mask = attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
-  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, pitch}, 0, pitch, nullptr, scores,
-           pitch);
+  const float* rows[kMostBlockRows];
+  const Matrix q = matrix_of(attention.q, head);
+  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns},
+           span_of(attention, head, first).begin / kPanel * kPanel, std::min(columns, round_up(keys, kPanel)), nullptr,
+           scores, pitch);
   for (Index i = 0; i < count; i++) {
     float* row = scores + i * pitch;
-    const float* shifts = mask.data ? mask.data + (first + i) * mask.row_stride : nullptr;
-    scale_and_mask(row, keys, attention, shifts, mask.column_stride);
-    inverses[i] = 1 / exponentiate_row(row, keys, row);
-    if (attention.zero_nan && inverses[i] != inverses[i]) std::fill_n(row, keys, 0.f), inverses[i] = 1;
+    const Span span = span_of(attention, head, first + i);
+    inverses[i] = weigh(attention, head, first + i, span, row), rows[i] = row;
+    std::fill(row, row + span.begin, 0.f), std::fill(row + span.end, row + keys, 0.f);
   }
   const Index stride = y.strides.from_end(2);
   float* out = y.floats() + y.offset(head, y.rank() - 2) + first * stride;
-  multiply(scores, pitch, count, v, 0, v.columns, nullptr, out, stride);
+  multiply({rows, count, 1, keys}, v, 0, v.columns, nullptr, out, stride);
   for (Index i = 0; i < count; i++) {
     float* row = out + i * stride;
     for_vectors(v.columns, [&](Index at, Index lanes) { store(row + at, load(row + at, lanes) * inverses[i], lanes); });
   }
+}
+
+constexpr Index kRowsAhead = 16;  // A cache is read once, mostly from memory.
+
+// Each lane gets the sum of one of the vectors: pairs of them are merged, until one is left.
+template <int kCount>
+INLINE Vec sum_each(const Vec* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const Vec low = sum_each<kHalf>(vectors), high = sum_each<kHalf>(vectors + kHalf);
+    IntVec own, other;
+    UNROLL
+    for (int lane = 0; lane < kLanes; lane++) {
+      own[lane] = lane + (lane & kHalf ? kLanes : 0), other[lane] = own[lane] ^ kHalf;
+    }
+    return __builtin_shuffle(low, high, own) + __builtin_shuffle(low, high, other);
+  }
+}
+
+// The products of one query with the columns of `k`, each of which is dense. It writes whole vectors.
+void score(const float* q, const Matrix& k, Span span, float* row) {
+  for (Index key = span.begin; key < span.end; key += kLanes) {
+    const float* keys[kLanes];
+    Vec sums[kLanes] = {};
+    UNROLL
+    for (Index i = 0; i < kLanes; i++) keys[i] = k.data + std::min(key + i, span.end - 1) * k.column_stride;
+    for_vectors(k.rows, [&](Index at, Index lanes) __attribute__((always_inline)) {
+      const Vec part = load(q + at, lanes);
+      UNROLL
+      for (Index i = 0; i < kLanes; i++) {
+        __builtin_prefetch(keys[i] + at + kRowsAhead * k.column_stride);
+        sums[i] += part * load(keys[i] + at, lanes);
+      }
+    });
+    store(row + key, sum_each<kLanes>(sums));
+  }
+}
+
+// `factor` times the weighted sum of the rows of `v`, for the vectors from `column` on.
+template <int kVectors>
+INLINE void blend(const float* weights, const Matrix& v, Span span, Index column, Index lanes, float factor, float* y) {
+  Vec sums[kVectors] = {};
+  for (Index key = span.begin; key < span.end; key++) {
+    const float* row = v.data + key * v.row_stride + column;
+    UNROLL
+    for (int i = 0; i < kVectors; i++) {
+      if (i * kLanes % 16 == 0) __builtin_prefetch(row + i * kLanes + kRowsAhead * v.row_stride);
+      sums[i] += weights[key] * load(row + i * kLanes, lanes);
+    }
+  }
+  UNROLL
+  for (int i = 0; i < kVectors; i++) store(y + column + i * kLanes, sums[i] * factor, lanes);
+}
+
+// One query, on the keys and values where they lie.
+void attend_query(const Attention& attention, Index head, Index query, const Tensor& y) {
+  const FlushSubnormals flush;
+  thread_local Scratch<float> room;
+  const Matrix q = matrix_of(attention.q, head), k = matrix_of(attention.k, head), v = matrix_of(attention.v, head);
+  const Span span = span_of(attention, head, query);
+  float* row = room.reserve(k.columns + kLanes);
+  float* out = y.floats() + y.offset(head, y.rank() - 2) + query * y.strides.from_end(2);
+  score(q.data + query * q.row_stride, k, span, row);
+  const float inverse = weigh(attention, head, query, span, row);
+  Index column = 0;
+  for (; column + 64 <= v.columns; column += 64) blend<64 / kLanes>(row, v, span, column, kLanes, inverse, out);
+  for (; column < v.columns; column += kLanes) blend<1>(row, v, span, column, v.columns - column, inverse, out);
+}
+
+// So many heads in a row have the same keys and values.
+Index sharing_of(const Attention& attention) {
+  const bool shared = attention.k.rank() > 2 && !attention.k.strides.from_end(3) && !attention.v.strides.from_end(3);
+  return shared ? attention.k.shape.from_end(3) : 1;
 }
 
 }  // namespace
@@ -50,16 +164,24 @@ void scale_and_mask(float* scores, Index keys, const Attention& attention, const
 void attend(const Attention& attention, const Tensor& y) {
   const Index heads = y.shape.without_last(2).product(), queries = y.shape.from_end(2), values = y.shape.from_end(1);
   const Index width = attention.k.shape.from_end(2), keys = attention.k.shape.from_end(1);
+  const Index sharing = sharing_of(attention);
+  const bool dense_rows = attention.k.strides.from_end(2) == 1 && attention.v.strides.from_end(1) == 1;
+  if (dense_rows && (queries == 1 || queries * sharing <= kFewQueries)) {
+    return parallel_for(heads * queries, heads * queries * (300 + 2.0 * keys * (width + values) / kLanes),
+                        [&](Index i) { attend_query(attention, i / queries, i % queries, y); });
+  }
   const Index k_size = Panels::size(width, keys), v_size = Panels::size(keys, values);
   const Index block = keys <= 256 ? 4 * kTileRows : keys <= 4096 ? 6 * kTileRows : 2 * kTileRows;
-  const double cycles = 500 + (queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes);
-  parallel_outer(heads, heads * cycles, [&](Index head) {
+  const Index groups = heads / sharing, blocks = ceil_div(queries, block);
+  const double cycles = 500 + (sharing * queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes);
+  parallel_outer(groups, groups * cycles, [&](Index group) {
     thread_local Scratch<float> room;
     const Panels k{room.reserve(k_size + v_size), width, keys}, v{k.data + k_size, keys, values};
-    pack(matrix_of(attention.k, head), nullptr, k);
-    pack(matrix_of(attention.v, head), nullptr, v);
-    parallel_for(ceil_div(queries, block), cycles, [&](Index i) {
-      attend_queries(attention, head, i * block, std::min(block, queries - i * block), k, v, y);
+    pack(matrix_of(attention.k, group * sharing), nullptr, k);
+    pack(matrix_of(attention.v, group * sharing), nullptr, v);
+    parallel_for(sharing * blocks, cycles, [&](Index i) {
+      const Index first = i % blocks * block;
+      attend_queries(attention, group * sharing + i / blocks, first, std::min(block, queries - first), k, v, y);
     });
   });
 }

@@ -5,6 +5,16 @@
 
 namespace graphrt {
 
+// What the op `attention` adds. Query i of a sample lies at key offset + i. It sees `before` keys before that and
+// `after` keys after it, of the sample's first `length`. If it sees none, or only scores of -inf, it gives zeros.
+struct Rules {
+  Index heads;  // Of a sample.
+  const Index *offsets, *lengths;
+  Index before, after;
+  const float* sinks;  // One more score for each head, or null.
+  float softcap;       // If positive, scores are squeezed to within this by tanh.
+};
+
 // All tensors have the same leading dims. The last of `q` and of `y` has unit stride, and that of `mask` 1 or 0.
 struct Attention {
   Tensor q;                    // [..., queries, width]
@@ -14,6 +24,7 @@ struct Attention {
   float scale;
   bool replaces;  // Whether an element of the mask that is not 0 takes the score's place, and is not added.
   bool zero_nan;  // Whether weights that are NaN, as those of a query that sees no key, count as 0.
+  const Rules* rules = nullptr;
 };
 
 // One query's products with the keys become its scores. The row has room for whole vectors.

@@ -46,6 +46,8 @@ void define_all(nb::module_& module) {
   define_products(module);
   define_convolutions(module);
   define_integers(module);
+  define_blocks(module);
+  define_decoding(module);
   define_moves(module);
   define_views(module);
   define_reductions(module);

@@ -9,6 +9,8 @@ void define_chain(nanobind::module_& module);
 void define_products(nanobind::module_& module);
 void define_convolutions(nanobind::module_& module);
 void define_integers(nanobind::module_& module);
+void define_blocks(nanobind::module_& module);
+void define_decoding(nanobind::module_& module);
 void define_moves(nanobind::module_& module);
 void define_views(nanobind::module_& module);
 void define_reductions(nanobind::module_& module);

@@ -3,6 +3,7 @@
 #include "kernels/copy.h"
 #include "kernels/matmul.h"
 #include "python/chain.h"
+#include "python/heads.h"
 #include "python/module.h"
 #include "python/weights.h"
 
@@ -85,24 +86,44 @@ nb::object multiply_stacks(const Chain& chain, nb::handle first, nb::handle seco
   });
 }
 
+// The shape that `x` has with each head so many times in a row.
+std::optional<Dims> with_repeats(const std::optional<Tensor>& x, Index repeats) {
+  if (!x || repeats == 1) return x ? std::optional(x->shape) : std::nullopt;
+  if (x->rank() < 3 || repeats < 1 || repeats > kLargest) return {};
+  Dims shape = x->shape;
+  shape.from_end(3) *= repeats;
+  return shape;
+}
+
 // The result has the layout of `q`, so that merging its heads again is a view.
-nb::object attention(float scale, bool replaces, bool zero_nan, nb::handle queries, nb::handle keys, nb::handle values,
-                     nb::handle shifts) {
+nb::object attention(float scale, bool replaces, bool zero_nan, Index repeats, nb::handle queries, nb::handle keys,
+                     nb::handle values, nb::handle shifts) {
   const auto q = floats(queries), k = floats(keys), v = floats(values), mask = floats(shifts);
-  if (!q || !k || !v || (!mask && !shifts.is_none())) return declined();
-  const auto scores = product_shape(q->shape, k->shape);
-  const auto shape = scores ? product_shape(*scores, v->shape) : std::nullopt;
-  if (!shape || (mask && !broadcast_to(*mask, *scores))) return declined();
+  const auto k_shape = with_repeats(k, repeats), v_shape = with_repeats(v, repeats);
+  if (!q || !k_shape || !v_shape || (!mask && !shifts.is_none())) return declined();
+  const auto scores = product_shape(q->shape, *k_shape);
+  const auto shape = scores ? product_shape(*scores, *v_shape) : std::nullopt;
+  if (!shape || (mask && !broadcast_to(*mask, *scores)) || (repeats > 1 && shape->rank() == kMaxRank))
+    return declined();
   const Dims leading = shape->without_last(2);
   const Result y(*shape, with_innermost(order_of(stacked_as(*q, leading)), shape->rank() - 1));
+  Dims groups = leading;
+  if (repeats > 1) groups.from_end(1) /= repeats;
+  const auto grouped = [&](const Tensor& x) { return repeats > 1 ? in_groups(x, groups.from_end(1)) : x; };
+  const auto shared = [&](const Tensor& x) { return repeats > 1 ? repeated(x, repeats) : x; };
   unlocked(1.0 * scores->product() * q->shape.from_end(1), [&] {
     const Held rows = with_unit_stride(*q, row_major(q->rank()));
-    Attention job{
-        stacked_as(rows, leading), stacked_as(*k, leading), stacked_as(*v, leading), {}, scale, replaces, zero_nan};
+    Attention job{grouped(stacked_as(rows, leading)),
+                  shared(stacked_as(*k, groups)),
+                  shared(stacked_as(*v, groups)),
+                  {},
+                  scale,
+                  replaces,
+                  zero_nan};
     const bool strided = mask && mask->rank() > 0 && mask->strides.from_end(1) != 0;
     const Held spread = strided ? with_unit_stride(*mask, row_major(mask->rank())) : Held(mask.value_or(Tensor{}));
-    if (mask) job.mask = stacked_as(*broadcast_to(spread, *scores), leading);
-    attend(job, y);
+    if (mask) job.mask = grouped(stacked_as(*broadcast_to(spread, *scores), leading));
+    attend(job, grouped(y));
   });
   return y.array;
 }
@@ -118,7 +139,7 @@ void define_products(nb::module_& module) {
       .def(nb::init<const Weights&, nb::handle, const Chain&>(), nb::arg(), any, nb::arg(), nb::keep_alive<1, 2>())
       .def("run", &Linear::run);
   module.def("matmul", multiply_stacks);
-  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), any, any, any,
+  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), any, any, any,
              nb::arg("mask").none() = nb::none());
 }
 

@@ -234,9 +234,19 @@ def attention(q: Fact, k: Fact, v: Fact, *_: Any, heads: int | None, **__: Any) 
 
 
 @rule()
-def _attention(q: Fact, k: Fact, v: Fact, mask: Fact | None, **_: Any) -> Fact:
+def _attention(q: Fact, k: Fact, v: Fact, mask: Fact | None, *, repeats: int, **_: Any) -> Fact:
+    if repeats != 1:
+        k, v = (
+            Fact(x.dtype, x.shape and with_dim(x.shape, len(x.shape) - 3, product((x.shape[-3], repeats))))
+            for x in (k, v)
+        )
     scores = matmul(q, k)
     return matmul(Fact(scores.dtype, broadcast(scores.shape, () if mask is None else mask.shape)), v)
+
+
+@rule()
+def _rotate_halves(x: Fact, cos: Fact, sin: Fact) -> Fact:
+    return Fact(x.dtype, broadcast(broadcast(x.shape, cos.shape), sin.shape))
 
 
 @rule()

@@ -46,6 +46,11 @@ def dequantize_packed(codes: Fact, scales: Fact, zeros: Any, *, rows: int, colum
 
 
 @rule()
+def _block_matmul(x: Fact, *_: Any, rows: int, columns: int, **__: Any) -> Fact:
+    return matmul(x, Fact(x.dtype, (columns, rows)))
+
+
+@rule()
 def dequantize_gguf(data: Fact, *, shape: tuple[int, ...], **_: Any) -> Fact:
     return Fact("float32", shape)
 

@@ -68,9 +68,15 @@ def flops(op: Op, args: Sequence[Value]) -> float:
         return _product(a.shape, b.shape)
     if op.kind == "integer_matmul":
         return _product(args[0].shape, args[1].shape)
+    if op.kind == "_block_matmul":
+        return 2 * args[0].size * attrs["rows"]
     if op.kind == "_attention":
         q, k, v = (array.shape for array in args[:3])
+        if attrs["repeats"] != 1:
+            k, v = k[-2:], v[-2:]
         return _product(q, k) + _product((*q[:-1], k[-1]), v)
+    if op.kind == "attention":
+        return 2 * args[0].size * args[1].shape[2] * (1 + args[2].shape[3] / args[1].shape[3])
     if op.kind in ("rnn", "gru", "lstm"):
         return 2 * math.prod(args[0].shape[:2]) * (args[1].size + args[2].size)
     return 0

@@ -34,12 +34,11 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> str:
-    """`accuracy_level` permits less precision, and does not require it."""
     b = node.b
     node.untrainable(scales, zeros)
     layout: Any = {"rows": N, "columns": K, "bits": bits, "block_size": block_size}
     if groups is None:
-        w = b.op("dequantize_packed", codes, scales, zeros, **layout)
+        w = b.op("dequantize_packed", codes, scales, zeros, **layout, accuracy_level=accuracy_level)
     else:  # Each column names its block. Codes of 0 with scales of 1 give the zero points, negated.
         blank, ones = (b.op("expand", b.scalar(n, like), b.op("shape", like)) for n, like in enumerate((codes, scales)))
         firsts = b.op("slice", b.op("dequantize_packed", blank, ones, zeros, **layout), [0], [K], [1], [block_size])

@@ -56,6 +56,7 @@ def dequantize_packed(
     columns: int,
     bits: int,
     block_size: int,
+    accuracy_level: int,
 ) -> Value:
     blocks = -(-columns // block_size)
     if zeros is None:
@@ -85,6 +86,7 @@ def packed_product(x: Value, w: Value) -> Value | None:
         return None
     zeros = zeros if zeros is None or zeros.dtype == "uint8" else x.like(zeros)
     named = {"K": columns, "N": rows, "bits": bits, "block_size": block_size}
+    named |= {"accuracy_level": level} if (level := attrs.get("accuracy_level")) else {}
     operands = [x, codes, scales, *filter(None, [zeros])]
     return x.g.add("MatMulNBits", operands, [TensorType((*x.shape[:-1], rows), x.dtype)], named, MICROSOFT)[0]
 

@@ -1,0 +1,29 @@
+"""Products with weights that are quantised by block."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphrt.kernels.native.binding import Call, Operand, packing
+from graphrt.kernels.native.chains import Step
+from graphrt.kernels.native.endings import ending_of
+from graphrt.native import kernels
+
+
+def bind_block_product(
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool
+) -> Call | None:
+    rows, layout = attrs["rows"], [attrs[name] for name in ("columns", "bits", "block_size", "rounds")]
+
+    def bind(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None) -> Call:
+        if zeros is not None and zeros.dtype != np.uint8:
+            zeros = zeros.astype(np.float32, copy=False)
+        codes, scales, zeros = (
+            x if x is None else np.ascontiguousarray(x.reshape(rows, -1)) for x in (codes, scales, zeros)
+        )
+        factor, bias, chain = ending_of(steps, None, len(codes), None)
+        scales = scales if factor is None else scales * factor[:, None]
+        return kernels.BlockLinear(codes, scales, zeros, *layout, bias, chain).run
+
+    return packing(bind, operands[0], operands[1:])

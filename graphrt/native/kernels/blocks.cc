@@ -1,0 +1,379 @@
+#include "kernels/blocks.h"
+
+#include "base/threads.h"
+#include "kernels/dot.h"
+#include "kernels/functions.h"
+
+namespace graphrt {
+namespace {
+
+constexpr Index kFewRows = 3;        // For more, floats are worth dequantising the weights once.
+constexpr Index kMostStep = 32;      // Terms.
+constexpr Index kWordsAhead = 1024;  // The processor's own prefetcher stops at each page.
+
+INLINE IntVec load_words(const int32_t* from) { return *reinterpret_cast<const UnalignedIntVec*>(from); }
+INLINE Vec to_floats(IntVec x) { return __builtin_convertvector(x, Vec); }
+
+// The steps of one panel, in order.
+class Steps {
+ public:
+  Steps(const BlockWeights& w, Index column)
+      : codes(w.codes.at<int32_t>(column, 0)), w_(w), column_(column), words_(w.step * w.bits / 32 * kPanel) {}
+
+  INLINE explicit operator bool() const { return index * w_.step < w_.depth; }
+  INLINE void operator++() {
+    index++, codes += words_, within_ += w_.step;
+    if (within_ == w_.block) within_ = 0, block_++;
+  }
+
+  INLINE Vec scale(Index v) const { return load(w_.scales.at<float>(column_, block_) + v * kLanes); }
+  INLINE Vec zero(Index v) const {
+    if (w_.float_zeros) return load(w_.float_zeros.at<float>(column_, block_) + v * kLanes);
+    if (!w_.packed_zeros) return splat(w_.bits == 4 ? 8 : 128);
+    const Index bit = block_ * w_.bits;
+    const IntVec word = load_words(w_.packed_zeros.at<int32_t>(column_, bit >> 5) + v * kLanes);
+    return to_floats(word >> static_cast<int>(bit & 31) & ((1 << w_.bits) - 1));
+  }
+
+  template <int kWords>
+  INLINE void prefetch() const {
+    UNROLL
+    for (Index i = 0; i < kWords * kPanel; i += 16) __builtin_prefetch(codes + kWordsAhead + i);
+  }
+
+  Index index = 0;
+  const int32_t* codes;
+
+ private:
+  const BlockWeights& w_;
+  const Index column_, words_;
+  Index block_ = 0, within_ = 0;
+};
+
+// A step of a row, rounded. Beside 4-bit weights, each eight codes are the four even ones and then the four odd ones,
+// as the low and the high halves of a word's bytes are.
+struct Rounded {
+  int32_t codes[kMostStep / 4];
+  float scale, sum;
+};
+
+// Gives the scale, which is NaN if a value is. `codes` gets whole numbers, and has room for whole vectors.
+INLINE float round_block(const float* x, Index count, float* codes) {
+  Vec top{};
+  for_vectors(count, [&](Index i, Index lanes) { top = maximum(top, abs(load(x + i, lanes))); });
+  const float largest = fold_lanes(top, maximum), inverse = largest > 1e-36f ? 127 / largest : 0;
+  for_vectors(count, [&](Index i, Index lanes) {
+    Vec scaled = load(x + i, lanes) * inverse;
+    asm("" : "+m"(scaled));  // Rounded by itself, as onnxruntime's is, and not fused into the sum.
+    store(codes + i, (scaled + kRounder) - kRounder);
+  });
+  return largest / 127;
+}
+
+INLINE void store_step(const float* codes, const BlockWeights& w, float scale, Rounded& to) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Vec sum{};
+  for (Index i = 0; i < w.step; i += 16) {
+    ByteVec parts[16 / kLanes];
+    UNROLL
+    for (Index part = 0; part < 16 / kLanes; part++) {
+      const Vec whole = load(codes + i + part * kLanes);
+      sum += whole, parts[part] = narrow(whole_number(whole + kRounder));
+    }
+    Bytes bytes;
+    std::memcpy(&bytes, parts, sizeof bytes);
+    if (w.bits == 4)
+      bytes = __builtin_shufflevector(bytes, bytes, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    std::memcpy(to.codes + i / 4, &bytes, sizeof bytes);
+  }
+  to.scale = scale, to.sum = sum_lanes(sum);
+}
+
+// Call `use(row, start, count, codes, scale)` for each block of each row. Its codes are followed by a step of zeros.
+template <class Use>
+void round_rows(const Matrix& x, Index block, Use use) {
+  parallel_ranges(x.rows, 3.0 * x.columns, [&](Index first, Index last) {
+    thread_local Scratch<float> room;
+    float* codes = room.reserve(std::min(block, x.columns) + kMostStep);
+    for (Index row = first; row < last; row++) {
+      for (Index start = 0; start < x.columns; start += block) {
+        const Index count = std::min(block, x.columns - start);
+        if (count < block) std::fill_n(codes + count, kMostStep, 0.f);
+        use(row, start, count, codes, round_block(x.data + row * x.row_stride + start, count, codes));
+      }
+    }
+  });
+}
+
+// Sums of products of nibbles and int8. A step's fit 16 bits, so without VNNI they are widened only at its end.
+struct ShortNibbleDot {
+#if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+  static constexpr bool kExists = true;
+
+  static INLINE IntVec first(IntVec nibbles, IntVec x) {
+    IntVec products;
+    asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(nibbles), "v"(x));
+    return products;
+  }
+  static INLINE void add(IntVec& sums, IntVec nibbles, IntVec x) {
+    asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(first(nibbles, x)));
+  }
+  template <int kFactor>
+  static INLINE IntVec total(IntVec sums) {
+    static constexpr IntVec kFactors = IntVec{} + 0x10001 * kFactor;
+    asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "vm"(kFactors));
+    return sums;
+  }
+#else
+  static constexpr bool kExists = false;
+#endif
+};
+
+struct QuadNibbleDot : QuadDot {
+  static INLINE IntVec first(IntVec nibbles, IntVec x) {
+    IntVec sums{};
+    add(sums, nibbles, x);
+    return sums;
+  }
+  template <int kFactor>
+  static INLINE IntVec total(IntVec sums) {
+    return sums * kFactor;
+  }
+};
+
+// An 8-bit code is its low nibble, and 16 times its high one.
+template <class Dot, int kBits, int kWords>
+INLINE IntVec dot_step(const IntVec (&low)[kWords], const IntVec (&high)[kWords], const int32_t* x) {
+  IntVec sums = Dot::first(low[0], IntVec{} + x[0]);
+  if constexpr (kBits == 4) {
+    UNROLL
+    for (int i = 1; i < 2 * kWords; i++) Dot::add(sums, (i % 2 ? high : low)[i / 2], IntVec{} + x[i]);
+    return Dot::template total<1>(sums);
+  }
+  IntVec highs = Dot::first(high[0], IntVec{} + x[0]);
+  UNROLL
+  for (int i = 1; i < kWords; i++) Dot::add(sums, low[i], IntVec{} + x[i]), Dot::add(highs, high[i], IntVec{} + x[i]);
+  return Dot::template total<1>(sums) + Dot::template total<16>(highs);
+}
+
+// A step's weights are unpacked into registers, and meet all the rows. Step s of row r is x[s * pitch + r].
+template <class Dot, int kBits, int kWords>
+void add_rounded(const Rounded* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
+  for (Steps step(w, column); step; ++step, x += pitch) {
+    step.prefetch<kWords>();
+    UNROLL
+    for (Index v = 0; v < kTileVectors; v++) {
+      IntVec low[kWords], high[kWords];
+      UNROLL
+      for (int word = 0; word < kWords; word++) {
+        const IntVec codes = load_words(step.codes + word * kPanel + v * kLanes);
+        low[word] = codes & 0x0F0F0F0F, high[word] = codes >> 4 & 0x0F0F0F0F;
+      }
+      const Vec scale = step.scale(v), zero = step.zero(v);
+      float* sum = sums + v * kLanes;
+      for (const Rounded* row = x; row < x + rows; row++, sum += kPanel) {
+        const Vec dot = to_floats(dot_step<Dot, kBits>(low, high, row->codes)) - zero * row->sum;
+        store(sum, load(sum) + dot * (scale * row->scale));
+      }
+    }
+  }
+}
+
+// A step of a row as floats. A code is masked where it lies in its half of a word, so each term makes up for that.
+struct Weighted {
+  float terms[kMostStep], sum;
+};
+
+void weigh_row(const float* x, const BlockWeights& w, Weighted* to, Index pitch) {
+  Vec factors;
+  for (int lane = 0; lane < kLanes; lane++) factors[lane] = 1.f / (1 << lane * w.bits % 16);
+  for (Index start = 0; start < w.depth; start += w.step, to += pitch) {
+    Vec sum{};
+    for (Index i = 0; i < w.step; i += kLanes) {
+      const Vec terms = start + i < w.depth ? load(x + start + i, w.depth - start - i) : Vec{};
+      sum += terms, store(to->terms + i, terms * factors);
+    }
+    to->sum = sum_lanes(sum);
+  }
+}
+
+template <int kBits, int kWords>
+void add_weighted(const Weighted* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
+  constexpr int kCodes = 16 / kBits;  // In half a word.
+  for (Steps step(w, column); step; ++step, x += pitch) {
+    step.prefetch<kWords>();
+    for (Index row = 0; row < rows; row++) {
+      Vec dots[kTileVectors][2] = {};
+      UNROLL
+      for (int half = 0; half < 2 * kWords; half++) {
+        UNROLL
+        for (Index v = 0; v < kTileVectors; v++) {
+          const IntVec codes = load_words(step.codes + half / 2 * kPanel + v * kLanes) >> half % 2 * 16;
+          UNROLL
+          for (int i = 0; i < kCodes; i++) {
+            dots[v][i % 2] += to_floats(codes & ((1 << kBits) - 1) << i * kBits) * x[row].terms[half * kCodes + i];
+          }
+        }
+      }
+      UNROLL
+      for (Index v = 0; v < kTileVectors; v++) {
+        float* sum = sums + row * kPanel + v * kLanes;
+        store(sum, load(sum) + (dots[v][0] + dots[v][1] - step.zero(v) * x[row].sum) * step.scale(v));
+      }
+    }
+  }
+}
+
+// `choose.operator()<bits, words>()`, for the steps of `w`.
+template <class Choose>
+auto for_steps_of(const BlockWeights& w, Choose choose) {
+  if (w.bits == 8) return choose.template operator()<8, 4>();
+  return w.step == 32 ? choose.template operator()<4, 4>() : choose.template operator()<4, 2>();
+}
+
+template <class Step>
+using AddPanel = void (*)(const Step*, Index, Index, const BlockWeights&, Index, float*);
+
+// Null if the processor has no dot product of bytes.
+template <class Short = ShortNibbleDot>
+AddPanel<Rounded> rounded_kernel(const BlockWeights& w) {
+  if (has_quad_dot())
+    return for_steps_of(w, []<int kBits, int kWords> { return add_rounded<QuadNibbleDot, kBits, kWords>; });
+  if constexpr (Short::kExists)
+    return for_steps_of(w, []<int kBits, int kWords> { return add_rounded<Short, kBits, kWords>; });
+  return nullptr;
+}
+
+struct Product {
+  Index rows;
+  const BlockWeights& w;
+  const float* bias;
+  const Epilogue& epilogue;
+  float* y;
+
+  // `fill(part)` computes a part of the result.
+  template <class Fill>
+  void in_parts(Fill fill) const {
+    const Tiling tiling(rows, w.depth, w.columns);
+    parallel_for(tiling.tasks(), tiling.cycles(), [&](Index task) {
+      const FlushSubnormals flush;
+      const Tiling::Part part = tiling.part(task);
+      fill(part);
+      epilogue.apply(y, w.columns, part.row, part.rows, part.first, part.last - part.first);
+    });
+  }
+
+  template <class Step>
+  void by_steps(const Step* x, AddPanel<Step> add) const {
+    in_parts([&](const Tiling::Part& part) {
+      thread_local Scratch<float> room;
+      float* sums = room.reserve(part.rows * kPanel);
+      for (Index column = part.first; column < part.last; column += kPanel) {
+        std::fill_n(sums, part.rows * kPanel, 0.f);
+        add(x + part.row, rows, part.rows, w, column, sums);
+        for (Index row = 0; row < part.rows; row++) {
+          for_vectors(std::min(kPanel, part.last - column), [&](Index i, Index lanes) {
+            const Vec shift = bias ? load(bias + column + i, lanes) : Vec{};
+            store(y + (part.row + row) * w.columns + column + i, load(sums + row * kPanel + i) + shift, lanes);
+          });
+        }
+      }
+    });
+  }
+};
+
+// One panel as floats, in rows of `width`. It writes whole steps.
+template <int kBits, int kWords>
+void dequantize_panel(const BlockWeights& w, Index column, Index width, float* to) {
+  constexpr int kCodes = 32 / kBits;
+  for (Steps step(w, column); step; ++step, to += kWords * kCodes * width) {
+    step.prefetch<kWords>();
+    for (Index v = 0; v < width / kLanes; v++) {
+      const Vec scale = step.scale(v), zero = step.zero(v);
+      for (int word = 0; word < kWords; word++) {
+        const IntVec codes = load_words(step.codes + word * kPanel + v * kLanes);
+        UNROLL
+        for (int i = 0; i < kCodes; i++) {
+          const Vec code = to_floats(codes >> i * kBits & ((1 << kBits) - 1));
+          store(to + (word * kCodes + i) * width + v * kLanes, (code - zero) * scale);
+        }
+      }
+    }
+  }
+}
+
+void multiply_floats(const Matrix& x, const Product& product) {
+  const BlockWeights& w = product.w;
+  if (x.rows <= kFewRows) {
+    const Buffer steps(ceil_div(w.depth, w.step) * x.rows, sizeof(Weighted));
+    for (Index row = 0; row < x.rows; row++) {
+      weigh_row(x.data + row * x.row_stride, w, steps.data<Weighted>() + row, x.rows);
+    }
+    const auto add = for_steps_of(w, []<int kBits, int kWords> { return add_weighted<kBits, kWords>; });
+    return product.by_steps(steps.data<Weighted>(), add);
+  }
+  const auto dequantize = for_steps_of(w, []<int kBits, int kWords> { return dequantize_panel<kBits, kWords>; });
+  product.in_parts([&](const Tiling::Part& part) {
+    constexpr Index kAtOnce = 64;  // Columns.
+    thread_local Scratch<float> room;
+    float* floats = room.reserve(w.depth * kAtOnce + kMostStep * kPanel);
+    for (Index first = part.first; first < part.last; first += kAtOnce) {
+      const Panels panels{floats, w.depth, std::min(kAtOnce, part.last - first)};
+      for (Index i = 0; i < panels.columns; i += kPanel) dequantize(w, first + i, panels.width_at(i), panels.at(0, i));
+      multiply(x.data + part.row * x.row_stride, x.row_stride, part.rows, panels, 0, panels.columns,
+               product.bias ? product.bias + first : nullptr, product.y + part.row * w.columns + first, w.columns);
+    }
+  });
+}
+
+}  // namespace
+
+WordPanels::WordPanels(const Tensor& rows, Index words)
+    : words_(words), buffer_(round_up(rows.shape[0], kPanel) * words) {
+  const Index count = rows.shape[0], pitch = rows.shape[1] * rows.itemsize, bytes = std::min(pitch, 4 * words);
+  parallel_ranges(ceil_div(count, kPanel), 2.0 * words * kPanel, [&](Index first, Index last) {
+    std::fill_n(buffer_.data<int32_t>() + first * kPanel * words, (last - first) * kPanel * words, 0);
+    for (Index row = first * kPanel; row < std::min(count, last * kPanel); row++) {
+      const char* from = rows.data + row * pitch;
+      int32_t* to = buffer_.data<int32_t>() + row / kPanel * kPanel * words + row % kPanel;
+      for (Index word = 0; word < bytes / 4; word++) std::memcpy(to + word * kPanel, from + 4 * word, 4);
+      if (bytes % 4) std::memcpy(to + bytes / 4 * kPanel, from + bytes / 4 * 4, bytes % 4);
+    }
+  });
+}
+
+BlockWeights::BlockWeights(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& zeros, Index depth,
+                           int bits, Index block)
+    : depth(depth),
+      columns(codes.shape[0]),
+      block(block),
+      bits(bits),
+      step(bits == 4 && block % 32 == 0 ? 32 : 16),
+      codes(codes, round_up(depth, step) * bits / 32),
+      scales(scales, scales.shape[1]) {
+  if (zeros && zeros->itemsize == 4) float_zeros = WordPanels(*zeros, scales.shape[1]);
+  if (zeros && zeros->itemsize == 1) packed_zeros = WordPanels(*zeros, ceil_div(scales.shape[1] * bits, 32));
+}
+
+void block_matmul(const Matrix& x, const BlockWeights& w, bool rounds, const float* bias, const Epilogue& epilogue,
+                  float* y) {
+  const Product product{x.rows, w, bias, epilogue, y};
+  if (!rounds) return multiply_floats(x, product);
+  if (const auto add = rounded_kernel(w)) {
+    const Buffer steps(ceil_div(w.depth, w.step) * x.rows, sizeof(Rounded));
+    const int shift = __builtin_ctzl(w.step);
+    round_rows(x, w.block, [&](Index row, Index start, Index count, const float* codes, float scale) {
+      for (Index i = 0; i < count; i += w.step) {
+        store_step(codes + i, w, scale, steps.data<Rounded>()[((start + i) >> shift) * x.rows + row]);
+      }
+    });
+    return product.by_steps(steps.data<Rounded>(), add);
+  }
+  const Buffer rounded(x.rows * x.columns);
+  round_rows(x, w.block, [&](Index row, Index start, Index count, const float* codes, float scale) {
+    for (Index i = 0; i < count; i++) rounded.data()[row * x.columns + start + i] = codes[i] * scale;
+  });
+  multiply_floats({rounded.data(), x.rows, x.columns, x.columns, 1}, product);
+}
+
+}  // namespace graphrt
