@@ -157,6 +157,14 @@ saliency: $(VENV)/.dev
 	mkdir -p build/examples
 	$(BIN)/python examples/saliency.py "$(REC)" build/examples/saliency.png
 
+# Text from a language model, which is first built from its published weights. DECODER is a name in tools/decoders.
+DECODER ?= smollm2-int4
+PROMPT ?= The three most useful things to know about the sea are
+.PHONY: generate
+generate: $(VENV)/.bench
+	folder=$$($(BIN)/python -m tools.decoders $(DECODER)) && \
+	$(BIN)/python examples/generate.py "$$folder/model.onnx" "$$folder/tokenizer.json" "$(PROMPT)"
+
 # The native kernels on random shapes and strides: under AddressSanitizer and UBSan, and built for Arm.
 .PHONY: sanitize neon
 sanitize: $(VENV)/.dev

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from graphrt.kernels.quantized.gguf import _BYTES
+
 
 def _bytes(c, shape):
     """Any, or only the extreme ones, whose products would saturate a 16-bit sum."""
@@ -34,6 +36,30 @@ def block_matmul(c):
     x = _on_a_grid(c, [*rows, depth], block) if rounds else c.input([*rows, depth])
     layout = {"rows": columns, "columns": depth, "bits": bits, "block_size": block, "rounds": rounds}
     return c.steps(c.b.op("_block_matmul", x, codes, scales, c.pick(None, packed, plain), **layout), [*rows, columns])
+
+
+def gguf_blocks(rng, format, count):
+    """Random bytes, but for the scales, which are small and finite."""
+    blocks = rng.integers(0, 256, (count, _BYTES[format])).astype(np.uint8)
+    if format == "mxfp4":
+        blocks[:, 0] = rng.integers(118, 123, count)
+    else:
+        at = {"q2_k": 80, "q3_k": 108, "q6_k": 208}.get(format, 0)
+        blocks[:, at + 1 : at + 4 : 2] &= 0x8F if format.endswith("_k") else 0x9B
+    return blocks.reshape(-1)
+
+
+def gguf_matmul(c):
+    format, rows, columns = c.pick(*_BYTES), [c.size(2), c.pick(1, c.size(110))][c.pick(0, 1) :], c.size(200)
+    count, numbers = c.size(4), 256 if format.endswith("_k") else 32
+    data, shape = c.laid_out(gguf_blocks(c.rng, format, columns * count)), (c.number(columns, columns), count * numbers)
+    y = c.b.op("_gguf_matmul", c.input([*rows, shape[1]]), data, format=format, shape=shape)
+    return c.steps(y, [*rows, columns], 2)
+
+
+def one_row(c):
+    depth, columns = 200 + c.size(300), 330 + c.size(900)
+    return c.steps(c.b.op("matmul", c.input([1, depth], scale=depth**-0.5), c.weight([depth, columns])), [1, columns])
 
 
 def _counts(c, batch, low, high):
@@ -105,4 +131,4 @@ def extend_cache(c):
     return c.b.op("extend_cache", past, new, starts, np.array(length))
 
 
-FAMILIES = [block_matmul, cached_attention, shared_heads, rotary_embedding, extend_cache]
+FAMILIES = [block_matmul, gguf_matmul, one_row, cached_attention, shared_heads, rotary_embedding, extend_cache]

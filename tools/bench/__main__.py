@@ -7,11 +7,17 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from tools.bench import measure, report
+from tools.bench import decoders, measure, report
 from tools.bench.workloads import ENDURANCE, INFERENCE, STREAMS, TRAINING
 
 RESULTS = Path("docs/performance.json")
-SECTIONS = {"streams": STREAMS, "inference": INFERENCE, "training": TRAINING, "endurance": ENDURANCE}
+SECTIONS = {
+    "streams": STREAMS,
+    "inference": INFERENCE,
+    "decoders": decoders.DECODERS,
+    "training": TRAINING,
+    "endurance": ENDURANCE,
+}
 
 
 def main() -> None:
@@ -28,6 +34,11 @@ def main() -> None:
     results = {section: {} for section in SECTIONS}
     for section in args.sections:
         for workload in (item for item in SECTIONS[section] if re.search(args.k, item.title, re.IGNORECASE)):
+            if section == "decoders":
+                print(f"{section}: {workload.title}", file=sys.stderr)
+                engines = [engine for engine in ("onnxruntime", "graphrt", "control") if engine not in skipped]
+                results[section][workload.title] = decoders.compare(workload, engines, min(args.rounds, 5))
+                continue
             model = workload.fetch()
             if model is None or (model.suffix == ".pdmodel" and not Path(args.paddle).exists()):
                 print(f"Skipped {workload.title}: it needs GRAPHRT_CORPUS and {args.paddle}.", file=sys.stderr)

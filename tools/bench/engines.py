@@ -23,14 +23,18 @@ def graphrt(path: str, **options: Any) -> Run:
     return lambda arrays: next(iter(model.run(dict(zip(names, arrays, strict=True))).values()))
 
 
-def onnxruntime(path: str) -> Run:
+def session(path: str) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [item.name for item in session.get_inputs()]
-    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime(path: str) -> Run:
+    peer = session(path)
+    names = [item.name for item in peer.get_inputs()]
+    return lambda arrays: peer.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
 def openvino(path: str) -> Run:

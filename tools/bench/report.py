@@ -9,6 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from tools.bench.decoders import STEPS
 from tools.bench.engines import THREADS
 from tools.bench.workloads import INFERENCE
 
@@ -28,6 +29,8 @@ def tables(results: dict[str, Rows]) -> dict[str, str]:
                 for title, row in results["endurance"].items()
             ),
         ),
+        "decoders": _decoders(results["decoders"]),
+        "decoders' memory": _decoders_memory(results["decoders"]),
         "bfloat16": _bfloat16(inference),
         "training": _training(results["training"]),
     }
@@ -97,6 +100,32 @@ def _start(rows: Rows) -> str:
     return _table(
         ["workload", "weights", "graphrt", "peer", "OpenVINO", "compiled"], (line(*item) for item in rows.items())
     )
+
+
+def _decoders(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        ours, cells = row["graphrt"], [title]
+        for part in ("prompt", "token"):
+            cells += [*(_ms({"seconds": side[part]}) for side in (ours, _peer(row))), f"{ours[f'{part} ratio']:.2f}"]
+        control = ", ".join(
+            f"{row['control'][f'{part} ratio']:.2f}" for part in ("prompt", "token") if "control" in row
+        )
+        return [*cells, control, f"{ours['same']} of {STEPS + 1}"]
+
+    header = ["prompt", "onnxruntime's", "ratio", "a token", "onnxruntime's", "ratio", "control", "same tokens"]
+    return _table(["decoder", *header], (line(*item) for item in rows.items()))
+
+
+def _decoders_memory(rows: Rows) -> str:
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        ours = row["graphrt"]
+        share = ours["read"] / 1e3 / ours["token"] / ours["bandwidth"]
+        speed = f"{ours['read']:.0f} MB", f"{share:.0%} of {ours['bandwidth']:.0f} GB/s"
+        peaks = (f"{side['peak'] / ours['weights']:.2f}" for side in (ours, _peer(row)))
+        return [title, *speed, f"{ours['weights']:.0f} MB", f"{ours['peak']:.0f} MB", *peaks]
+
+    header = ["read for a token", "share of bandwidth", "on disk", "peak memory", "peak / disk", "onnxruntime's"]
+    return _table(["decoder", *header], (line(*item) for item in rows.items()))
 
 
 def _bfloat16(rows: Rows) -> str:

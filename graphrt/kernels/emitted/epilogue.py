@@ -7,7 +7,7 @@ from graphrt.kernels.quantized.quantize import dequantize
 from graphrt.kernels.table import op
 
 INTEGER_PRODUCTS = frozenset({"integer_conv", "integer_matmul"})
-PRODUCTS = INTEGER_PRODUCTS | {"conv", "conv_transpose", "matmul", "_block_matmul"}
+PRODUCTS = INTEGER_PRODUCTS | {"conv", "conv_transpose", "matmul", "_block_matmul", "_gguf_matmul"}
 UNARY_STEPS = frozenset(
     {
         *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "erf", "tanh", "affine"),

@@ -1,11 +1,13 @@
 """The ops that only fusion emits. They are never saved."""
 
 from graphrt.kernels.arrays import xp
-from graphrt.kernels.base import Array
+from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.layers.linalg import matmul
 from graphrt.kernels.layers.norm import softmax
+from graphrt.kernels.quantized.gguf import Format, dequantize_gguf
 from graphrt.kernels.quantized.packing import dequantize_packed
 from graphrt.kernels.table import op
+from graphrt.kernels.tensors.index import gather
 
 
 @op
@@ -66,3 +68,16 @@ def _rounded_by_block(x: Array, size: int) -> Array:
     largest = xp.abs(blocks).max(-1, keepdims=True)
     codes = xp.round(blocks * xp.where(largest > 1e-36, 127 / largest, 0))
     return (codes * (largest / 127)).reshape(padded.shape)[..., :depth]
+
+
+@op
+def _gguf_matmul(x: Array, data: Array, *, format: Format, shape: Ints) -> Array:
+    """`x` times the transpose of `dequantize_gguf`."""
+    return matmul(x, dequantize_gguf(data, format=format, shape=shape), transpose_b=True)
+
+
+@op
+def _gguf_rows(data: Array, indices: Array, *, format: Format, shape: Ints) -> Array:
+    """`gather` from the matrix that `dequantize_gguf` gives. Only what is looked up is dequantised."""
+    rows = gather(data.reshape(shape[0], -1), indices, axis=0)
+    return dequantize_gguf(rows.reshape(-1), format=format, shape=(*indices.shape, shape[1]))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.kernels.native.binding import Call, Operand, packing
-from graphrt.kernels.native.chains import Step
+from graphrt.kernels.native.chains import Step, chain_of
 from graphrt.kernels.native.endings import ending_of
 from graphrt.native import kernels
 
@@ -25,5 +25,19 @@ def bind_block_product(
         factor, bias, chain = ending_of(steps, None, len(codes), None)
         scales = scales if factor is None else scales * factor[:, None]
         return kernels.BlockLinear(codes, scales, zeros, *layout, bias, chain).run
+
+    return packing(bind, operands[0], operands[1:])
+
+
+def bind_gguf_product(
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool
+) -> Call | None:
+    rows, columns = attrs["shape"]
+
+    def bind(data: np.ndarray) -> Call | None:
+        if data.ndim != 1:
+            return None
+        blocks, chain = np.ascontiguousarray(data).reshape(rows, -1), chain_of(steps, after_product=True)
+        return kernels.GgufLinear(blocks, attrs["format"], columns, rows, chain).run
 
     return packing(bind, operands[0], operands[1:])

@@ -22,7 +22,7 @@ from graphrt.kernels.native.binding import (
     stand_in,
     with_constants,
 )
-from graphrt.kernels.native.blocks import bind_block_product
+from graphrt.kernels.native.blocks import bind_block_product, bind_gguf_product
 from graphrt.kernels.native.chains import RUNNING, Step, chain_of, start_chain, steps_of
 from graphrt.kernels.native.endings import ending_of, geometry_of
 from graphrt.kernels.native.integers import Link, bind_integer_product
@@ -93,6 +93,7 @@ HEADS: dict[str, Callable[..., Call | None]] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "_block_matmul": bind_block_product,
+    "_gguf_matmul": bind_gguf_product,
 }
 """How each product is bound: to its operands, its attributes, the steps after it, and whether it is an inner layer."""
 

@@ -54,9 +54,9 @@ void attend_queries(const Attention& attention, Index head, Index first, Index c
   float *scores = room.reserve(count * pitch), inverses[kMostBlockRows];
   const float* rows[kMostBlockRows];
   const Matrix q = matrix_of(attention.q, head);
-  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns},
-           span_of(attention, head, first).begin / kPanel * kPanel, std::min(columns, round_up(keys, kPanel)), nullptr,
-           scores, pitch);
+  const Index begin = std::min(span_of(attention, head, first).begin, keys - 1) / kPanel * kPanel;
+  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns}, begin,
+           std::min(columns, round_up(keys, kPanel)), nullptr, scores, pitch);
   for (Index i = 0; i < count; i++) {
     float* row = scores + i * pitch;
     const Span span = span_of(attention, head, first + i);

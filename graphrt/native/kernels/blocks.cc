@@ -18,36 +18,42 @@ INLINE Vec to_floats(IntVec x) { return __builtin_convertvector(x, Vec); }
 class Steps {
  public:
   Steps(const BlockWeights& w, Index column)
-      : codes(w.codes.at<int32_t>(column, 0)), w_(w), column_(column), words_(w.step * w.bits / 32 * kPanel) {}
+      : codes(w.codes.at<int32_t>(column)),
+        scales_(w.scales.at<float>(column)),
+        float_zeros_(w.float_zeros.at<float>(column)),
+        packed_zeros_(w.packed_zeros.at<int32_t>(column)),
+        bits_(w.bits),
+        step_(w.step),
+        size_(w.block),
+        left_(w.depth) {}
 
-  INLINE explicit operator bool() const { return index * w_.step < w_.depth; }
-  INLINE void operator++() {
-    index++, codes += words_, within_ += w_.step;
-    if (within_ == w_.block) within_ = 0, block_++;
-  }
-
-  INLINE Vec scale(Index v) const { return load(w_.scales.at<float>(column_, block_) + v * kLanes); }
-  INLINE Vec zero(Index v) const {
-    if (w_.float_zeros) return load(w_.float_zeros.at<float>(column_, block_) + v * kLanes);
-    if (!w_.packed_zeros) return splat(w_.bits == 4 ? 8 : 128);
-    const Index bit = block_ * w_.bits;
-    const IntVec word = load_words(w_.packed_zeros.at<int32_t>(column_, bit >> 5) + v * kLanes);
-    return to_floats(word >> static_cast<int>(bit & 31) & ((1 << w_.bits) - 1));
-  }
+  INLINE explicit operator bool() const { return left_ > 0; }
 
   template <int kWords>
-  INLINE void prefetch() const {
+  INLINE void advance() {
     UNROLL
     for (Index i = 0; i < kWords * kPanel; i += 16) __builtin_prefetch(codes + kWordsAhead + i);
+    codes += kWords * kPanel, left_ -= step_, within_ += step_;
+    if (within_ == size_) within_ = 0, block_++;
   }
 
-  Index index = 0;
+  INLINE Vec scale(Index v) const { return load(scales_ + block_ * kPanel + v * kLanes); }
+  INLINE Vec zero(Index v) const {
+    if (float_zeros_) return load(float_zeros_ + block_ * kPanel + v * kLanes);
+    if (!packed_zeros_) return splat(bits_ == 4 ? 8 : 128);
+    const Index bit = block_ * bits_;
+    const IntVec word = load_words(packed_zeros_ + (bit >> 5) * kPanel + v * kLanes);
+    return to_floats(word >> static_cast<int>(bit & 31) & ((1 << bits_) - 1));
+  }
+
   const int32_t* codes;
 
  private:
-  const BlockWeights& w_;
-  const Index column_, words_;
-  Index block_ = 0, within_ = 0;
+  const float *const scales_, *const float_zeros_;
+  const int32_t* const packed_zeros_;
+  const int bits_;
+  const Index step_, size_;
+  Index left_, block_ = 0, within_ = 0;
 };
 
 // A step of a row, rounded. Beside 4-bit weights, each eight codes are the four even ones and then the four odd ones,
@@ -61,7 +67,8 @@ struct Rounded {
 INLINE float round_block(const float* x, Index count, float* codes) {
   Vec top{};
   for_vectors(count, [&](Index i, Index lanes) { top = maximum(top, abs(load(x + i, lanes))); });
-  const float largest = fold_lanes(top, maximum), inverse = largest > 1e-36f ? 127 / largest : 0;
+  const float largest = fold_lanes(top, [](Vec a, Vec b) { return maximum(a, b); }),
+              inverse = largest > 1e-36f ? 127 / largest : 0;
   for_vectors(count, [&](Index i, Index lanes) {
     Vec scaled = load(x + i, lanes) * inverse;
     asm("" : "+m"(scaled));  // Rounded by itself, as onnxruntime's is, and not fused into the sum.
@@ -116,7 +123,8 @@ struct ShortNibbleDot {
     return products;
   }
   static INLINE void add(IntVec& sums, IntVec nibbles, IntVec x) {
-    asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(first(nibbles, x)));
+    IntVec products;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(nibbles), "v"(x));
   }
   template <int kFactor>
   static INLINE IntVec total(IntVec sums) {
@@ -141,42 +149,52 @@ struct QuadNibbleDot : QuadDot {
   }
 };
 
-// An 8-bit code is its low nibble, and 16 times its high one.
-template <class Dot, int kBits, int kWords>
-INLINE IntVec dot_step(const IntVec (&low)[kWords], const IntVec (&high)[kWords], const int32_t* x) {
-  IntVec sums = Dot::first(low[0], IntVec{} + x[0]);
-  if constexpr (kBits == 4) {
+// Add a panel's products to the sums of kRows rows, whose steps are `pitch` apart. An 8-bit code is its low nibble and
+// 16 times its high one, which are summed apart.
+template <class Dot, int kBits, int kWords, int kRows>
+INLINE void add_rounded_rows(const Rounded* x, Index pitch, const BlockWeights& w, Index column, float* sums) {
+  for (Steps step(w, column); step; step.advance<kWords>(), x++) {
+    IntVec dots[kBits / 4][kRows][kTileVectors];
     UNROLL
-    for (int i = 1; i < 2 * kWords; i++) Dot::add(sums, (i % 2 ? high : low)[i / 2], IntVec{} + x[i]);
-    return Dot::template total<1>(sums);
-  }
-  IntVec highs = Dot::first(high[0], IntVec{} + x[0]);
-  UNROLL
-  for (int i = 1; i < kWords; i++) Dot::add(sums, low[i], IntVec{} + x[i]), Dot::add(highs, high[i], IntVec{} + x[i]);
-  return Dot::template total<1>(sums) + Dot::template total<16>(highs);
-}
-
-// A step's weights are unpacked into registers, and meet all the rows. Step s of row r is x[s * pitch + r].
-template <class Dot, int kBits, int kWords>
-void add_rounded(const Rounded* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
-  for (Steps step(w, column); step; ++step, x += pitch) {
-    step.prefetch<kWords>();
+    for (int i = 0; i < 2 * kWords; i++) {
+      IntVec nibbles[kTileVectors];
+      UNROLL
+      for (Index v = 0; v < kTileVectors; v++) {
+        nibbles[v] = load_words(step.codes + i / 2 * kPanel + v * kLanes) >> i % 2 * 4 & 0x0F0F0F0F;
+      }
+      UNROLL
+      for (int row = 0; row < kRows; row++) {
+        const IntVec terms = IntVec{} + x[row * pitch].codes[kBits == 4 ? i : i / 2];
+        UNROLL
+        for (Index v = 0; v < kTileVectors; v++) {
+          IntVec& dot = dots[kBits == 4 ? 0 : i % 2][row][v];
+          i < kBits / 4 ? void(dot = Dot::first(nibbles[v], terms)) : Dot::add(dot, nibbles[v], terms);
+        }
+      }
+    }
     UNROLL
     for (Index v = 0; v < kTileVectors; v++) {
-      IntVec low[kWords], high[kWords];
-      UNROLL
-      for (int word = 0; word < kWords; word++) {
-        const IntVec codes = load_words(step.codes + word * kPanel + v * kLanes);
-        low[word] = codes & 0x0F0F0F0F, high[word] = codes >> 4 & 0x0F0F0F0F;
-      }
       const Vec scale = step.scale(v), zero = step.zero(v);
-      float* sum = sums + v * kLanes;
-      for (const Rounded* row = x; row < x + rows; row++, sum += kPanel) {
-        const Vec dot = to_floats(dot_step<Dot, kBits>(low, high, row->codes)) - zero * row->sum;
-        store(sum, load(sum) + dot * (scale * row->scale));
+      UNROLL
+      for (int row = 0; row < kRows; row++) {
+        IntVec dot = Dot::template total<1>(dots[0][row][v]);
+        if constexpr (kBits == 8) dot += Dot::template total<16>(dots[1][row][v]);
+        float* sum = sums + row * kPanel + v * kLanes;
+        store(sum, load(sum) + (to_floats(dot) - zero * x[row * pitch].sum) * (scale * x[row * pitch].scale));
       }
     }
   }
+}
+
+template <class Dot, int kBits, int kWords>
+void add_rounded(const Rounded* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
+  constexpr int kRows = 16 / kBits;
+  Index row = 0;
+  for (; row + kRows <= rows; row += kRows) {
+    add_rounded_rows<Dot, kBits, kWords, kRows>(x + row * pitch, pitch, w, column, sums + row * kPanel);
+  }
+  for (; row < rows; row++)
+    add_rounded_rows<Dot, kBits, kWords, 1>(x + row * pitch, pitch, w, column, sums + row * kPanel);
 }
 
 // A step of a row as floats. A code is masked where it lies in its half of a word, so each term makes up for that.
@@ -184,10 +202,10 @@ struct Weighted {
   float terms[kMostStep], sum;
 };
 
-void weigh_row(const float* x, const BlockWeights& w, Weighted* to, Index pitch) {
+void weigh_row(const float* x, const BlockWeights& w, Weighted* to) {
   Vec factors;
   for (int lane = 0; lane < kLanes; lane++) factors[lane] = 1.f / (1 << lane * w.bits % 16);
-  for (Index start = 0; start < w.depth; start += w.step, to += pitch) {
+  for (Index start = 0; start < w.depth; start += w.step, to++) {
     Vec sum{};
     for (Index i = 0; i < w.step; i += kLanes) {
       const Vec terms = start + i < w.depth ? load(x + start + i, w.depth - start - i) : Vec{};
@@ -200,8 +218,7 @@ void weigh_row(const float* x, const BlockWeights& w, Weighted* to, Index pitch)
 template <int kBits, int kWords>
 void add_weighted(const Weighted* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
   constexpr int kCodes = 16 / kBits;  // In half a word.
-  for (Steps step(w, column); step; ++step, x += pitch) {
-    step.prefetch<kWords>();
+  for (Steps step(w, column); step; step.advance<kWords>(), x++) {
     for (Index row = 0; row < rows; row++) {
       Vec dots[kTileVectors][2] = {};
       UNROLL
@@ -211,14 +228,15 @@ void add_weighted(const Weighted* x, Index pitch, Index rows, const BlockWeights
           const IntVec codes = load_words(step.codes + half / 2 * kPanel + v * kLanes) >> half % 2 * 16;
           UNROLL
           for (int i = 0; i < kCodes; i++) {
-            dots[v][i % 2] += to_floats(codes & ((1 << kBits) - 1) << i * kBits) * x[row].terms[half * kCodes + i];
+            dots[v][i % 2] +=
+                to_floats(codes & ((1 << kBits) - 1) << i * kBits) * x[row * pitch].terms[half * kCodes + i];
           }
         }
       }
       UNROLL
       for (Index v = 0; v < kTileVectors; v++) {
         float* sum = sums + row * kPanel + v * kLanes;
-        store(sum, load(sum) + (dots[v][0] + dots[v][1] - step.zero(v) * x[row].sum) * step.scale(v));
+        store(sum, load(sum) + (dots[v][0] + dots[v][1] - step.zero(v) * x[row * pitch].sum) * step.scale(v));
       }
     }
   }
@@ -270,7 +288,7 @@ struct Product {
       float* sums = room.reserve(part.rows * kPanel);
       for (Index column = part.first; column < part.last; column += kPanel) {
         std::fill_n(sums, part.rows * kPanel, 0.f);
-        add(x + part.row, rows, part.rows, w, column, sums);
+        add(x + part.row * w.steps, w.steps, part.rows, w, column, sums);
         for (Index row = 0; row < part.rows; row++) {
           for_vectors(std::min(kPanel, part.last - column), [&](Index i, Index lanes) {
             const Vec shift = bias ? load(bias + column + i, lanes) : Vec{};
@@ -286,8 +304,7 @@ struct Product {
 template <int kBits, int kWords>
 void dequantize_panel(const BlockWeights& w, Index column, Index width, float* to) {
   constexpr int kCodes = 32 / kBits;
-  for (Steps step(w, column); step; ++step, to += kWords * kCodes * width) {
-    step.prefetch<kWords>();
+  for (Steps step(w, column); step; step.advance<kWords>(), to += kWords * kCodes * width) {
     for (Index v = 0; v < width / kLanes; v++) {
       const Vec scale = step.scale(v), zero = step.zero(v);
       for (int word = 0; word < kWords; word++) {
@@ -305,9 +322,9 @@ void dequantize_panel(const BlockWeights& w, Index column, Index width, float* t
 void multiply_floats(const Matrix& x, const Product& product) {
   const BlockWeights& w = product.w;
   if (x.rows <= kFewRows) {
-    const Buffer steps(ceil_div(w.depth, w.step) * x.rows, sizeof(Weighted));
+    const Buffer steps(x.rows * w.steps, sizeof(Weighted));
     for (Index row = 0; row < x.rows; row++) {
-      weigh_row(x.data + row * x.row_stride, w, steps.data<Weighted>() + row, x.rows);
+      weigh_row(x.data + row * x.row_stride, w, steps.data<Weighted>() + row * w.steps);
     }
     const auto add = for_steps_of(w, []<int kBits, int kWords> { return add_weighted<kBits, kWords>; });
     return product.by_steps(steps.data<Weighted>(), add);
@@ -349,7 +366,8 @@ BlockWeights::BlockWeights(const Tensor& codes, const Tensor& scales, const std:
       block(block),
       bits(bits),
       step(bits == 4 && block % 32 == 0 ? 32 : 16),
-      codes(codes, round_up(depth, step) * bits / 32),
+      steps(ceil_div(depth, step)),
+      codes(codes, steps * step * bits / 32),
       scales(scales, scales.shape[1]) {
   if (zeros && zeros->itemsize == 4) float_zeros = WordPanels(*zeros, scales.shape[1]);
   if (zeros && zeros->itemsize == 1) packed_zeros = WordPanels(*zeros, ceil_div(scales.shape[1] * bits, 32));
@@ -360,11 +378,11 @@ void block_matmul(const Matrix& x, const BlockWeights& w, bool rounds, const flo
   const Product product{x.rows, w, bias, epilogue, y};
   if (!rounds) return multiply_floats(x, product);
   if (const auto add = rounded_kernel(w)) {
-    const Buffer steps(ceil_div(w.depth, w.step) * x.rows, sizeof(Rounded));
+    const Buffer steps(x.rows * w.steps, sizeof(Rounded));
     const int shift = __builtin_ctzl(w.step);
     round_rows(x, w.block, [&](Index row, Index start, Index count, const float* codes, float scale) {
       for (Index i = 0; i < count; i += w.step) {
-        store_step(codes + i, w, scale, steps.data<Rounded>()[((start + i) >> shift) * x.rows + row]);
+        store_step(codes + i, w, scale, steps.data<Rounded>()[row * w.steps + ((start + i) >> shift)]);
       }
     });
     return product.by_steps(steps.data<Rounded>(), add);

@@ -14,10 +14,10 @@ class WordPanels {
   // The first `words` of each row of a dense matrix. What it lacks is 0.
   WordPanels(const Tensor& rows, Index words);
 
-  explicit operator bool() const { return words_ > 0; }
+  // The panel that starts at `column`; null without a matrix.
   template <class T>
-  const T* at(Index column, Index word) const {
-    return buffer_.data<T>() + column * words_ + word * kPanel;
+  const T* at(Index column) const {
+    return buffer_.data<T>() + column * words_;
   }
 
  private:
@@ -35,10 +35,12 @@ struct BlockWeights {
   Index depth, columns, block;
   int bits;
   Index step;  // So much of the depth is summed at once. It lies within one block.
+  Index steps;
   WordPanels codes, scales, packed_zeros, float_zeros;
 };
 
-// y = epilogue(x w + bias). With `rounds`, each block of a row of `x` is first rounded to int8, with a scale of its own.
+// y = epilogue(x w + bias). With `rounds`, each block of a row of `x` is first rounded to int8, with a scale of its
+// own.
 void block_matmul(const Matrix& x, const BlockWeights& w, bool rounds, const float* bias, const Epilogue& epilogue,
                   float* y);
 

@@ -1,8 +1,51 @@
 #include "kernels/matmul.h"
 
+#include <array>
+
 #include "base/threads.h"
 
 namespace graphrt {
+namespace {
+
+// One row waits for memory, which gives a core more from several places at once than from one, however far that is
+// prefetched.
+constexpr Index kStreams = 4, kManyWeights = 65536;
+
+// The whole panels from `column` on, `apart` columns from each other.
+template <int kPanels>
+void multiply_panels(const float* a, const Panels& b, Index column, Index apart, const float* bias, float* c) {
+  constexpr int kSets = kPanels * kTileVectors <= 4 ? 2 : 1;  // With too few sums, each would wait for itself.
+  Vec sums[kSets][kPanels][kTileVectors] = {};
+  const float* weights = b.at(0, column);
+  const Index depth = b.depth, pitch = apart * depth;
+  for (Index k = 0; k < depth; k += kSets) {
+    UNROLL
+    for (int i = 0; i < kSets * kPanels * kTileVectors; i++) {
+      const int set = i / (kPanels * kTileVectors), panel = i / kTileVectors % kPanels, v = i % kTileVectors;
+      if (set == 0 || k + set < depth)
+        sums[set][panel][v] += a[k + set] * load(weights + panel * pitch + (k + set) * kPanel + v * kLanes);
+    }
+  }
+  UNROLL
+  for (int i = 0; i < kPanels * kTileVectors; i++) {
+    const int panel = i / kTileVectors, v = i % kTileVectors;
+    const Index at = column + panel * apart + v * kLanes;
+    const Vec sum = kSets == 2 ? sums[0][panel][v] + sums[kSets - 1][panel][v] : sums[0][panel][v];
+    store(c + at, bias ? sum + load(bias + at) : sum);
+  }
+}
+
+void multiply_row(const float* a, const Panels& b, Index first, Index last, const float* bias, float* c) {
+  static constexpr std::array kFunctions{multiply_panels<2>, multiply_panels<3>, multiply_panels<kStreams>};
+  const Index panels = (last - first) / kPanel, turns = ceil_div(panels, kStreams);
+  for (Index turn = 0; panels > 1 && turn < turns; turn++) {
+    kFunctions[ceil_div(panels - turn, turns) - 2](a, b, first + turn * kPanel, turns * kPanel, bias, c);
+  }
+  if (const Index done = first + (panels > 1) * panels * kPanel; done < last)
+    multiply(a, 0, 1, b, done, last, bias, c, 0);
+}
+
+}  // namespace
 
 void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue& epilogue, float* y, Index first_row) {
   const Tiling tiling(a.rows, b.depth, b.columns);
@@ -10,7 +53,11 @@ void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue&
     const FlushSubnormals flush;
     const auto [row, rows, first, last] = tiling.part(task);
     float* c = y + (first_row + row) * b.columns;
-    multiply(a.data + row * a.row_stride, a.row_stride, rows, b, first, last, bias, c, b.columns);
+    if (a.rows == 1 && b.depth * b.columns >= kManyWeights) {
+      multiply_row(a.data, b, first, last, bias, c);
+    } else {
+      multiply(a.data + row * a.row_stride, a.row_stride, rows, b, first, last, bias, c, b.columns);
+    }
     epilogue.apply(y, b.columns, first_row + row, rows, first, last - first);
   });
 }

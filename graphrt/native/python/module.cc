@@ -31,6 +31,28 @@ double measure_peak() {
   return 2.0 * kLanes * kSums * kRounds * kTasks * thread_count() / taken.count();
 }
 
+// The GB/s at which all threads read memory that no cache holds. Each reads from four places at once, which is fastest.
+double measure_bandwidth() {
+  constexpr Index kStream = (1 << 18) + 272, kStreams = 4, kTasks = 128, kRounds = 5;
+  const Buffer memory(kTasks * kStreams * kStream);
+  std::fill_n(memory.data(), kTasks * kStreams * kStream, 1.f);
+  double best = 0;
+  for (Index round = 0; round < kRounds; round++) {
+    const auto start = std::chrono::steady_clock::now();
+    parallel_for(kTasks, 1e9, [&](Index task) {
+      Vec sums[kStreams] = {};
+      for (Index i = 0; i < kStream; i += kLanes) {
+        UNROLL
+        for (Index at = 0; at < kStreams; at++) sums[at] += load(memory.data() + (task * kStreams + at) * kStream + i);
+      }
+      [[maybe_unused]] volatile float kept = sum_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
+    });
+    const std::chrono::duration<double, std::nano> taken = std::chrono::steady_clock::now() - start;
+    best = std::max(best, 4 * kTasks * kStreams * kStream / taken.count());
+  }
+  return best;
+}
+
 void define_all(nb::module_& module) {
   import_numpy();
   nb::set_leak_warnings(false);  // Models that live until the interpreter exits are no leak.
@@ -42,6 +64,7 @@ void define_all(nb::module_& module) {
 #if defined(GRAPHRT_XLA)
   define_xla_handlers(module);
 #endif
+  module.def("measure_bandwidth", measure_bandwidth);
   define_chain(module);
   define_products(module);
   define_convolutions(module);

@@ -1,33 +1,59 @@
-"""Have products read weights that are quantised by block as they are, so that those never become floats."""
+"""Have products and lookups read weights that are quantised by block as they are, so that those never become floats."""
 
 from graphrt import native
 from graphrt.passes.fusion.graph import Graph, Node
 
 _INT8 = 4  # The accuracy level that lets activations be rounded.
+_FLOATS = ("float32", "float16", "bfloat16")
 
 
 def use_block_products(g: Graph) -> None:
     """Without the native kernels it is better to dequantise once than in each run."""
-    if native.kernels and "matmul" not in g.opaque:
-        for node in list(g.walk()):
-            if node.kind == "matmul" and _draft(g, node):
-                g.commit(node, "block products")
+    if not native.kernels or not any(node.kind in ("dequantize_packed", "dequantize_gguf") for node in g.nodes):
+        return
+    for node in list(g.walk()):
+        rule = None if node.kind in g.opaque else {"matmul": _product, "gather": _lookup}.get(node.kind)
+        if rule and rule(g, node):
+            g.commit(node, "block weights")
 
 
-def _draft(g: Graph, product: Node) -> str | None:
+def _product(g: Graph, product: Node) -> str | None:
+    """A product of 16-bit floats is computed in float32."""
     x, w = product.inputs
-    flipped = product.attr("transpose_b")
-    if (turn := g.producer(w, "transpose")) and turn.attr("perm") in (None, (1, 0)):
-        w, flipped = turn.inputs[0], not flipped
-    if not flipped or product.attr("transpose_a") or {g.facts[x].dtype, g.facts[w].dtype} != {"float32"}:
+    dtype, flipped = g.facts[x].dtype, product.attr("transpose_b")
+    if product.attr("transpose_a") or dtype not in _FLOATS or g.facts[w].dtype != dtype:
         return None
-    if (source := g.producer(w, "dequantize_packed")) and _has_kernel(g, source):
+    while step := g.producer(w, "transpose", "cast"):
+        if g.rank(step.inputs[0]) != 2 or g.facts[w].dtype not in (dtype, "float32"):
+            return None
+        w, flipped = step.inputs[0], flipped ^ (step.kind == "transpose" and (step.attr("perm") or (1,))[0] % 2 == 1)
+    if not flipped or not (source := _packed(g, w) or _gguf(g, w)):
+        return None
+    x = x if dtype == "float32" else g.op("cast", x, dtype="float32")
+    if source.kind == "dequantize_gguf":
+        y = g.op("_gguf_matmul", x, *source.inputs, **source.attrs)
+    else:
+        codes, scales, *zeros = source.inputs
+        scales = scales if g.facts[scales].dtype == "float32" else g.op("cast", scales, dtype="float32")
         layout = {name: source.attrs[name] for name in ("rows", "columns", "bits", "block_size")}
-        return g.op("_block_matmul", x, *source.inputs, **layout, rounds=source.attr("accuracy_level") == _INT8)
-    return None
+        y = g.op("_block_matmul", x, codes, scales, *zeros, **layout, rounds=source.attr("accuracy_level") == _INT8)
+    return y if dtype == "float32" else g.op("cast", y, dtype=dtype)
 
 
-def _has_kernel(g: Graph, source: Node) -> bool:
-    codes = g.facts[source.inputs[0]]
-    fits = source.attrs["bits"] in (4, 8) and source.attrs["block_size"] > 0 and source.attrs["block_size"] % 16 == 0
-    return fits and codes.dtype == "uint8" and 0 not in (codes.shape or ())
+def _lookup(g: Graph, gather: Node) -> str | None:
+    table, indices = gather.inputs
+    source = _gguf(g, table) if gather.attr("axis") in (0, -2) else None
+    return source and g.op("_gguf_rows", *source.inputs, indices, **source.attrs)
+
+
+def _packed(g: Graph, name: str) -> Node | None:
+    if not (source := g.producer(name, "dequantize_packed")) or g.facts[name].dtype not in _FLOATS:
+        return None
+    codes, block = g.facts[source.inputs[0]], source.attrs["block_size"]
+    fits = source.attrs["bits"] in (4, 8) and block > 0 and block % 16 == 0
+    return source if fits and codes.dtype == "uint8" and 0 not in (codes.shape or ()) else None
+
+
+def _gguf(g: Graph, name: str) -> Node | None:
+    source = g.producer(name, "dequantize_gguf")
+    return source if source and len(source.attrs["shape"]) == 2 and all(source.attrs["shape"]) else None

@@ -51,6 +51,16 @@ def _block_matmul(x: Fact, *_: Any, rows: int, columns: int, **__: Any) -> Fact:
 
 
 @rule()
+def _gguf_matmul(x: Fact, data: Fact, *, shape: tuple[int, ...], **_: Any) -> Fact:
+    return matmul(x, Fact(x.dtype, shape[::-1]))
+
+
+@rule()
+def _gguf_rows(data: Fact, indices: Fact, *, shape: tuple[int, ...], **_: Any) -> Fact:
+    return Fact("float32", None if indices.shape is None else (*indices.shape, shape[1]))
+
+
+@rule()
 def dequantize_gguf(data: Fact, *, shape: tuple[int, ...], **_: Any) -> Fact:
     return Fact("float32", shape)
 

@@ -68,8 +68,8 @@ def flops(op: Op, args: Sequence[Value]) -> float:
         return _product(a.shape, b.shape)
     if op.kind == "integer_matmul":
         return _product(args[0].shape, args[1].shape)
-    if op.kind == "_block_matmul":
-        return 2 * args[0].size * attrs["rows"]
+    if op.kind in ("_block_matmul", "_gguf_matmul"):
+        return 2 * args[0].size * (attrs["rows"] if "rows" in attrs else attrs["shape"][0])
     if op.kind == "_attention":
         q, k, v = (array.shape for array in args[:3])
         if attrs["repeats"] != 1:
