@@ -73,6 +73,10 @@ class _Products(Rewrite):
 
     def layer_from(self, product: Op) -> tuple[str, _Layer]:
         """Follow the product through scalings, a residual and an activation, as long as nothing else reads it."""
+        flipped = self.producer(product.inputs[1], "transpose")
+        if product.kind == "matmul" and flipped and attributes_of(flipped)["perm"] == (1, 0):
+            attrs = {**product.attrs, "transpose_b": not product.attrs.get("transpose_b")}
+            product = replace(product, inputs=(product.inputs[0], flipped.inputs[0]), attrs=attrs)
         layer, (y,) = _Layer(product, self._channels(product)), product.outputs
         self.absorbed.add(y)
         while layer.channels and not layer.activation and self.uses[y] == 1 and (op := self.readers.get(y)):

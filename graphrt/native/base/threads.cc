@@ -16,7 +16,7 @@
 namespace graphrt {
 namespace {
 
-constexpr auto kSpin = std::chrono::microseconds(1000), kShortSpin = std::chrono::microseconds(30);
+constexpr auto kSpin = std::chrono::microseconds(1000);
 
 std::atomic<int> default_threads = 1;
 std::atomic<bool> resting = false;
@@ -138,8 +138,8 @@ class Pool {
         for (int spins = 0; spins < 64; spins++, relax()) {
           if (State state = state_.load(std::memory_order_relaxed); wanted(state)) return state;
         }
-      } while (std::chrono::steady_clock::now() - since <
-               (resting.load(std::memory_order_relaxed) ? kShortSpin : kSpin));
+        if (resting.load(std::memory_order_relaxed)) std::this_thread::yield();
+      } while (std::chrono::steady_clock::now() - since < kSpin);
       std::unique_lock lock(mutex_);
       seats_[seat].asleep.store(true);
       seats_[seat].wake.wait(lock, [&] { return !seats_[seat].asleep.load() || wanted(state_.load()); });

@@ -14,7 +14,7 @@ void set_default_threads(int count);
 // How many threads a job started here would get: 1 inside another job.
 int thread_count();
 
-// Other threads are about to need the cores, so until the next job the helpers spin only for a moment.
+// Other threads are about to need the cores, so until the next job the helpers give way to them.
 void rest_soon();
 
 // A job of fewer cycles than this is done before a helper has begun.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/threads.h"
+#include "kernels/copy.h"
 
 namespace graphrt {
 namespace {
@@ -137,6 +138,19 @@ struct Phase {
   Index origin[3];
 };
 
+// A whole panel of weights whose taps are neighbours in memory, perhaps in reverse.
+void pack_taps(const float* w, Index output_stride, Index input_stride, Index taps, bool reversed, const float* factors,
+               Index inputs, float* panel) {
+  const Index last = reversed ? taps - 1 : 0, pitch = inputs * kPanel;
+  for (Index input = 0; input < inputs; input++) {
+    transpose(w + input * input_stride - last, output_stride, panel + last * pitch + input * kPanel,
+              reversed ? -pitch : pitch, taps, kPanel);
+  }
+  for (Index at = 0; factors && at < taps * pitch; at += kLanes) {
+    store(panel + at, load(panel + at) * load(factors + at % kPanel));
+  }
+}
+
 }  // namespace
 
 Filter::Filter(const Dims& shape, const float* packed)
@@ -150,12 +164,18 @@ Filter::Filter(const Tensor& w, const float* factors) : Filter(w.shape, nullptr)
   data = (buffer = Buffer(size())).data();
   const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
   const Index panels = ceil_div(outputs, kPanel);
+  const auto line = taps.size() ? reshaped(taps, {taps.size()}) : std::nullopt;
   parallel_for(groups * panels, 2.0 * w.size(), [&](Index task) {
-    const Index index = task / panels;
+    const Index index = task / panels, column = task % panels * kPanel;
+    if (line && taps.size() > 3 && std::abs(line->strides[0]) == 1 && column + kPanel <= outputs) {
+      const float* from = w.floats() + index * w.strides[0] + column * w.strides[1];
+      return pack_taps(from, w.strides[1], w.strides[2], taps.size(), line->strides[0] < 0,
+                       factors ? factors + index * outputs + column : nullptr, inputs, group(index).at(0, column));
+    }
     for (Index tap = 0; tap < taps.size(); tap++) {
       const Matrix b{w.floats() + index * w.strides[0] + taps.offset(tap, 3), inputs, outputs, w.strides[2],
                      w.strides[1]};
-      pack_panel(b, factors ? factors + index * outputs : nullptr, group(index), tap * inputs, task % panels * kPanel);
+      pack_panel(b, factors ? factors + index * outputs : nullptr, group(index), tap * inputs, column);
     }
   });
 }

@@ -57,7 +57,7 @@ class WinogradFilter {
 
  private:
   Panels point(Index index) const {
-    return {buffer_.data() + index * Panels::size(inputs_, outputs_), inputs_, outputs_, true};
+    return {buffer_.data() + index * odd_pitch(Panels::size(inputs_, outputs_)), inputs_, outputs_, true};
   }
 
   Index inputs_, outputs_;

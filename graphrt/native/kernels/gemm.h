@@ -11,6 +11,9 @@ constexpr Index kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kTileVectors * kLanes;
 constexpr Index kMostBlockRows = 40 * kTileRows;
 
+// A row of this length spans an odd number of cache lines, so that the rows below it do not share its set of the cache.
+constexpr Index odd_pitch(Index length) { return round_up(length, 32) + 16; }
+
 // B as panels of kPanel columns, each row-major. The last is only as many vectors wide as it needs, filled with zeros.
 struct Panels {
   float* data = nullptr;

@@ -2,6 +2,7 @@
 // channels-last.
 #pragma once
 
+#include <functional>
 #include <string_view>
 
 #include "kernels/attention.h"
@@ -35,6 +36,11 @@ void pool_gradient(const float* cotangent, const Image& x, const Window& window,
 void depthwise_gradient(const Image& x, const Window& window, const float* cotangent, float* for_weights);
 void spread_depthwise(const Image& y, const Window& window, const float* weights, const float* bias,
                       const Epilogue& epilogue, float* x);
+
+// The gradient for the weights of a convolution in one group, in Winograd's form, unless that does not pay.
+// `finish(output, sums, pitch)` gets tap t of input i as sums[t * pitch + i], on any thread.
+using RowSink = std::function<void(Index, const float*, Index)>;
+bool winograd_gradient(const Image& x, const Window& window, const Image& cotangent, const RowSink& finish);
 
 // For `attend`. The rows of all tensors have unit stride, so `for_k` is [..., keys, width].
 void attention_gradient(const Attention& attention, const Tensor& cotangent, const Tensor& for_q, const Tensor& for_k,

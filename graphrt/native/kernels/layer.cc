@@ -16,7 +16,7 @@ Image dense_image(const float* data, const Dims& shape) {
 // Channels `first` onwards of a dense image, as one line of `pixels`.
 Patches as_rows(Image x, Index pixels, Index first, Index channels) {
   x.data += first, x.batch = 1, x.channels = channels;
-  return {x, {Axis{}, Axis{}, Axis{.size = pixels, .count = pixels}}};
+  return {x, {Axis{}, Axis{}, Axis{.size = pixels, .count = pixels}}, true};
 }
 
 // Weights are read in the order in which they lie, since they come from far away.
@@ -135,10 +135,11 @@ void Layer::weight_gradients(const float* x, const float* y, const float* factor
     for (Index channel = 0; channel < groups; channel++) finish(channel, sums.data() + channel, groups);
     return;
   }
+  if (inner && groups == 1 && winograd_gradient(source(x), window, target(y), finish)) return;
   const Index pixels = Line::count(window, batch) * window[2].count;
   parallel_outer(groups, 1.0 * pixels * w.size(), [&](Index group) {
     Patches patches = as_rows(source(x), pixels, group * inputs, inputs);
-    if (!is_pointwise()) patches.x.batch = batch, patches.window = window;
+    if (!is_pointwise()) patches.x.batch = batch, patches.window = window, patches.is_matrix = false;
     outer_sums(as_rows(target(y), pixels, group * outputs, outputs), patches,
                [&](Index row, const float* sums) { finish(group * outputs + row, sums, inputs); });
   });

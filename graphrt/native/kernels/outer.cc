@@ -8,13 +8,18 @@
 namespace graphrt {
 namespace {
 
-// So many positions of a block of each operand are copied at a time. With their sums they fit the second cache.
-constexpr Index kPositions = 128, kBlockRows = 24 * kTileRows, kBlockColumns = 256;
+// So many positions are copied at a time: of `b` for a whole block of the result, and of `a` for a band of its rows.
+constexpr Index kPositions = 128, kBandRows = 32 * kTileRows, kBlockRows = 4 * kBandRows, kBlockColumns = 512;
+constexpr Index kAhead = 4;  // Rows that are fetched before they are copied.
 
 template <int kVectors>
 void outer_tile(const float* a, Index a_pitch, const float* b, Index b_pitch, Index count, bool adds, float* c,
                 Index c_pitch) {
   Vec sums[kTileRows][kVectors] = {};
+  UNROLL
+  for (int line = 0; line < kTileRows * kVectors; line += ceil_div(16, kLanes)) {
+    __builtin_prefetch(c + line / kVectors * c_pitch + line % kVectors * kLanes, 1);
+  }
   _Pragma("GCC unroll 4") for (Index i = 0; i < count; i++, a += a_pitch, b += b_pitch) {
     Vec right[kVectors];
     UNROLL
@@ -52,7 +57,11 @@ void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch
                     Index columns, bool adds, float* c, Index c_pitch) {
   for (Index column = 0; column < columns; column += kPanel) {
     const auto tile = kTiles[(std::min(kPanel, columns - column) - 1) / kLanes];
-    for (Index row = 0; row < rows; row += kTileRows) {
+    const Index share = ceil_div(count, ceil_div(rows, kTileRows));  // Of the next panel, for each tile to fetch.
+    for (Index row = 0, next = 0; row < rows; row += kTileRows) {
+      for (const Index end = std::min(next + share, count); next < end; next++) {
+        __builtin_prefetch(b + next * b_pitch + std::min(column + kPanel, columns), 0, 2);
+      }
       tile(a + row, a_pitch, b + column, b_pitch, count, adds, c + row * c_pitch + column, c_pitch);
     }
   }
@@ -61,6 +70,14 @@ void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch
 // Taps that are neighbours in memory are copied as one run.
 void Patches::gather(Index row, Index rows, Index column, Index columns, float* to, Index pitch) const {
   const auto& [depth, height, width] = window;
+  if (is_matrix) {
+    for (Index i = 0; i < rows; i++) {
+      const float *from = x.at(0, 0, 0, row + i) + column, *ahead = from + (i + kAhead < rows) * kAhead * x.strides[2];
+      for (Index at = 0; at < columns; at += 16) __builtin_prefetch(ahead + at);
+      copy_floats(from, columns, to + i * pitch);
+    }
+    return;
+  }
   const Index taps = width.dilation == 1 && x.strides[2] == x.channels ? width.kernel : 1, length = taps * x.channels;
   for (Index done = 0; done < rows;) {
     const Line line(window, (row + done) / width.count);
@@ -89,9 +106,14 @@ void Patches::gather(Index row, Index rows, Index column, Index columns, float* 
 // A task is one block of the result. If those are too few for the threads, the positions are divided into parts too.
 void outer_sums(const Patches& a, const Patches& b, const std::function<void(Index, const float*)>& finish) {
   const Index count = a.rows(), rows = a.columns(), columns = b.columns();
-  const Index height = block_for(rows, kBlockRows, kTileRows), width = block_for(columns, kBlockColumns, kPanel);
-  const Index down = ceil_div(rows, height), across = ceil_div(columns, width), blocks = down * across;
-  const Index parts = std::min(ceil_div(6 * thread_count(), blocks), ceil_div(count, 2 * kPositions));
+  const Index wanted = 2 * thread_count(), most_parts = ceil_div(count, 2 * kPositions);
+  const Index width = block_for(columns, kBlockColumns, kPanel), across = ceil_div(columns, width);
+  const Index parts = std::min(
+      most_parts, ceil_div(rows * columns <= 65536 ? 3 * wanted : wanted / 2, across * ceil_div(rows, kBlockRows)));
+  const Index down_at_least =
+      std::max(ceil_div(rows, kBlockRows), std::min(ceil_div(wanted, parts * across), ceil_div(rows, 48)));
+  const Index even = parts * across % thread_count() ? round_up(down_at_least, thread_count()) : down_at_least;
+  const Index height = round_up(ceil_div(rows, even), kTileRows), down = ceil_div(rows, height), blocks = down * across;
   const Index pitch = odd_pitch(columns), size = round_up(rows, kTileRows) * pitch;
   const Buffer sums(parts * size);
   parallel_for(parts * blocks, 1.0 * count * rows * columns / kLanes, [&](Index task) {
@@ -100,14 +122,18 @@ void outer_sums(const Patches& a, const Patches& b, const std::function<void(Ind
     const Index part = task / blocks, row = task % down * height, column = task / down % across * width;
     const Index own_rows = std::min(height, rows - row), own_columns = std::min(width, columns - column);
     const Index first = count * part / parts, last = count * (part + 1) / parts;
-    const Index a_pitch = odd_pitch(height), b_pitch = odd_pitch(width), step = block_for(last - first, kPositions, 1);
+    const Index band = block_for(own_rows, kBandRows, kTileRows), step = block_for(last - first, kPositions, 1);
+    const Index a_pitch = odd_pitch(band), b_pitch = odd_pitch(width);
     float *left = room.reserve(kPositions * (a_pitch + b_pitch)), *right = left + kPositions * a_pitch;
     for (Index start = first; start < last; start += step) {
       const Index some = std::min(step, last - start);
-      a.gather(start, some, row, own_rows, left, a_pitch);
       b.gather(start, some, column, own_columns, right, b_pitch);
-      outer_products(left, a_pitch, right, b_pitch, some, own_rows, own_columns, start > first,
-                     sums.data() + part * size + row * pitch + column, pitch);
+      for (Index top = row; top < row + own_rows; top += band) {
+        const Index tall = std::min(band, row + own_rows - top);
+        a.gather(start, some, top, tall, left, a_pitch);
+        outer_products(left, a_pitch, right, b_pitch, some, tall, own_columns, start > first,
+                       sums.data() + part * size + top * pitch + column, pitch);
+      }
     }
   });
   parallel_ranges(rows, 1.0 * parts * columns, [&](Index first, Index last) {

@@ -8,9 +8,6 @@
 
 namespace graphrt {
 
-// A row of this length spans an odd number of cache lines, so that the rows below it do not share its set of the cache.
-constexpr Index odd_pitch(Index length) { return round_up(length, 32) + 16; }
-
 // c = a^T b, or with `adds` c += a^T b, over `count` rows. `rows` is rounded up to whole tiles and `columns` to whole
 // vectors: all three must have room for that.
 void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch, Index count, Index rows,
@@ -24,6 +21,7 @@ struct Patches {
 
   Image x;
   Window window;
+  bool is_matrix;  // The image is one line, and the window one pixel.
 };
 
 // Call `finish(i, row)` with each row of a^T b, on any thread.

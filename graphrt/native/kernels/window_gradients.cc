@@ -11,10 +11,15 @@ namespace {
 // Add what one row of the input and one line of cotangents give to taps `tap` onwards of that row.
 template <int kTaps>
 void add_taps(const float* row, const float* cotangent, const Axis axis, Index tap, Index channels, float* sums) {
+  // The channels' stride hides the order of reading from the processor, so what follows both rows is fetched by hand.
+  uintptr_t next_row = reinterpret_cast<uintptr_t>(row + axis.size * channels);
+  uintptr_t next_line = reinterpret_cast<uintptr_t>(cotangent + axis.count * channels);
   for_vectors(channels, [&](Index channel, Index lanes) __attribute__((always_inline)) {
     Vec totals[kTaps] = {};
     for (Index at = 0, start = tap * axis.dilation - axis.before; at < axis.count; at++, start += axis.stride) {
       const Vec g = load(cotangent + at * channels + channel, lanes);
+      __builtin_prefetch(reinterpret_cast<const void*>(next_row += axis.stride * sizeof(Vec)), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(next_line += sizeof(Vec)), 0, 2);
       auto add = [&](bool at_edge) __attribute__((always_inline)) {
         UNROLL
         for (int t = 0; t < kTaps; t++) {

@@ -3,11 +3,14 @@
 // the 36 sums are transformed to 4x4 outputs.
 #include "base/threads.h"
 #include "kernels/conv.h"
+#include "kernels/gradients.h"
+#include "kernels/outer.h"
 
 namespace graphrt {
 namespace {
 
 constexpr Index kSide = 6, kPoints = kSide * kSide, kOutputs = 4;
+constexpr float kSixth = 1.f / 6;
 
 using Six = std::array<Vec, kSide>;
 
@@ -18,8 +21,19 @@ INLINE Six from_inputs(const Six& d) {
 }
 
 INLINE Six from_taps(Vec a, Vec b, Vec c) {
-  const Vec even = a + 4.f * c;
-  return {a * 0.25f, (a + c + b) / -6.f, (a + c - b) / -6.f, (even + 2.f * b) / 24.f, (even - 2.f * b) / 24.f, c};
+  const Vec near = (a + c) * -kSixth, far = (a * 0.25f + c) * kSixth, odd = b * kSixth;
+  return {a * 0.25f, near - odd, near + odd, far + 0.5f * odd, far - 0.5f * odd, c};
+}
+
+// The transposes of `from_taps` and of `to_outputs`, for the gradient of the weights.
+INLINE std::array<Vec, 3> to_taps(const Six& s) {
+  const Vec near = (s[1] + s[2]) * -kSixth, far = (s[3] + s[4]) * kSixth;
+  return {(s[0] + far) * 0.25f + near, (s[2] - s[1] + (s[3] - s[4]) * 0.5f) * kSixth, near + far + s[5]};
+}
+
+INLINE Six from_outputs(Vec a, Vec b, Vec c, Vec d) {
+  const Vec even1 = a + c, odd1 = b + d, even2 = a + 4.f * c, odd2 = 2.f * b + 8.f * d;
+  return {a, even1 + odd1, even1 - odd1, even2 + odd2, even2 - odd2, d};
 }
 
 INLINE std::array<Vec, kOutputs> to_outputs(const Six& m) {
@@ -83,13 +97,70 @@ void transform_output(const float* from, Index pitch, Index channels, const floa
   }
 }
 
-// An odd number of cache lines, so that a tile's 36 points do not compete for one set of the cache.
-Index pitch_for(Index elements) { return round_up(elements, 32) + 16; }
+// Tile `index`, counted over the whole batch.
+void transform_tile(const Image& x, const Window& window, const Window& tiles, Index index, float* to, Index pitch) {
+  const Line line(tiles, index / tiles[2].count);
+  const Index top = window[1].start(line.y * kOutputs), left = window[2].start(index % tiles[2].count * kOutputs);
+  const bool whole = top >= 0 && left >= 0 && top + kSide <= window[1].size && left + kSide <= window[2].size;
+  (whole ? transform_input<false> : transform_input<true>)(x, window, line, top, left, to, pitch);
+}
+
+void transform_cotangent(const Image& y, const Window& window, const Window& tiles, Index index, float* to,
+                         Index pitch) {
+  const Line line(tiles, index / tiles[2].count);
+  const Index top = line.y * kOutputs, left = index % tiles[2].count * kOutputs;
+  const Index rows = window[1].count - top, columns = window[2].count - left;
+  for (Index next = 0; next < y.channels; next += kLanes) {
+    const Index channel = std::min(next, y.channels - kLanes);
+    Six half[kOutputs];
+    for (int i = 0; i < kOutputs; i++) {
+      auto at = [&](int j) {
+        return i < rows && j < columns ? load(y.at(line.sample, 0, top + i, left + j) + channel) : Vec{};
+      };
+      half[i] = from_outputs(at(0), at(1), at(2), at(3));
+    }
+    for (int j = 0; j < kSide; j++) {
+      const Six column = from_outputs(half[0][j], half[1][j], half[2][j], half[3][j]);
+      UNROLL
+      for (int i = 0; i < kSide; i++) store(to + (i * kSide + j) * pitch + channel, column[i]);
+    }
+  }
+}
+
+// One output's sums at the 36 points become those for its 9 taps. All rows have room for whole vectors.
+void restore_taps(const float* from, Index pitch, Index inputs, float* to, Index to_pitch) {
+  for (Index input = 0; input < inputs; input += kLanes) {
+    Six half[3];
+    for (int j = 0; j < kSide; j++) {
+      Six column;
+      UNROLL
+      for (int i = 0; i < kSide; i++) column[i] = load(from + (i * kSide + j) * pitch + input);
+      const auto three = to_taps(column);
+      UNROLL
+      for (int i = 0; i < 3; i++) half[i][j] = three[i];
+    }
+    for (int i = 0; i < 3; i++) {
+      const auto three = to_taps(half[i]);
+      UNROLL
+      for (int j = 0; j < 3; j++) store(to + (3 * i + j) * to_pitch + input, three[j]);
+    }
+  }
+}
+
+// How many tiles there are, or 0 if the form does not apply. The transforms need enough channels to pay.
+Index count_tiles(Index inputs, Index outputs, const Window& window, Index batch) {
+  auto is_plain_3 = [](const Axis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
+  const bool flat = window[0].size == 1 && window[0].kernel == 1 && window[0].count == 1 && window[0].before == 0;
+  if (!flat || !is_plain_3(window[1]) || !is_plain_3(window[2])) return 0;
+  if (std::min(inputs, outputs) < 16 || std::min(window[1].count, window[2].count) < kOutputs) return 0;
+  const Window tiles = tiles_of(window);
+  return Line::count(tiles, batch) * tiles[2].count;
+}
 
 }  // namespace
 
 WinogradFilter::WinogradFilter(const Filter& filter)
-    : inputs_(filter.inputs), outputs_(filter.outputs), buffer_(kPoints * Panels::size(inputs_, outputs_)) {
+    : inputs_(filter.inputs), outputs_(filter.outputs), buffer_(kPoints * odd_pitch(Panels::size(inputs_, outputs_))) {
   const Panels taps = filter.group(0);
   parallel_for(ceil_div(outputs_, kPanel), 20.0 * inputs_ * outputs_, [&](Index panel) {
     const Index column = panel * kPanel;
@@ -107,15 +178,10 @@ WinogradFilter::WinogradFilter(const Filter& filter)
   });
 }
 
-// The transforms need enough channels to pay, and the larger weights enough tiles.
+// The larger weights need enough tiles to pay.
 bool WinogradFilter::pays(const Filter& filter, const Window& window, Index batch) {
-  auto is_plain_3 = [](const Axis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
-  const bool flat = window[0].size == 1 && window[0].kernel == 1 && window[0].count == 1 && window[0].before == 0;
-  if (filter.groups != 1 || !flat || !is_plain_3(window[1]) || !is_plain_3(window[2])) return false;
-  const Window tiles = tiles_of(window);
-  const Index count = Line::count(tiles, batch) * tiles[2].count;
-  return std::min(filter.inputs, filter.outputs) >= 16 && std::min(window[1].count, window[2].count) >= kOutputs &&
-         count >= (filter.inputs * filter.outputs <= 256 * 256 ? 12 : 96);
+  return filter.groups == 1 && count_tiles(filter.inputs, filter.outputs, window, batch) >=
+                                   (filter.inputs * filter.outputs <= 256 * 256 ? 12 : 96);
 }
 
 void WinogradFilter::convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue,
@@ -128,16 +194,12 @@ void WinogradFilter::convolve(const Image& x, const Window& window, const float*
   const double cycles_per_point = 1.0 * block * inputs_ * outputs_ / (2 * kLanes);
   parallel_outer(ceil_div(total, block), kPoints * cycles_per_point * total / block, [&](Index index) {
     const Index first = index * block, count = std::min(block, total - first);
-    const Index in_pitch = pitch_for(count * inputs_), out_pitch = pitch_for(count * outputs_);
+    const Index in_pitch = odd_pitch(count * inputs_), out_pitch = odd_pitch(count * outputs_);
     thread_local Scratch<float> room;
     float *in = room.reserve(kPoints * (in_pitch + out_pitch)), *out = in + kPoints * in_pitch;
 
-    parallel_for(count, 12.0 * count * inputs_, [&](Index i) {
-      const Line line(tiles, (first + i) / across);
-      const Index top = window[1].start(line.y * kOutputs), left = window[2].start((first + i) % across * kOutputs);
-      const bool whole = top >= 0 && left >= 0 && top + kSide <= window[1].size && left + kSide <= window[2].size;
-      (whole ? transform_input<false> : transform_input<true>)(x, window, line, top, left, in + i * inputs_, in_pitch);
-    });
+    parallel_for(count, 12.0 * count * inputs_,
+                 [&](Index i) { transform_tile(x, window, tiles, first + i, in + i * inputs_, in_pitch); });
     parallel_for(kPoints, kPoints * cycles_per_point, [&](Index p) {
       const FlushSubnormals flush;
       multiply(in + p * in_pitch, inputs_, count, point(p), 0, outputs_, nullptr, out + p * out_pitch, outputs_);
@@ -152,6 +214,47 @@ void WinogradFilter::convolve(const Image& x, const Window& window, const float*
       for (Index row = 0; row < rows; row++) epilogue.apply(y, outputs_, pixel + row * width, columns, 0, outputs_);
     });
   });
+}
+
+// The sums for all outputs could be 36 times the weights, so a slab of outputs is finished at a time.
+bool winograd_gradient(const Image& x, const Window& window, const Image& cotangent, const RowSink& finish) {
+  constexpr Index kMostTiles = 128, kMostSums = 192 * 192;
+  const Index inputs = x.channels, outputs = cotangent.channels, total = count_tiles(inputs, outputs, window, x.batch);
+  if (total < 24) return false;
+  const Window tiles = tiles_of(window);
+  const Index slabs =
+      std::min(ceil_div(inputs * outputs, total <= kMostTiles ? kMostSums : 4 * kMostSums), outputs / 16);
+  const Index block = ceil_div(total, ceil_div(total, kMostTiles)),
+              height = round_up(ceil_div(outputs, slabs), kTileRows);
+  const Index x_row = odd_pitch(inputs), y_row = odd_pitch(height);
+  const Index x_pitch = odd_pitch(block * x_row), y_pitch = odd_pitch(block * y_row), pitch = odd_pitch(height * x_row);
+  const Buffer xs(kPoints * x_pitch), ys(kPoints * y_pitch), sums(kPoints * pitch);
+  for (Index slab = 0; slab < slabs; slab++) {
+    const Index start = outputs * slab / slabs;
+    Image y = cotangent;
+    y.data += start, y.channels = outputs * (slab + 1) / slabs - start;
+    for (Index first = 0; first < total; first += block) {
+      const Index count = std::min(block, total - first);
+      parallel_for(count, 12.0 * count * (inputs + y.channels), [&](Index i) {
+        if (slab == 0 || block < total) transform_tile(x, window, tiles, first + i, xs.data() + i * x_row, x_pitch);
+        transform_cotangent(y, window, tiles, first + i, ys.data() + i * y_row, y_pitch);
+      });
+      parallel_for(kPoints, 2.0 * count * inputs * y.channels, [&](Index p) {
+        const FlushSubnormals flush;
+        outer_products(ys.data() + p * y_pitch, y_row, xs.data() + p * x_pitch, x_row, count, y.channels, inputs,
+                       first > 0, sums.data() + p * pitch, x_row);
+      });
+    }
+    parallel_ranges(y.channels, 12.0 * inputs, [&](Index first, Index last) {
+      thread_local Scratch<float> room;
+      float* taps = room.reserve(9 * x_row);
+      for (Index output = first; output < last; output++) {
+        restore_taps(sums.data() + output * x_row, pitch, inputs, taps, x_row);
+        finish(start + output, taps, x_row);
+      }
+    });
+  }
+  return true;
 }
 
 }  // namespace graphrt
