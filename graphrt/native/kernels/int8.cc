@@ -167,8 +167,7 @@ class Block8 {
 
   void multiply() {
     int32_t* initial = sums_ + part_.rows * width_;
-    for (Index i = 0; i < width_; i++)
-      initial[i] = filter_.bias[column_ + i] - uint32_t(zero_) * filter_.sums[column_ + i];
+    start_sums(filter_.bias.data() + column_, filter_.sums.data() + column_, zero_, width_, initial);
     const Index words = filter_.padded_depth / Dot::kTerms;
     const Index step =
         std::min<Index>(64 / kWordsAtOnce<Dot>, ceil_div(kPanel * Dot::kTerms, ceil_div(part_.rows, kRows)));
@@ -215,6 +214,13 @@ class Block8 {
     Index i = 0;
     for (; i + kStep <= count; i += kStep) widen_codes<Dot>(from + i, flip, to + i);
     for (; i < count; i++) to[i] = static_cast<Input>((from[i] ^ flip) - Dot::kOffset);
+  }
+
+  static void start_sums(const int32_t* bias, const int32_t* totals, uint32_t zero, Index width,
+                         int32_t* __restrict to) {
+    for (Index i = 0; i < width; i += kLanes) {
+      for (Index lane = i; lane < i + kLanes; lane++) to[lane] = bias[lane] - zero * totals[lane];
+    }
   }
 
   void subtract_weights_zeros() {
