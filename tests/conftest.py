@@ -1,6 +1,8 @@
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 # Several host devices, for the placement tests; and a compile cache that is not the user's.
@@ -13,6 +15,13 @@ import graphrt.kernels  # noqa: F401  Registers the ops.
 def pytest_itemcollected(item):
     if "corpus" in item.fixturenames:
         item.add_marker("corpus")
+
+
+@pytest.fixture(autouse=True)
+def shared_numbers_start_afresh():
+    """Else the data that a test draws from a helper would depend on which tests its process ran before."""
+    if graphs := sys.modules.get("tests.convert.onnx.graphs"):
+        graphs._rng = np.random.default_rng(0)
 
 
 @pytest.fixture(scope="session")

@@ -131,7 +131,7 @@ def _show_json(**fields: Any) -> None:
 
 
 def _named(name: str, type_: TensorType) -> dict[str, Any]:
-    return {"name": name, **asdict(type_)}
+    return {"name": name, **{key: value for key, value in asdict(type_).items() if value or key != "keys"}}
 
 
 def _program_json(program: Program, found: Description) -> dict[str, Any]:

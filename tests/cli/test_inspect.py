@@ -119,7 +119,9 @@ def test_a_profile_has_the_models_own_names(cli):
     b.output("y", b.op("matmul", x, x))
     graphrt.save_program(b.build(), "m.grt")
     out, err = cli("profile m.grt --shape n=128 --runs 3")
-    assert re.match(r"[\d.]+ ms a run on \w+, over 3 runs\n.*% +matmul +the/product\n", out, re.S)
+    assert re.match(
+        r"[\d.]+ ms a run on cpu, direct, over 3 runs\n.*% .* matmul +128x128, 128x128 +the/product\n", out, re.S
+    )
     assert "float32[128, 128]" in err
 
 

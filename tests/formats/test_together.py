@@ -201,8 +201,9 @@ def test_no_save_replaces_any_file_of_a_foreign_model(tmp_path):
     model = graphrt.Model(program, params)
     saves = [model.save, lambda to: graphrt.save_program(program, to), lambda to: graphrt.save_combine(params, to)]
     for path, save in itertools.product(before, saves):
-        with pytest.raises(GraphrtError, match="Cannot write"):
-            save(path)
+        if (path.suffix, save) != (".onnx", model.save):  # That is how an ONNX model is written.
+            with pytest.raises(GraphrtError, match="Cannot write"):
+                save(path)
     assert contents(tmp_path) == before
 
 

@@ -24,11 +24,11 @@ def function(*names):
     return build
 
 
-def model_of(body):
+def model_of(body, executor="auto"):
     b = graphrt.Builder()
     x, n, w = b.input("x", [None], "float64"), b.input("n", [], "int64"), b.param("w", [3], "float64")
     b.output("y", body(b, x, n, w))
-    return graphrt.Model(b.build(), {"w": W})
+    return graphrt.Model(b.build(), {"w": W}, executor=executor)
 
 
 def branch(b, x, n, w):
@@ -166,7 +166,8 @@ def test_a_counter_and_a_growing_list_do_not_compile_the_body_again(compiles):
         return [go, b.op("sequence_insert", items, b.op("exp", b.op("slice", x, start, b.op("add", start, 1))))]
 
     model = model_of(
-        lambda b, x, n, w: b.op("sequence_concat", b.op("loop", n, None, b.op("sequence"), x, body=body, carried=1))
+        lambda b, x, n, w: b.op("sequence_concat", b.op("loop", n, None, b.op("sequence"), x, body=body, carried=1)),
+        "compiled",
     )
     x = np.linspace(0, 1, 20)
     model.run({"x": x, "n": 1})

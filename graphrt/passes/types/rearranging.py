@@ -52,7 +52,7 @@ def constant(*, value: Tensor) -> Fact:
 
 
 @rule()
-def identity(x: Fact) -> Fact:
+def identity(x: Fact, *, dropout: float) -> Fact:
     return x
 
 

@@ -217,7 +217,11 @@ def test_a_map_is_fed_as_a_dict(op_type, keys, values, entries, attrs, executor,
     source.graph.input[0].type.CopyFrom(helper.make_map_type_proto(getattr(TensorProto, keys), items))
     graphrt.load(source).save(tmp_path / "model.grt")
     model = graphrt.load(tmp_path / "model.grt", executor=executor)
-    assert_same(list(model.run({"in0": entries}).values()), onnxruntime_outputs(source, {"in0": entries}))
+    if values == "STRING":  # onnxruntime's Python interface cannot feed such a map.
+        want = [np.array([["x", ""]], object) if op_type == "DictVectorizer" else np.float32([[0, 2, 0, 1.5, 0]])]
+    else:
+        want = onnxruntime_outputs(source, {"in0": entries})
+    assert_same(list(model.run({"in0": entries}).values()), want)
     with pytest.raises(graphrt.GraphrtError, match="must be one dict of"):
         model.run({"in0": [entries]})
     with pytest.raises(graphrt.GraphrtError, match="look_up|sequence_at"):

@@ -12,12 +12,13 @@ from tests.convert.onnx.writer.running import run, written
 from tests.kernels.sweep import control, elementwise
 from tests.kernels.test_sweep import FAMILIES, compare, rows_of
 
-WITHOUT_FORM = {"dequantize_gguf", "run_program_grad", "save_combine", "load_combine"}
+WITHOUT_FORM = {"dequantize_gguf", "look_up", "run_program_grad", "save_combine", "load_combine"}
 # The edges are what ONNX leaves undefined, and each runtime draws other random numbers.
 SWEPT = [family for family in FAMILIES if family not in (elementwise.edges, control.random)]
 # The operands whose dims decide an attribute, a rank, or the shape of no rows.
 FIXED = {"rnn": [2], "gru": [2], "lstm": [2], "causal_conv": [1], "gather_nd": [1], "scan": [0, 1]}
 NOT_IN_NEWEST = {"roi_align", "roi_pool"}  # onnxruntime has no kernel for them from opset 22 on.
+NOT_IN_ONNXRUNTIME = {"decode_image"}
 
 
 def program_of(row, fixed):
@@ -61,7 +62,7 @@ def test_a_family_of_ops(family, fixed, opset):
         program, inputs = program_of(row, fixed)
         try:
             proto = written_from(opset, program)
-            if opset == opsets.NEWEST and row.kind in NOT_IN_NEWEST:
+            if row.kind in NOT_IN_ONNXRUNTIME or (opset == opsets.NEWEST and row.kind in NOT_IN_NEWEST):
                 continue
             for got, want in zip(run(proto, inputs), row.results, strict=True):
                 if row.kind == "dft":  # onnxruntime's own rounding, at a length that is no power of two.

@@ -145,7 +145,8 @@ def _positions(plan: _Axis, real: str, coordinates: str, by_ratio: bool) -> Valu
         gaps = (new - 1).apply("maximum", 1)
         return index * ((old - 1) / gaps) if by_ratio else index * (old - 1) / gaps
     shifted = index if coordinates == "asymmetric" else index + 0.5
-    places = shifted * (1 / scale if plan.scale else old / new) if by_ratio else shifted / scale
+    # onnxruntime would turn a product with `1 / scale` into a division, which rounds otherwise.
+    places = shifted * (scale.apply("reciprocal") if plan.scale else old / new) if by_ratio else shifted / scale
     if coordinates == "half_pixel_symmetric":
         places = places + old / 2 * (1 - new / (scale * old))
     places = places if coordinates in ("asymmetric", "tf_half_pixel_for_nn") else places - 0.5
