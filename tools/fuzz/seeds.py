@@ -16,6 +16,7 @@ from onnx.backend.test.loader import load_model_tests
 from graphrt.convert.paddle import proto
 from graphrt.convert.paddle.weights import index_records
 from graphrt.ir import TensorType
+from tests.convert.onnx import test_classical_ops as ml
 
 FOLDERS = ["programs", "tests/data", "build/paddle-check", *filter(None, [os.environ.get("GRAPHRT_CORPUS")])]
 
@@ -30,6 +31,7 @@ def seeds(parser: str) -> Iterator[bytes]:
         case "onnx":
             yield from _files("*.onnx")
             yield from _onnx_cases()
+            yield from _classical_cases()
         case "paddle-legacy":
             programs = list(map(_without_call_stacks, [*_files("*.pdmodel"), *_files("__model__")]))
             yield from (*programs, *dict(pair for data in programs for pair in _legacy_ops(data)).values())
@@ -60,6 +62,13 @@ def _onnx_cases() -> Iterator[bytes]:
                 graph.initializer.append(onnx.numpy_helper.from_array(value, info.name))
                 graph.input.remove(info)
         yield case.model.SerializeToString()
+
+
+def _classical_cases() -> Iterator[bytes]:
+    """ONNX's own tests leave out most of ai.onnx.ml."""
+    for cases in (ml.encoders, ml.linear_models, ml.support_vectors, ml.trees, ml.strings):
+        for op_type, inputs, options in (case.values for case in cases()):
+            yield ml.one_node(op_type, inputs, **options)[0].SerializeToString()
 
 
 def _without_call_stacks(data: bytes) -> bytes:
