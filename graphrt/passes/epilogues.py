@@ -44,7 +44,7 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
     inner = inner_convolutions(program, opaque)
     for position, run in runs.values():
         if len(run) > 1 or run[0].outputs[0] in inner:
-            kept[position] = _fused(run, run[0].outputs[0] in inner)
+            kept[position] = fused(run, run[0].outputs[0] in inner)
     return replace(program, ops=tuple(op for op in kept if op))
 
 
@@ -68,7 +68,7 @@ def _extends(run: list[Op], op: Op, uses: int) -> bool:
     return uses == reads and (reads == 1 or op.kind == "mul") and commutes and steps <= MOST_STEPS
 
 
-def _fused(run: list[Op], inner: bool) -> Op:
+def fused(run: list[Op], inner: bool) -> Op:
     """A value that is read twice is passed twice, and the body uses its first name."""
     results = {op.outputs[0] for op in run}
     operands = [name for op in run for name in op.inputs if name not in results]

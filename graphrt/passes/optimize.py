@@ -9,6 +9,7 @@ from graphrt.ir import Op, Program, verify
 from graphrt.passes.epilogues import attach_epilogues
 from graphrt.passes.fuse import fuse
 from graphrt.passes.layout import keep_channels_last
+from graphrt.passes.narrow_weights import narrow_weights
 from graphrt.passes.products import lower_products
 from graphrt.passes.prune import prune
 from graphrt.passes.types import infer
@@ -41,9 +42,9 @@ def _channels_last(program: Program, opaque: Collection[str]) -> Program:
     return replace(new, ops=prune(new).ops)
 
 
-def optimize_for_direct(program: Program, opaque: Collection[str] = ()) -> Program:
+def optimize_for_direct(program: Program, opaque: Collection[str] = (), precision: str = "float32") -> Program:
     """`optimize` for the direct executor, whose kernels see to layouts and packing themselves."""
-    return _with_epilogues(fuse(program, opaque, direct=True), opaque)
+    return narrow_weights(_with_epilogues(fuse(program, opaque, direct=True), opaque), opaque, precision == "bfloat16")
 
 
 def _with_epilogues(program: Program, opaque: Collection[str]) -> Program:

@@ -47,7 +47,7 @@ class Rewrite:
         return self.add_many(kind, 1, *inputs, **attrs)[0]
 
     def add_many(self, kind: str, count: int, /, *inputs: str, **attrs: Any) -> tuple[str, ...]:
-        outputs = tuple(self._fresh() for _ in range(count))
+        outputs = tuple(self.fresh() for _ in range(count))
         self.keep(Op(kind, inputs, outputs, attrs, self.origin))
         return outputs
 
@@ -58,7 +58,7 @@ class Rewrite:
         outputs = (item._replace(value=self.alias.get(item.value, item.value)) for item in self.program.outputs)
         return replace(self.program, ops=tuple(self.ops), outputs=tuple(outputs))
 
-    def _fresh(self) -> str:
+    def fresh(self) -> str:
         while (name := f"%o{self._count}") in self._taken:
             self._count += 1
         self._taken.add(name)

@@ -17,6 +17,8 @@ from graphrt.ir.garbage import collection_paused
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
+from graphrt.passes.fuse import fuse
+from graphrt.passes.halves import has_halves, widen_halves
 from graphrt.passes.hoist import hoist
 from graphrt.passes.optimize import optimize, optimize_for_direct
 from graphrt.passes.phases import mend_phases
@@ -191,10 +193,13 @@ def _optimized(program: Program, options: Options, opaque: frozenset[str], train
     if len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
         return program
     program = mend_phases(mend_gradients(program, opaque, training), opaque)
+    if targets[-2] == "cpu" and has_halves(program):  # Fusions allow for how a formula's numbers were rounded.
+        widened = widen_halves(fuse(program, opaque) if options.optimize else program, opaque)
+        program = replace(widened, inputs=program.inputs, params=program.params)
     if not options.optimize:
         return program
     if direct:
-        result = optimize_for_direct(program, opaque)
+        result = optimize_for_direct(program, opaque, options.precision)
     else:
         packs = not training and options.device.batch_sharding is None
         result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, packs=packs)

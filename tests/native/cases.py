@@ -81,6 +81,15 @@ class Case:
         self.params[name] = array
         return name
 
+    def product_weight(self, shape, varying=0.15, **how):
+        """Now and then it is stored in 16 bits."""
+        if self.flip(0.6):
+            return self.weight(shape, varying, **how)
+        array = self.laid_out(self.values(shape, **how).astype(self.pick("float16", "bfloat16")))
+        name = self.b.param(f"w{len(self.params)}", array.shape, array.dtype)
+        self.params[name] = array
+        return self.b.op("cast", name, dtype="float32")
+
     def steps(self, y, shape, most=4):
         """Elementwise ops on `y`, with operands that broadcast in every way."""
         for _ in range(self.rng.integers(most + 1)):
@@ -113,7 +122,7 @@ def _window(c, rank, most_kernel):
 
 
 def _convolution(c, x, inputs, outputs, kernel, groups=1, **attrs):
-    w = c.weight([outputs * groups, inputs, *kernel], scale=(inputs * np.prod(kernel)) ** -0.5)
+    w = c.product_weight([outputs * groups, inputs, *kernel], scale=(inputs * np.prod(kernel)) ** -0.5)
     return c.b.op("conv", x, w, c.pick(None, c.weight([outputs * groups])), groups=groups, **attrs)
 
 
@@ -181,7 +190,7 @@ def conv_transpose(c):
         attrs["output_padding"] = [int(c.rng.integers(min(max(n, 1), 3))) for n in attrs["strides"]]
     x, w = (
         c.input([c.size(2), inputs * groups, *(n + 4 for n in sizes)]),
-        c.weight([inputs * groups, outputs, *kernel], scale=0.2),
+        c.product_weight([inputs * groups, outputs, *kernel], scale=0.2),
     )
     y = c.b.op("conv_transpose", x, w, c.pick(None, c.weight([outputs * groups])), groups=groups, **attrs)
     return c.steps(y, [1, outputs * groups, *[1] * rank])
@@ -195,7 +204,7 @@ def linear(c):
         c.size(500),
         c.flip(),
     )
-    w = c.weight([columns, depth] if transposed else [depth, columns], 0.15 * bool(rows), scale=depth**-0.5)
+    w = c.product_weight([columns, depth] if transposed else [depth, columns], 0.15 * bool(rows), scale=depth**-0.5)
     return c.steps(c.b.op("matmul", c.input([*rows, depth]), w, transpose_b=transposed), [*rows, columns])
 
 
@@ -437,6 +446,12 @@ def quantization(c):
     there = c.b.op("quantize", c.given(x), scale, zero)
     back = c.b.op("dequantize", _codes(c, dtype, shape), scale, zero)
     return there, back, *c.b.ops("dynamic_quantize", c.input(shape, positive=c.flip(0.2)), outputs=3)
+
+
+@family
+def halves(c):
+    half, x = c.pick("float16", "bfloat16"), c.values(_shape(c, 0), scale=c.pick(1, 1e-5, 100))
+    return c.b.op("cast", c.given(x), dtype=half), c.b.op("cast", c.given(c.laid_out(x.astype(half))), dtype="float32")
 
 
 @family

@@ -105,7 +105,7 @@ def test_originals_and_unused_rows_stay_out_of_memory(tmp_path, weights, form, m
     from graphrt.kernels.native import matrices
 
     model, peaks = shelved(write(tmp_path, weights, form)), []
-    monkeypatch.setattr(matrices, "_PIECE", 2**20)
+    monkeypatch.setattr(matrices, "_PIECE", 2**18)
     monkeypatch.setattr(matrices, "let_go", lambda piece: (peaks.append(resident(piece)), shelf.let_go(piece)))
     for _ in range(2):
         model.run({"ids": np.arange(0, 8191, 20)[None]})

@@ -1,13 +1,16 @@
 """Products with their epilogues, and chains of elementwise ops. Only the optimiser emits these ops."""
 
-from graphrt.ir import Program
+import itertools
+
+from graphrt.ir import Op, Program
 from graphrt.kernels.base import Array, Context, Value
 from graphrt.kernels.elementwise.arithmetic import add
 from graphrt.kernels.quantized.quantize import dequantize
 from graphrt.kernels.table import op
 
 INTEGER_PRODUCTS = frozenset({"integer_conv", "integer_matmul"})
-PRODUCTS = INTEGER_PRODUCTS | {"conv", "conv_transpose", "matmul", "_block_matmul", "_gguf_matmul"}
+FLOAT_PRODUCTS = frozenset({"conv", "conv_transpose", "matmul"})
+PRODUCTS = INTEGER_PRODUCTS | FLOAT_PRODUCTS | {"_block_matmul", "_gguf_matmul"}
 UNARY_STEPS = frozenset(
     {
         *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "erf", "tanh", "affine"),
@@ -23,12 +26,20 @@ MOST_STEPS = 10
 
 
 @op
-def _fused(ctx: Context, *args: Value, body: Program, inner: bool = False) -> tuple[Value, ...]:
+def _fused(
+    ctx: Context, *args: Value, body: Program, inner: bool = False, weights: str = "float32"
+) -> tuple[Value, ...]:
     """Run `body`, in which each op reads the result of the one before. `args` are their other operands, in order.
 
-    `inner` says that the first op is a convolution that may use Winograd's form.
+    `inner` says that the first op is a convolution that may use Winograd's form. If `weights` is "float16" or
+    "bfloat16", a cast before the first op widens its second operand. If it is "rounded", casts round both to bfloat16.
     """
     return tuple(ctx.call(body, args, None))
+
+
+def links_of(body: Program, weights: str) -> list[Op]:
+    """The ops of a `_fused` op's body, without those casts."""
+    return list(itertools.dropwhile(lambda item: weights != "float32" and item.kind == "cast", body.ops))
 
 
 @op

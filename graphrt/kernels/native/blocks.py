@@ -12,7 +12,7 @@ from graphrt.native import kernels
 
 
 def bind_block_product(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
 ) -> Call | None:
     rows, layout = attrs["rows"], [attrs[name] for name in ("columns", "bits", "block_size", "rounds")]
 
@@ -30,7 +30,7 @@ def bind_block_product(
 
 
 def bind_gguf_product(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
 ) -> Call | None:
     rows, columns = attrs["shape"]
 

@@ -22,14 +22,19 @@ class Ending(NamedTuple):
     chain: Any
 
 
-def ending_of(steps: Sequence[Step], bias: np.ndarray | None, channels: int, rank: int | None) -> Ending:
+def ending_of(
+    steps: Sequence[Step], bias: np.ndarray | None, channels: int, rank: int | None, scales: bool = True
+) -> Ending:
     """The first steps that scale or shift each channel by a constant are folded into the weights and the bias.
 
-    A convolution's result has `rank` dims, and its channels second. Without a rank they are last.
+    A convolution's result has `rank` dims, and its channels second. Without a rank they are last. Weights of 16 bits
+    have no room for a factor, which `scales` then says.
     """
     factor, least_rank, steps = None, 0, list(steps)
     bias = None if bias is None else flat(np.broadcast_to(bias.reshape(-1), channels))
     while steps and (vector := _per_channel(steps[0], channels, rank)) is not None:
+        if steps[0].name == "mul" and not scales:
+            break
         step: Any = steps.pop(0)
         least_rank = max(least_rank, step.operand.ndim)
         if step.name == "add":

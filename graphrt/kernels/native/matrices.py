@@ -7,23 +7,25 @@ from typing import Any
 import numpy as np
 
 from graphrt.formats.shelf import let_go, place_of
+from graphrt.kernels.native.halves import as_float32, format_of
 from graphrt.native import kernels
 
-_PIECE = 4 * 2**20  # Bytes.
+_PIECE = 2**20  # Elements.
 _WHOLE_PANELS = 64  # Columns, on every instruction set.
 
 _SHARED: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def packed(w: np.ndarray, factor: np.ndarray | None) -> Any:
+def packed(w: np.ndarray, factor: np.ndarray | None, form: str) -> Any:
     """`w * factor` for `Linear`. A shelved matrix is packed once for all the ops, branches and plans that read it."""
     place = place_of(w)
-    key = place, w.shape, w.strides, w.dtype, None if factor is None else factor.tobytes()
+    key = place, form, w.shape, w.strides, w.dtype, None if factor is None else factor.tobytes()
     if place and (weights := _SHARED.get(key)) is not None:
         return weights
-    weights = kernels.Weights(*w.shape)
+    weights = kernels.Weights(*w.shape, format_of(form))
     for rows, columns in _pieces(w):
-        weights.fill(w[rows, columns], None if factor is None else factor[columns], rows.start, columns.start)
+        piece = as_float32(w[rows, columns], form)
+        weights.fill(piece, None if factor is None else factor[columns], rows.start, columns.start)
         let_go(w[rows, columns])
     if place:
         weights.source = w  # While it lives, nothing else can come to be in its place.
@@ -35,7 +37,7 @@ def _pieces(w: np.ndarray) -> Iterator[tuple[slice, slice]]:
     """Rows and columns that lie together in memory."""
     (depth, width), whole = w.shape, slice(0, None)
     if w.strides[0] >= w.strides[1]:
-        step = max(_PIECE // (width * w.itemsize), 1)
+        step = max(_PIECE // width, 1)
         return ((slice(row, row + step), whole) for row in range(0, depth, step))
-    step = max(_PIECE // (depth * w.itemsize * _WHOLE_PANELS), 1) * _WHOLE_PANELS
+    step = max(_PIECE // (depth * _WHOLE_PANELS), 1) * _WHOLE_PANELS
     return ((whole, slice(column, column + step)) for column in range(0, width, step))

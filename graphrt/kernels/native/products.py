@@ -8,7 +8,7 @@ import numpy as np
 
 from graphrt.ir import Program
 from graphrt.ir.schema import attributes_of
-from graphrt.kernels.emitted.epilogue import INTEGER_PRODUCTS
+from graphrt.kernels.emitted.epilogue import INTEGER_PRODUCTS, links_of
 from graphrt.kernels.layers.conv import transpose_geometry
 from graphrt.kernels.native.binding import (
     LATER,
@@ -17,7 +17,6 @@ from graphrt.kernels.native.binding import (
     Call,
     Operand,
     channels_first,
-    is_float32,
     packing,
     stand_in,
     with_constants,
@@ -25,18 +24,23 @@ from graphrt.kernels.native.binding import (
 from graphrt.kernels.native.blocks import bind_block_product, bind_gguf_product
 from graphrt.kernels.native.chains import RUNNING, Step, chain_of, start_chain, steps_of
 from graphrt.kernels.native.endings import ending_of, geometry_of
+from graphrt.kernels.native.halves import as_float32, format_of
 from graphrt.kernels.native.integers import Link, bind_integer_product
 from graphrt.kernels.native.matrices import packed
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 
 
-def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool) -> Call | None:
+def _matmul(
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
+) -> Call | None:
     a, b = operands
-    if a is LATER and is_float32(b) and b.ndim == 2 and not attrs["transpose_a"]:
+    if a is LATER and b is not LATER and b.ndim == 2 and not attrs["transpose_a"]:
         w = b.T if attrs["transpose_b"] else b
-        factor, bias, chain = ending_of(steps, None, w.shape[1], None)
-        return kernels.Linear(packed(w, factor), bias, chain).run
+        factor, bias, chain = ending_of(steps, None, w.shape[1], None, weights == "float32")
+        return kernels.Linear(packed(w, factor, weights), bias, chain).run
+    if weights != "float32":
+        return None
     multiply = functools.partial(kernels.matmul, chain_of(steps, after_product=True))
     if not (attrs["transpose_a"] or attrs["transpose_b"]):
         return with_constants(multiply, operands)
@@ -49,29 +53,33 @@ def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequen
     return with_constants(transposed, operands)
 
 
-def _conv(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool) -> Call | None:
+def _conv(
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
+) -> Call | None:
     def bind(w: np.ndarray, bias: np.ndarray | None = None) -> Call:
-        grouped, geometry = geometry_of(w, attrs)
-        layer = kernels.Conv(geometry, grouped, *ending_of(steps, bias, len(w), w.ndim), inner)
+        grouped, geometry = geometry_of(as_float32(w, weights), attrs)
+        ending = ending_of(steps, bias, len(w), w.ndim, weights == "float32")
+        layer = kernels.Conv(geometry, grouped, *ending, inner, format_of(weights))
         return channels_first(layer.run, attrs["layout"])
 
     return packing(bind, operands[0], operands[1:])
 
 
 def _conv_transpose(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
 ) -> Call | None:
     def bind(w: np.ndarray, bias: np.ndarray | None = None, size: np.ndarray | None = None) -> Call:
-        grouped, geometry = geometry_of(w, attrs, transposed=True)
-        layer = kernels.ConvTranspose(geometry, grouped, *ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim))
-        weights, settings = stand_in(w.shape), {**attrs, "layout": "nchw"}
+        grouped, geometry = geometry_of(as_float32(w, weights), attrs, transposed=True)
+        ending = ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim, weights == "float32")
+        layer = kernels.ConvTranspose(geometry, grouped, *ending, format_of(weights))
+        kernel, settings = stand_in(w.shape), {**attrs, "layout": "nchw"}
 
         @functools.lru_cache(8)
         def crops_and_sizes(shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
-            strides, dilations, edges = transpose_geometry(stand_in(shape), weights, size, **settings)
+            strides, dilations, edges = transpose_geometry(stand_in(shape), kernel, size, **settings)
             crops, sizes = [], []
             for n, taps, stride, dilation, edge in zip(
-                shape[2:], weights.shape[2:], strides, dilations, edges, strict=True
+                shape[2:], kernel.shape[2:], strides, dilations, edges, strict=True
             ):
                 crops.append((taps - 1) * dilation - edge[0])
                 sizes.append((n - 1) * stride + 1 + edge[1] - crops[-1])
@@ -95,14 +103,14 @@ HEADS: dict[str, Callable[..., Call | None]] = {
     "_block_matmul": bind_block_product,
     "_gguf_matmul": bind_gguf_product,
 }
-"""How each product is bound: to its operands, its attributes, the steps after it, and whether it is an inner layer."""
+"""How each product is bound: to its operands, its attributes, the steps after it, and two attributes of `_fused`."""
 
 
 @native_kernel("_fused")
-def fused(*operands: Operand, body: Program, inner: bool) -> Absorbing | None:
-    given, (first, *rest) = iter(operands), body.ops
+def fused(*operands: Operand, body: Program, inner: bool, weights: str) -> Absorbing | None:
+    given, (first, *rest) = iter(operands), links_of(body, weights)
     own, attrs, links = [next(given) for _ in first.inputs], attributes_of(first), []
-    for before, op in zip(body.ops, rest, strict=False):
+    for before, op in zip([first, *rest], rest, strict=False):
         others = [RUNNING if name == before.outputs[0] else next(given) for name in op.inputs]
         links.append(Link(op.kind, others, attributes_of(op)))
     if first.kind in INTEGER_PRODUCTS:
@@ -111,7 +119,7 @@ def fused(*operands: Operand, body: Program, inner: bool) -> Absorbing | None:
         steps = [step for link in links for step in steps_of(*link)]
         if first.kind not in HEADS:
             return Absorbing(chain_of(start_chain(first.kind, own, attrs) + steps).run)
-        call = HEADS[first.kind](own, attrs, steps, inner)
+        call = HEADS[first.kind](own, attrs, steps, inner, weights)
     return None if call is None else Absorbing(call)
 
 
@@ -122,7 +130,7 @@ def attention(*_: Operand, scale: float, replaces: bool, zero_nan: bool, repeats
 
 def _register(kind: str) -> None:
     def product(*operands: Operand, **attrs: Any) -> Absorbing | None:
-        call = HEADS[kind](operands, attrs, (), False)
+        call = HEADS[kind](operands, attrs, (), False, "float32")
         return None if call is None else Absorbing(call)
 
     native_kernel(kind)(product)

@@ -153,14 +153,15 @@ void pack_taps(const float* w, Index output_stride, Index input_stride, Index ta
 
 }  // namespace
 
-Filter::Filter(const Dims& shape, const float* packed)
+Filter::Filter(const Dims& shape, const float* packed, Format format)
     : groups(shape[0]),
       outputs(shape[1]),
       inputs(shape[2]),
       depth(inputs * shape[3] * shape[4] * shape[5]),
+      format(format),
       data(const_cast<float*>(packed)) {}
 
-Filter::Filter(const Tensor& w, const float* factors) : Filter(w.shape, nullptr) {
+Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.shape, nullptr, format) {
   data = (buffer = Buffer(size())).data();
   const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
   const Index panels = ceil_div(outputs, kPanel);
@@ -191,14 +192,14 @@ void convolve(const Image& x, const Window& window, const Filter& filter, const 
   });
 }
 
-TransposedFilter::TransposedFilter(const Tensor& w, const float* factors, const Window& window) {
+TransposedFilter::TransposedFilter(const Tensor& w, const float* factors, const Window& window, Format format) {
   for (Index phase = 0; phase < window[0].stride * window[1].stride * window[2].stride; phase++) {
     Tensor chosen = w;
     for (int i = 0; i < 3; i++) {
       const PhaseTaps taps(window[i], split_phase(window, phase)[i]);
       chosen = chosen.slice(3 + i, taps.last, taps.count, -taps.step);
     }
-    phases_.emplace_back(chosen, factors);
+    phases_.emplace_back(chosen, factors, format);
   }
 }
 

@@ -12,14 +12,17 @@ namespace graphrt {
 // Packed weights: for each group a matrix, with a row for each tap and input channel.
 struct Filter {
   // `w` is [groups, outputs, inputs, depth, height, width]. `factors`, one for each output, may be null.
-  Filter(const Tensor& w, const float* factors);
+  Filter(const Tensor& w, const float* factors, Format format = Format::kFloat32);
   // For weights of that shape which are packed already: `size()` floats, which it does not own.
-  Filter(const Dims& shape, const float* packed);
+  Filter(const Dims& shape, const float* packed, Format format = Format::kFloat32);
 
-  Index size() const { return groups * Panels::size(depth, outputs); }
-  Panels group(Index index) const { return {data + index * Panels::size(depth, outputs), depth, outputs}; }
+  Index size() const { return groups * Panels::size(depth, outputs, format); }
+  Panels group(Index index) const {
+    return {data + index * Panels::size(depth, outputs, format), depth, outputs, false, format};
+  }
 
   Index groups, outputs, inputs, depth;  // Outputs and inputs are those of one group.
+  Format format;
   float* data;
   Buffer buffer;
 };
@@ -33,7 +36,7 @@ void convolve(const Image& x, const Window& window, const Filter& filter, const 
 class TransposedFilter {
  public:
   // `w` is as for Filter. Only the kernels, strides and dilations of `window` are read.
-  TransposedFilter(const Tensor& w, const float* factors, const Window& window);
+  TransposedFilter(const Tensor& w, const float* factors, const Window& window, Format format = Format::kFloat32);
 
   // Input i adds its tap t to output i * stride + t * dilation - before.
   void convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue, float* y) const;

@@ -1,8 +1,8 @@
-// The processor's dot products of 8-bit integers. Each adds to an int32 lane the products of the few terms that lie in
-// that lane of `x` and of `w`. The sums are exact.
+// The processor's dot products. Each adds to a lane the products of the few terms that lie in that lane of `x` and of
+// `w`. The sums of 8-bit integers are exact.
 #pragma once
 
-#include "base/simd.h"
+#include "base/halves.h"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
@@ -125,6 +125,36 @@ struct OctetDot : SmallQuadDot {
     QuadDot::add(sums, x, w), QuadDot::add(sums, next_x, next_w);
 #endif
   }
+};
+
+// Two bfloat16 terms a lane, with a float32 sum: AVX512-BF16, or NEON's. Elsewhere `add` stands in for the instruction,
+// so that any machine can test the code around it.
+struct BFloatDot {
+  static bool available() {
+#if defined(__AVX512F__)
+    return __builtin_cpu_supports("avx512bf16");
+#elif defined(__aarch64__) && defined(__linux__) && defined(HWCAP2_BF16)
+    return getauxval(AT_HWCAP2) & HWCAP2_BF16;
+#else
+    return false;
+#endif
+  }
+
+#if defined(__AVX512F__)
+  static constexpr bool kStandsIn = false;
+  static INLINE void add(Vec& sums, Vec x, Vec w) { asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w)); }
+#elif defined(__aarch64__) && defined(__linux__)
+  static constexpr bool kStandsIn = false;
+  static INLINE void add(Vec& sums, Vec x, Vec w) {
+    asm(".arch armv8.2-a+bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(x), "w"(w));
+  }
+#else
+  static constexpr bool kStandsIn = true;
+  static INLINE void add(Vec& sums, Vec x, Vec w) {
+    sums += from_bits(bits_of(x) & 0xFFFF0000u) * from_bits(bits_of(w) & 0xFFFF0000u);
+    sums += from_bits(bits_of(x) << 16) * from_bits(bits_of(w) << 16);
+  }
+#endif
 };
 
 // Sixteen codes as inputs. `flip` makes a signed code unsigned.

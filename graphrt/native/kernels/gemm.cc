@@ -5,6 +5,7 @@
 
 #include "base/threads.h"
 #include "kernels/copy.h"
+#include "kernels/tile.h"
 
 namespace graphrt {
 namespace {
@@ -13,87 +14,12 @@ namespace {
 constexpr Index kDepth = 384;
 constexpr Index kFewWeights = 16384;
 
-struct Tile {
-  const float* const* starts;
-  Index pitch, runs;  // As in Rows, where the pitch is the count.
-  Index begin, end;   // The part of each run that is summed.
-  const float* b;
-  const float* initial;  // The bias, or the sums so far.
-  Index initial_stride;
-  float* c;
-  Index c_stride;
-  Index last_lanes;  // Of the last vector.
-  uintptr_t ahead;   // The next panel is fetched meanwhile, a share by each tile.
-  Index ahead_step;
-};
-
-template <int kRows, int kVectors>
-INLINE void accumulate(Vec (&sums)[kRows][kVectors], const float* const (&a)[kRows], Index k, const float* b) {
-  Vec weights[kVectors];
-  UNROLL
-  for (int v = 0; v < kVectors; v++) weights[v] = load(b + v * kLanes);
-  UNROLL
-  for (int row = 0; row < kRows; row++) {
-    const Vec x = splat(a[row][k]);
-    UNROLL
-    for (int v = 0; v < kVectors; v++) sums[row][v] += x * weights[v];
-  }
-}
-
-// A small tile keeps several sets of sums, since with one it would wait for each multiply-add to finish.
-template <int kRows, int kVectors, bool kPartial>
-void multiply_tile(const Tile& tile) {
-  constexpr int kSets = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 6 ? 2 : 1;
-  constexpr Index kWidth = kVectors * kLanes;
-  auto lanes_of = [&](int v) { return kPartial && v == kVectors - 1 ? tile.last_lanes : kLanes; };
-  Vec sums[kSets][kRows][kVectors] = {};
-  if (tile.initial) {
-    UNROLL
-    for (int row = 0; row < kRows; row++) {
-      UNROLL
-      for (int v = 0; v < kVectors; v++) {
-        sums[0][row][v] = load(tile.initial + row * tile.initial_stride + v * kLanes, lanes_of(v));
-      }
-    }
-  }
-  const float* b = tile.b;
-  uintptr_t ahead = tile.ahead;
-  const Index end = tile.end, ahead_step = tile.ahead_step;
-  for (Index run = 0; run < tile.runs; run++) {
-    const float* a[kRows];
-    UNROLL
-    for (int row = 0; row < kRows; row++) a[row] = tile.starts[run * tile.pitch + row];
-    Index k = tile.begin;
-    for (; k + 4 <= end; k += 4, b += 4 * kWidth) {
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-        ahead += ahead_step;
-        accumulate(sums[i % kSets], a, k + i, b + i * kWidth);
-      }
-    }
-    for (; k < end; k++, b += kWidth) accumulate(sums[0], a, k, b);
-  }
-  float* const c = tile.c;
-  const Index c_stride = tile.c_stride;
-  UNROLL
-  for (int row = 0; row < kRows; row++) {
-    UNROLL
-    for (int v = 0; v < kVectors; v++) {
-      UNROLL
-      for (int set = 1; set < kSets; set++) sums[0][row][v] += sums[set][row][v];
-      store(c + row * c_stride + v * kLanes, sums[0][row][v], lanes_of(v));
-    }
-  }
-}
-
-using TileFunction = void (*)(const Tile&);
-
-TileFunction tile_function(Index rows, Index columns) {
+TileFunction tile_function(Format format, Index rows, Index columns) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
-    return std::array{multiply_tile<i / 2 / kTileVectors + 1, i / 2 % kTileVectors + 1, i % 2 == 1>...};
+    return std::array{multiply_tile<Floats, i / 2 / kTileVectors + 1, i / 2 % kTileVectors + 1, i % 2 == 1>...};
   }(std::make_index_sequence<kTileRows * kTileVectors * 2>());
-  return kFunctions[((rows - 1) * kTileVectors + (columns - 1) / kLanes) * 2 + (columns % kLanes != 0)];
+  const Index shape = (rows - 1) * kTileVectors + (columns - 1) / kLanes;
+  return format == Format::kFloat32 ? kFunctions[shape * 2 + (columns % kLanes != 0)] : half_tile(format, shape);
 }
 
 // A stretch of the depth: several whole runs, or a part of one.
@@ -110,13 +36,15 @@ const float* next_weights(const Panels& b, Index start, Index depth, Index first
 // Few weights are in the cache already. What is worth fetching then is the rows that follow the block's last run.
 void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const float* bias,
                       float* c, Index c_stride) {
-  const Index start = stretch.run * a.length + stretch.begin, depth = stretch.runs * (stretch.end - stretch.begin);
+  const Index terms = b.format == Format::kRoundedPairs ? 2 : 1;  // In each word of `a`.
+  const Index start = (stretch.run * a.length + stretch.begin) * terms;
+  const Index depth = stretch.runs * (stretch.end - stretch.begin);
   const Index tiles = ceil_div(a.count, kTileRows);
   const bool few_weights = b.depth * b.columns <= kFewWeights && a.count > kTileRows && depth > 0 && !b.is_cold;
   Tile tile{};
   tile.pitch = a.count, tile.runs = stretch.runs, tile.begin = stretch.begin, tile.end = stretch.end;
   tile.initial_stride = start ? c_stride : 0, tile.c_stride = c_stride;
-  tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * 4, tiles));
+  tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * terms * (b.format == Format::kFloat32 ? 4 : 2), tiles));
   if (few_weights) {
     const float* const* rows = a.starts + (stretch.run + stretch.runs - 1) * a.count;
     const auto end = reinterpret_cast<uintptr_t>(rows[a.count - 1]), span = end - reinterpret_cast<uintptr_t>(rows[0]);
@@ -127,13 +55,15 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
     const Index columns = std::min(kPanel, last - column);
     tile.b = b.at(start, column);
     tile.last_lanes = (columns - 1) % kLanes + 1;
-    if (!few_weights) tile.ahead = reinterpret_cast<uintptr_t>(next_weights(b, start, depth, first, column, last));
-    const TileFunction whole = tile_function(kTileRows, columns);
+    if (!few_weights) {
+      tile.ahead = reinterpret_cast<uintptr_t>(next_weights(b, start, depth * terms, first, column, last));
+    }
+    const TileFunction whole = tile_function(b.format, kTileRows, columns);
     for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += tile.ahead_step * depth) {
       tile.starts = a.starts + stretch.run * a.count + row;
       tile.c = c + row * c_stride + column;
       tile.initial = start ? tile.c : bias ? bias + column : nullptr;
-      (a.count - row >= kTileRows ? whole : tile_function(a.count - row, columns))(tile);
+      (a.count - row >= kTileRows ? whole : tile_function(b.format, a.count - row, columns))(tile);
     }
   }
 }
@@ -141,6 +71,7 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
 }  // namespace
 
 void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column) {
+  if (panels.format != Format::kFloat32) return pack_half_panel(b, factors, panels, first_row, column);
   const Index width = panels.width_at(column), columns = std::min(width, b.columns - column);
   const float* from = b.data + column * b.column_stride;
   float* to = panels.at(first_row, column);
@@ -168,13 +99,14 @@ void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Ind
 void pack(const Matrix& b, const float* factors, const Panels& panels) { pack_piece(b, factors, panels, 0, 0); }
 
 void pack_piece(const Matrix& piece, const float* factors, const Panels& panels, Index first_row, Index first_column) {
-  const Panels rest{panels.at(0, first_column), panels.depth, panels.columns - first_column};
+  const Panels rest{panels.at(0, first_column), panels.depth, panels.columns - first_column, false, panels.format};
   parallel_ranges(ceil_div(piece.columns, kPanel), 0.5 * piece.rows * kPanel, [&](Index first, Index last) {
     for (Index panel = first; panel < last; panel++) pack_panel(piece, factors, rest, first_row, panel * kPanel);
   });
 }
 
-void multiply(const Rows& a, const Panels& b, Index first, Index last, const float* bias, float* c, Index c_stride) {
+void multiply(const Rows& rows, const Panels& b, Index first, Index last, const float* bias, float* c, Index c_stride) {
+  const Rows a = rounds(b.format) ? rounded_rows(rows, b.format) : rows;
   if (a.runs * a.length <= kDepth || a.count <= kTileRows) {
     multiply_stretch(a, {0, a.runs, 0, a.length}, b, first, last, bias, c, c_stride);
   } else if (a.length <= kDepth) {

@@ -14,21 +14,46 @@ constexpr Index kMostBlockRows = 40 * kTileRows;
 // A row of this length spans an odd number of cache lines, so that the rows below it do not share its set of the cache.
 constexpr Index odd_pitch(Index length) { return round_up(length, 32) + 16; }
 
+// How B is stored. The sums are always float32.
+enum class Format {
+  kFloat32,
+  kFloat16,  // These two are widened as they are read.
+  kBFloat16,
+  kRounded,       // bfloat16, and A is rounded to that too.
+  kRoundedPairs,  // The same, with each two rows interleaved for the processor's dot product.
+};
+
+inline bool rounds(Format format) { return format >= Format::kRounded; }
+
+// The faster of the two formats that round, on this processor.
+Format rounded_format();
+
 // B as panels of kPanel columns, each row-major. The last is only as many vectors wide as it needs, filled with zeros.
 struct Panels {
   float* data = nullptr;
   Index depth = 0, columns = 0;
   bool is_cold = false;  // One of many matrices that take turns, so that even a small one is not in the cache.
+  Format format = Format::kFloat32;
 
-  static Index size(Index depth, Index columns) { return depth * round_up(columns, kLanes); }
+  // In words of 32 bits. With 16-bit formats, an odd depth gets a row of zeros.
+  static Index size(Index depth, Index columns, Format format = Format::kFloat32) {
+    return (format == Format::kFloat32 ? depth : ceil_div(depth, 2)) * round_up(columns, kLanes);
+  }
   Index width_at(Index column) const { return std::min(kPanel, round_up(columns - column, kLanes)); }
-  float* at(Index row, Index column) const { return data + column * depth + row * width_at(column); }
+  float* at(Index row, Index column) const {
+    const Index within = row * width_at(column);
+    return data + (format == Format::kFloat32 ? column * depth + within : column * ceil_div(depth, 2) + within / 2);
+  }
+
+  // The vector that starts `lane` columns into a panel, in any format but pairs.
+  Vec vector_at(Index row, Index column, Index lane) const;
 };
 
 // Panels that own their memory.
 struct Packed : Panels {
   Packed() = default;
-  Packed(Index depth, Index columns) : Panels{nullptr, depth, columns}, buffer(size(depth, columns)) {
+  Packed(Index depth, Index columns, Format format = Format::kFloat32)
+      : Panels{nullptr, depth, columns, false, format}, buffer(size(depth, columns, format)) {
     data = buffer.data();
   }
 
@@ -36,6 +61,7 @@ struct Packed : Panels {
 };
 
 // Fill rows `first_row` onwards of the panel that starts at `column`, or of all panels. `factors` scale the columns.
+// What the format cannot hold is rounded.
 void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column);
 void pack(const Matrix& b, const float* factors, const Panels& panels);
 

@@ -166,7 +166,7 @@ WinogradFilter::WinogradFilter(const Filter& filter)
     const Index column = panel * kPanel;
     for (Index input = 0; input < inputs_; input++) {
       for (Index lane = 0; lane < taps.width_at(column); lane += kLanes) {
-        auto tap = [&](Index index) { return load(taps.at(index * inputs_ + input, column) + lane); };
+        auto tap = [&](Index index) { return taps.vector_at(index * inputs_ + input, column, lane); };
         Six rows[3];
         for (int i = 0; i < 3; i++) rows[i] = from_taps(tap(3 * i), tap(3 * i + 1), tap(3 * i + 2));
         for (int j = 0; j < kSide; j++) {
@@ -180,6 +180,7 @@ WinogradFilter::WinogradFilter(const Filter& filter)
 
 // The larger weights need enough tiles to pay.
 bool WinogradFilter::pays(const Filter& filter, const Window& window, Index batch) {
+  if (rounds(filter.format)) return false;
   return filter.groups == 1 && count_tiles(filter.inputs, filter.outputs, window, batch) >=
                                    (filter.inputs * filter.outputs <= 256 * 256 ? 12 : 96);
 }

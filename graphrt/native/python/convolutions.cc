@@ -34,14 +34,14 @@ class Conv {
  public:
   // An `inner` layer may use Winograd's form.
   Conv(const Geometry& geometry, nb::handle weights, nb::handle factors, nb::handle bias, const Chain& chain,
-       bool inner)
+       bool inner, Format format)
       : layer_(geometry, bias, chain), inner_(inner) {
     const Tensor w = geometry.checked(floats(weights));
     const float* scales = checked_vector(factors, geometry.outputs());
     if (w.shape[0] > 1 && w.shape[1] == 1 && w.shape[2] == 1) {
       pack_depthwise(w, scales);
     } else {
-      filter_.emplace(w, scales);
+      filter_.emplace(w, scales, format);
     }
   }
 
@@ -87,10 +87,11 @@ class Conv {
 
 class ConvTranspose {
  public:
-  ConvTranspose(const Geometry& geometry, nb::handle w, nb::handle factors, nb::handle bias, const Chain& chain)
+  ConvTranspose(const Geometry& geometry, nb::handle w, nb::handle factors, nb::handle bias, const Chain& chain,
+                Format format)
       : layer_(geometry, bias, chain),
         filter_(geometry.checked(floats(w)), checked_vector(factors, geometry.outputs()),
-                with_few_phases(geometry.window())) {}
+                with_few_phases(geometry.window()), format) {}
 
   // `crops` are the outputs left out at the start of each axis, and `sizes` those that are kept.
   nb::object run(const Ints& crops, const Ints& sizes, nb::handle array, const nb::args& operands) const {
@@ -126,10 +127,11 @@ void define_convolutions(nb::module_& module) {
   const auto one = nb::arg();
   nb::class_<Geometry>(module, "Geometry").def(nb::init<const Ints&, const Ints&, const Ints&, const Ints&, int>());
   nb::class_<Conv>(module, "Conv")
-      .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, bool>(), one, any, any, any, one, one)
+      .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, bool, Format>(), one, any, any, any, one, one,
+           one)
       .def("run", &Conv::run);
   nb::class_<ConvTranspose>(module, "ConvTranspose")
-      .def(nb::init<const Geometry&, Array, Array, Array, const Chain&>(), one, any, any, any, one)
+      .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, Format>(), one, any, any, any, one, one)
       .def("run", &ConvTranspose::run);
 }
 

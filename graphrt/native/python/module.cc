@@ -66,6 +66,7 @@ void define_all(nb::module_& module) {
 #endif
   module.def("measure_bandwidth", measure_bandwidth);
   define_chain(module);
+  define_halves(module);
   define_products(module);
   define_convolutions(module);
   define_integers(module);

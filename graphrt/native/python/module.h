@@ -6,6 +6,7 @@
 namespace graphrt {
 
 void define_chain(nanobind::module_& module);
+void define_halves(nanobind::module_& module);
 void define_products(nanobind::module_& module);
 void define_convolutions(nanobind::module_& module);
 void define_integers(nanobind::module_& module);

@@ -13,7 +13,7 @@ namespace {
 // A matrix of weights, packed a piece at a time, so that no more than a piece of the original need be in memory.
 class Weights : public Packed {
  public:
-  Weights(Index depth, Index columns) : Packed(checked(depth), checked(columns)) {}
+  Weights(Index depth, Index columns, Format format) : Packed(checked(depth), checked(columns), format) {}
 
   void fill(nb::handle array, nb::handle factors, Index row, Index column) {
     const auto piece = floats(array);
@@ -133,7 +133,7 @@ nb::object attention(float scale, bool replaces, bool zero_nan, Index repeats, n
 void define_products(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<Weights>(module, "Weights", nb::dynamic_attr(), nb::is_weak_referenceable())
-      .def(nb::init<Index, Index>())
+      .def(nb::init<Index, Index, Format>())
       .def("fill", &Weights::fill, any, any, nb::arg(), nb::arg());
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<const Weights&, nb::handle, const Chain&>(), nb::arg(), any, nb::arg(), nb::keep_alive<1, 2>())

@@ -39,7 +39,8 @@ def merge_siblings(g: Graph) -> None:
 
 
 def _is_weight(g: Graph, name: str, rank: int) -> bool:
-    return name in g.weights and g.facts[name].dtype == "float32" and g.rank(name) == rank
+    stored = cast.inputs[0] if (cast := g.producer(name, "cast")) else name
+    return stored in g.weights and g.facts[name].dtype == "float32" and g.rank(name) == rank
 
 
 def _layer(g: Graph, product: Node, readers: dict[str, list[Node]]) -> _Layer:
@@ -52,12 +53,17 @@ def _layer(g: Graph, product: Node, readers: dict[str, list[Node]]) -> _Layer:
     return _Layer(product, product, "", width)
 
 
+def _here(g: Graph, weight: str) -> str:
+    """A cast of a weight may stand after the first product, so it is made again."""
+    return g.op("cast", *cast.inputs, **cast.attrs) if (cast := g.producer(weight, "cast")) else weight
+
+
 def _merge(g: Graph, layers: list[_Layer]) -> None:
     first = layers[0].product
-    weights = g.op("concat", *(one.product.inputs[1] for one in layers), axis=0 if first.attr("transpose_b") else 1)
+    weights = g.op("concat", *(_here(g, one.product.inputs[1]) for one in layers), axis=0 if first.attr("transpose_b") else 1)
     y = g.op("matmul", first.inputs[0], weights, **first.attrs)
     if any(one.bias for one in layers):
-        biases = [one.bias or g.constant(np.zeros(one.width), "float32") for one in layers]
+        biases = [_here(g, one.bias) if one.bias else g.constant(np.zeros(one.width), "float32") for one in layers]
         y = g.op("add", y, g.op("concat", *biases))
     sizes = g.constant([one.width for one in layers])
     g.draft("split", (y, sizes), tuple(one.last.outputs[0] for one in layers), {"axis": -1})

@@ -11,6 +11,7 @@ import numpy as np
 from graphrt.ir import Op
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.base import Value
+from graphrt.kernels.emitted.epilogue import links_of
 from graphrt.kernels.layers.conv import conv_window
 from graphrt.kernels.native import LATER, Call
 
@@ -33,7 +34,7 @@ class Timers:
 
     def __call__(self, op: Op, operands: Sequence[Value], call: Call, is_native: bool) -> Call:
         self.all.append(timer := Timer(op, is_native))
-        first = op.attrs["body"].ops[0] if op.kind == "_fused" else op
+        first = links_of(op.attrs["body"], attributes_of(op)["weights"])[0] if op.kind == "_fused" else op
 
         def timed(*args: Value) -> Any:
             start = time.perf_counter()
