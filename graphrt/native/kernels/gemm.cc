@@ -13,6 +13,8 @@ namespace {
 // So many rows of a panel are used by all of a block's tiles before the next ones are.
 constexpr Index kDepth = 384;
 constexpr Index kFewWeights = 16384;
+// Widening bfloat16 takes turns with the multiplications. So for this many rows it is done once, and not in each tile.
+constexpr Index kWorthWidening = 8 * kTileRows;
 
 TileFunction tile_function(Format format, Index rows, Index columns) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
@@ -41,6 +43,8 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
   const Index depth = stretch.runs * (stretch.end - stretch.begin);
   const Index tiles = ceil_div(a.count, kTileRows);
   const bool few_weights = b.depth * b.columns <= kFewWeights && a.count > kTileRows && depth > 0 && !b.is_cold;
+  const bool widens = a.count >= kWorthWidening && (b.format == Format::kBFloat16 || b.format == Format::kRounded);
+  const Format format = widens ? Format::kFloat32 : b.format;
   Tile tile{};
   tile.pitch = a.count, tile.runs = stretch.runs, tile.begin = stretch.begin, tile.end = stretch.end;
   tile.initial_stride = start ? c_stride : 0, tile.c_stride = c_stride;
@@ -53,17 +57,17 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
   }
   for (Index column = first; column < last; column += kPanel) {
     const Index columns = std::min(kPanel, last - column);
-    tile.b = b.at(start, column);
+    tile.b = widens ? widened_rows(b, start, depth, column) : b.at(start, column);
     tile.last_lanes = (columns - 1) % kLanes + 1;
     if (!few_weights) {
       tile.ahead = reinterpret_cast<uintptr_t>(next_weights(b, start, depth * terms, first, column, last));
     }
-    const TileFunction whole = tile_function(b.format, kTileRows, columns);
+    const TileFunction whole = tile_function(format, kTileRows, columns);
     for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += tile.ahead_step * depth) {
       tile.starts = a.starts + stretch.run * a.count + row;
       tile.c = c + row * c_stride + column;
       tile.initial = start ? tile.c : bias ? bias + column : nullptr;
-      (a.count - row >= kTileRows ? whole : tile_function(b.format, a.count - row, columns))(tile);
+      (a.count - row >= kTileRows ? whole : tile_function(format, a.count - row, columns))(tile);
     }
   }
 }

@@ -106,6 +106,20 @@ void pack_half_panel(const Matrix& b, const float* factors, const Panels& panels
   }
 }
 
+const float* widened_rows(const Panels& b, Index first_row, Index rows, Index column) {
+  thread_local Scratch<float> room;
+  const Index width = b.width_at(column);
+  const float* from = b.at(first_row, column);
+  float* to = room.reserve(rows * width);
+  auto widen = [=](Index vectors) __attribute__((always_inline)) {
+    for (Index at = 0; at < rows * width; at += vectors * kLanes) {
+      for (Index v = 0; v < vectors; v++) store(to + at + v * kLanes, BrainHalves::weights(from + at / 2, v, vectors));
+    }
+  };
+  width == kPanel ? widen(kTileVectors) : widen(width / kLanes);
+  return to;
+}
+
 Rows rounded_rows(const Rows& a, Format format) {
   thread_local Scratch<float> room;
   thread_local Scratch<const float*> pointers;

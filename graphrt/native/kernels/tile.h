@@ -95,6 +95,9 @@ TileFunction half_tile(Format format, Index shape);
 // `pack_panel` for those formats.
 void pack_half_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column);
 
+// Rows of the bfloat16 panel at `column`, as floats. They last until this thread's next call.
+const float* widened_rows(const Panels& b, Index first_row, Index rows, Index column);
+
 // A copy of `a` for a format that rounds, as one run of floats or of pairs. It lasts until this thread's next call.
 Rows rounded_rows(const Rows& a, Format format);
 

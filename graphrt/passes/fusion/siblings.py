@@ -60,7 +60,9 @@ def _here(g: Graph, weight: str) -> str:
 
 def _merge(g: Graph, layers: list[_Layer]) -> None:
     first = layers[0].product
-    weights = g.op("concat", *(_here(g, one.product.inputs[1]) for one in layers), axis=0 if first.attr("transpose_b") else 1)
+    weights = g.op(
+        "concat", *(_here(g, one.product.inputs[1]) for one in layers), axis=0 if first.attr("transpose_b") else 1
+    )
     y = g.op("matmul", first.inputs[0], weights, **first.attrs)
     if any(one.bias for one in layers):
         biases = [_here(g, one.bias) if one.bias else g.constant(np.zeros(one.width), "float32") for one in layers]
