@@ -160,7 +160,9 @@ def rounding(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 64, 64), (1, 513, 700), (5, 65, 71), (100, 1537, 90), (13, 1025, 1100)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 64, 64), (1, 513, 700), (5, 65, 71), (100, 1537, 90), (13, 1025, 1100)]
+)
 def test_bfloat16_precision_rounds_a_products_operands(rounding, rows, depth, columns):
     x, w = normal(rows, depth), normal(depth, columns, scale=depth**-0.5)
     for flipped in (False, True):

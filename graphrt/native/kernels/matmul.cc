@@ -53,7 +53,7 @@ void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue&
     const FlushSubnormals flush;
     const auto [row, rows, first, last] = tiling.part(task);
     float* c = y + (first_row + row) * b.columns;
-    if (a.rows == 1 && b.depth * b.columns >= kManyWeights) {
+    if (a.rows == 1 && b.format == Format::kFloat32 && b.depth * b.columns >= kManyWeights) {
       multiply_row(a.data, b, first, last, bias, c);
     } else {
       multiply(a.data + row * a.row_stride, a.row_stride, rows, b, first, last, bias, c, b.columns);
