@@ -46,6 +46,7 @@ class Decoder(NamedTuple):
 DECODERS = [
     Decoder("SmolLM2-135M", "smollm2"),
     Decoder("SmolLM2-135M, 4-bit", "smollm2-int4", tie=0.5),  # A last bit's difference can become a step of int8.
+    Decoder("SmolLM2-135M, 4-bit with float sums", "smollm2-int4-float"),
     Decoder("SmolLM2-135M from PyTorch", "smollm2-pytorch"),
     Decoder("distilgpt2", "distilgpt2"),
     Decoder("whisper-tiny's decoder", "whisper-tiny"),

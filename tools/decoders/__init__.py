@@ -12,14 +12,14 @@ from tools.bench.workloads import MODELS
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _in_genai_layout(source: Path, folder: Path, bits: int) -> None:
+def _in_genai_layout(source: Path, folder: Path, bits: int, accuracy_level: int = 4) -> None:
     import onnx
     from safetensors.numpy import load_file
 
     from tools.decoders.genai import build
 
     weights = {name: array.astype(np.float32) for name, array in load_file(source / "model.safetensors").items()}
-    model = build(json.loads((source / "config.json").read_text()), weights, bits)
+    model = build(json.loads((source / "config.json").read_text()), weights, bits, accuracy_level)
     onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
 
 
@@ -32,6 +32,7 @@ def _exported(source: Path, folder: Path, speech: bool = False) -> None:
 DECODERS = {
     "smollm2": (_SMOLLM2, partial(_in_genai_layout, bits=32)),
     "smollm2-int4": (_SMOLLM2, partial(_in_genai_layout, bits=4)),
+    "smollm2-int4-float": (_SMOLLM2, partial(_in_genai_layout, bits=4, accuracy_level=0)),
     "smollm2-pytorch": (_SMOLLM2, _exported),
     "distilgpt2": ("distilbert/distilgpt2", _exported),
     "whisper-tiny": ("openai/whisper-tiny", partial(_exported, speech=True)),

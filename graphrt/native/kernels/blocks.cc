@@ -7,9 +7,8 @@
 namespace graphrt {
 namespace {
 
-constexpr Index kFewRows = 3;        // For more, floats are worth dequantising the weights once.
-constexpr Index kMostStep = 32;      // Terms.
-constexpr Index kWordsAhead = 1024;  // The processor's own prefetcher stops at each page.
+constexpr Index kFewRows = 3;    // For more, floats are worth dequantising the weights once.
+constexpr Index kMostStep = 32;  // Terms.
 
 INLINE IntVec load_words(const int32_t* from) { return *reinterpret_cast<const UnalignedIntVec*>(from); }
 INLINE Vec to_floats(IntVec x) { return __builtin_convertvector(x, Vec); }
@@ -18,10 +17,11 @@ INLINE Vec to_floats(IntVec x) { return __builtin_convertvector(x, Vec); }
 class Steps {
  public:
   Steps(const BlockWeights& w, Index column)
-      : codes(w.codes.at<int32_t>(column)),
+      : codes_(w.codes.at<int32_t>(column)),
         scales_(w.scales.at<float>(column)),
         float_zeros_(w.float_zeros.at<float>(column)),
         packed_zeros_(w.packed_zeros.at<int32_t>(column)),
+        plane_(w.codes.plane_size()),
         bits_(w.bits),
         step_(w.step),
         size_(w.block),
@@ -29,14 +29,12 @@ class Steps {
 
   INLINE explicit operator bool() const { return left_ > 0; }
 
-  template <int kWords>
-  INLINE void advance() {
-    UNROLL
-    for (Index i = 0; i < kWords * kPanel; i += 16) __builtin_prefetch(codes + kWordsAhead + i);
-    codes += kWords * kPanel, left_ -= step_, within_ += step_;
+  INLINE void operator++() {
+    codes_ += kPanel, left_ -= step_, within_ += step_;
     if (within_ == size_) within_ = 0, block_++;
   }
 
+  INLINE IntVec codes(int word, Index v) const { return load_words(codes_ + word * plane_ + v * kLanes); }
   INLINE Vec scale(Index v) const { return load(scales_ + block_ * kPanel + v * kLanes); }
   INLINE Vec zero(Index v) const {
     if (float_zeros_) return load(float_zeros_ + block_ * kPanel + v * kLanes);
@@ -46,11 +44,11 @@ class Steps {
     return to_floats(word >> static_cast<int>(bit & 31) & ((1 << bits_) - 1));
   }
 
-  const int32_t* codes;
-
  private:
+  const int32_t* codes_;
   const float *const scales_, *const float_zeros_;
   const int32_t* const packed_zeros_;
+  const Index plane_;
   const int bits_;
   const Index step_, size_;
   Index left_, block_ = 0, within_ = 0;
@@ -153,14 +151,14 @@ struct QuadNibbleDot : QuadDot {
 // 16 times its high one, which are summed apart.
 template <class Dot, int kBits, int kWords, int kRows>
 INLINE void add_rounded_rows(const Rounded* x, Index pitch, const BlockWeights& w, Index column, float* sums) {
-  for (Steps step(w, column); step; step.advance<kWords>(), x++) {
+  for (Steps step(w, column); step; ++step, x++) {
     IntVec dots[kBits / 4][kRows][kTileVectors];
     UNROLL
     for (int i = 0; i < 2 * kWords; i++) {
       IntVec nibbles[kTileVectors];
       UNROLL
       for (Index v = 0; v < kTileVectors; v++) {
-        nibbles[v] = load_words(step.codes + i / 2 * kPanel + v * kLanes) >> i % 2 * 4 & 0x0F0F0F0F;
+        nibbles[v] = step.codes(i / 2, v) >> i % 2 * 4 & 0x0F0F0F0F;
       }
       UNROLL
       for (int row = 0; row < kRows; row++) {
@@ -218,14 +216,14 @@ void weigh_row(const float* x, const BlockWeights& w, Weighted* to) {
 template <int kBits, int kWords>
 void add_weighted(const Weighted* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
   constexpr int kCodes = 16 / kBits;  // In half a word.
-  for (Steps step(w, column); step; step.advance<kWords>(), x++) {
+  for (Steps step(w, column); step; ++step, x++) {
     for (Index row = 0; row < rows; row++) {
       Vec dots[kTileVectors][2] = {};
       UNROLL
       for (int half = 0; half < 2 * kWords; half++) {
         UNROLL
         for (Index v = 0; v < kTileVectors; v++) {
-          const IntVec codes = load_words(step.codes + half / 2 * kPanel + v * kLanes) >> half % 2 * 16;
+          const IntVec codes = step.codes(half / 2, v) >> half % 2 * 16;
           UNROLL
           for (int i = 0; i < kCodes; i++) {
             dots[v][i % 2] +=
@@ -304,11 +302,11 @@ struct Product {
 template <int kBits, int kWords>
 void dequantize_panel(const BlockWeights& w, Index column, Index width, float* to) {
   constexpr int kCodes = 32 / kBits;
-  for (Steps step(w, column); step; step.advance<kWords>(), to += kWords * kCodes * width) {
+  for (Steps step(w, column); step; ++step, to += kWords * kCodes * width) {
     for (Index v = 0; v < width / kLanes; v++) {
       const Vec scale = step.scale(v), zero = step.zero(v);
       for (int word = 0; word < kWords; word++) {
-        const IntVec codes = load_words(step.codes + word * kPanel + v * kLanes);
+        const IntVec codes = step.codes(word, v);
         UNROLL
         for (int i = 0; i < kCodes; i++) {
           const Vec code = to_floats(codes >> i * kBits & ((1 << kBits) - 1));
@@ -345,16 +343,24 @@ void multiply_floats(const Matrix& x, const Product& product) {
 
 }  // namespace
 
-WordPanels::WordPanels(const Tensor& rows, Index words)
-    : words_(words), buffer_(round_up(rows.shape[0], kPanel) * words) {
-  const Index count = rows.shape[0], pitch = rows.shape[1] * rows.itemsize, bytes = std::min(pitch, 4 * words);
-  parallel_ranges(ceil_div(count, kPanel), 2.0 * words * kPanel, [&](Index first, Index last) {
-    std::fill_n(buffer_.data<int32_t>() + first * kPanel * words, (last - first) * kPanel * words, 0);
-    for (Index row = first * kPanel; row < std::min(count, last * kPanel); row++) {
-      const char* from = rows.data + row * pitch;
-      int32_t* to = buffer_.data<int32_t>() + row / kPanel * kPanel * words + row % kPanel;
-      for (Index word = 0; word < bytes / 4; word++) std::memcpy(to + word * kPanel, from + 4 * word, 4);
-      if (bytes % 4) std::memcpy(to + bytes / 4 * kPanel, from + bytes / 4 * 4, bytes % 4);
+WordPanels::WordPanels(const Tensor& rows, Index words, Index planes)
+    : words_(words / planes), plane_size_(round_up(rows.shape[0], kPanel) * words_), buffer_(planes * plane_size_) {
+  const Index count = rows.shape[0], pitch = rows.shape[1] * rows.itemsize;
+  parallel_ranges(round_up(count, kPanel), 2.0 * words, [&](Index first, Index last) {
+    for (Index row = first; row < last; row++) {
+      int32_t* to = buffer_.data<int32_t>() + row / kPanel * kPanel * words_ + row % kPanel;
+      const Index bytes = row < count ? pitch : 0;
+      for (Index at = 0; at < 4 * words; to += kPanel) {
+        for (Index plane = 0; plane < planes; plane++, at += 4) {
+          int32_t word = 0;
+          if (at + 4 <= bytes) {
+            std::memcpy(&word, rows.data + row * pitch + at, 4);
+          } else if (at < bytes) {
+            std::memcpy(&word, rows.data + row * pitch + at, bytes - at);
+          }
+          to[plane * plane_size_] = word;
+        }
+      }
     }
   });
 }
@@ -367,7 +373,7 @@ BlockWeights::BlockWeights(const Tensor& codes, const Tensor& scales, const std:
       bits(bits),
       step(bits == 4 && block % 32 == 0 ? 32 : 16),
       steps(ceil_div(depth, step)),
-      codes(codes, steps * step * bits / 32),
+      codes(codes, steps * step * bits / 32, step * bits / 32),
       scales(scales, scales.shape[1]) {
   if (zeros && zeros->itemsize == 4) float_zeros = WordPanels(*zeros, scales.shape[1]);
   if (zeros && zeros->itemsize == 1) packed_zeros = WordPanels(*zeros, ceil_div(scales.shape[1] * bits, 32));

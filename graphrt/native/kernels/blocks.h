@@ -8,20 +8,23 @@ namespace graphrt {
 
 // A matrix with a row for each output, as panels of kPanel outputs. A panel has the first 32-bit word of each of its
 // outputs, then the second, and so on: a vector's lanes are outputs, and no sum ever crosses them.
+//
+// The words take turns among `planes` such matrices, since memory gives a core more from several places than from one.
 class WordPanels {
  public:
   WordPanels() = default;
-  // The first `words` of each row of a dense matrix. What it lacks is 0.
-  WordPanels(const Tensor& rows, Index words);
+  // The first `words` of each row of a dense matrix. What it lacks is 0. `planes` divides `words`.
+  WordPanels(const Tensor& rows, Index words, Index planes = 1);
 
   // The panel that starts at `column`; null without a matrix.
   template <class T>
   const T* at(Index column) const {
     return buffer_.data<T>() + column * words_;
   }
+  Index plane_size() const { return plane_size_; }
 
  private:
-  Index words_ = 0;
+  Index words_ = 0, plane_size_ = 0;  // Of a row in one plane, and of a whole plane.
   Buffer buffer_;
 };
 

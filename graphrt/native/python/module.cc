@@ -33,7 +33,7 @@ double measure_peak() {
 
 // The GB/s at which all threads read memory that no cache holds. Each reads from four places at once, which is fastest.
 double measure_bandwidth() {
-  constexpr Index kStream = (1 << 18) + 272, kStreams = 4, kTasks = 128, kRounds = 5;
+  constexpr Index kStream = (1 << 18) + 272, kStreams = 4, kTasks = 128, kRounds = 20;
   const Buffer memory(kTasks * kStreams * kStream);
   std::fill_n(memory.data(), kTasks * kStreams * kStream, 1.f);
   double best = 0;
