@@ -16,12 +16,13 @@ def bind_block_product(
 ) -> Call | None:
     rows, layout = attrs["rows"], [attrs[name] for name in ("columns", "bits", "block_size", "rounds")]
 
+    def by_row(x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(x.reshape(rows, -1))
+
     def bind(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None) -> Call:
-        if zeros is not None and zeros.dtype != np.uint8:
-            zeros = zeros.astype(np.float32, copy=False)
-        codes, scales, zeros = (
-            x if x is None else np.ascontiguousarray(x.reshape(rows, -1)) for x in (codes, scales, zeros)
-        )
+        codes, scales = by_row(codes), by_row(scales)
+        if zeros is not None:
+            zeros = by_row(zeros if zeros.dtype == np.uint8 else zeros.astype(np.float32, copy=False))
         factor, bias, chain = ending_of(steps, None, len(codes), None)
         scales = scales if factor is None else scales * factor[:, None]
         return kernels.BlockLinear(codes, scales, zeros, *layout, bias, chain).run

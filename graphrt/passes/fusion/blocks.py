@@ -43,7 +43,7 @@ def _product(g: Graph, product: Node) -> str | None:
 def _lookup(g: Graph, gather: Node) -> str | None:
     table, indices = gather.inputs
     source = _gguf(g, table) if gather.attr("axis") in (0, -2) else None
-    return source and g.op("_gguf_rows", *source.inputs, indices, **source.attrs)
+    return g.op("_gguf_rows", *source.inputs, indices, **source.attrs) if source else None
 
 
 def _packed(g: Graph, name: str) -> Node | None:
