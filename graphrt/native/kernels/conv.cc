@@ -165,7 +165,7 @@ Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.
   data = (buffer = Buffer(size())).data();
   const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
   const Index panels = ceil_div(outputs, kPanel);
-  const auto line = taps.size() ? reshaped(taps, {taps.size()}) : std::nullopt;
+  const auto line = taps.size() && format == Format::kFloat32 ? reshaped(taps, {taps.size()}) : std::nullopt;
   parallel_for(groups * panels, 2.0 * w.size(), [&](Index task) {
     const Index index = task / panels, column = task % panels * kPanel;
     if (line && taps.size() > 3 && std::abs(line->strides[0]) == 1 && column + kPanel <= outputs) {
