@@ -37,7 +37,7 @@ def main() -> None:
             if section == "decoders":
                 print(f"{section}: {workload.title}", file=sys.stderr)
                 engines = [engine for engine in ("onnxruntime", "graphrt", "control") if engine not in skipped]
-                results[section][workload.title] = decoders.compare(workload, engines, min(args.rounds, 4))
+                results[section][workload.title] = decoders.compare(workload, engines, min(args.rounds, 3))
                 continue
             model = workload.fetch()
             if model is None or (model.suffix == ".pdmodel" and not Path(args.paddle).exists()):
