@@ -13,7 +13,10 @@ import atheris
 import xxhash
 
 with atheris.instrument_imports(include=["graphrt"], exclude=["graphrt.kernels"]):
+    from graphrt.convert.onnx.registry import all_lowerings
     from tools.fuzz.parsers import accepts
+
+    all_lowerings()  # They are imported on demand, which would be too late for their coverage to count.
 
 from tools.fuzz.mutations import MUTATIONS, SEALS
 from tools.fuzz.seeds import seeds
