@@ -22,7 +22,11 @@ struct Run {
 };
 
 INLINE float half(Data at) {
+#if defined(__aarch64__)
+  __fp16 value;
+#else
   _Float16 value;
+#endif
   std::memcpy(&value, at, sizeof value);
   return value;
 }
