@@ -8,6 +8,8 @@ from graphrt.ir.schema import attributes_of
 from graphrt.passes.kinds import BINARY, ELEMENTWISE, REDUCTIONS, SPATIAL
 from graphrt.passes.rewrite import Rewrite
 
+_CODES = ("quantize", "dequantize")
+
 
 def keep_channels_last(program: Program, opaque: Collection[str]) -> Program:
     """Move each `_channels_first` down, past the ops that commute with it, until it meets a `_channels_last`.
@@ -62,7 +64,7 @@ class _Layout(Rewrite):
             return ranks[0] + axes.size
         if (
             kind in SPATIAL
-            or kind in ("cast_like", "split", "pad")
+            or kind in ("cast_like", "split", "pad", *_CODES)
             or (kind in REDUCTIONS and op.attrs.get("keepdims"))
         ):
             return ranks[0]
@@ -88,8 +90,10 @@ class _Layout(Rewrite):
         if first not in self.twins:
             return None
         x = self.twins[first]
-        if kind in ("max_pool", "avg_pool") and attrs.pop("layout") == "nchw":
-            return self.add_many("_pool", count, x, mode=kind.removesuffix("_pool"), **attrs)
+        if kind in _CODES and not attrs["block_size"] and -rank <= attrs["axis"] < rank:
+            if any(self.ranks.get(name, 2) > 1 for name in rest if name):
+                return None
+            return self.add_many(kind, count, x, *rest, **{**op.attrs, "axis": order[attrs["axis"]]})
         if kind in SPATIAL and op.attrs.get("layout", "nchw") == "nchw":
             if kind == "batch_norm" and any(self.ranks.get(name) != 1 for name in rest if name):
                 return None

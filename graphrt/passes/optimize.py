@@ -10,7 +10,7 @@ from graphrt.passes.epilogues import attach_epilogues
 from graphrt.passes.fuse import fuse
 from graphrt.passes.layout import keep_channels_last
 from graphrt.passes.narrow_weights import narrow_weights
-from graphrt.passes.products import lower_products
+from graphrt.passes.products import lower_products, use_twins
 from graphrt.passes.prune import prune
 from graphrt.passes.types import infer
 
@@ -39,7 +39,7 @@ def optimize(
 def _channels_last(program: Program, opaque: Collection[str]) -> Program:
     again = partial(_channels_last, opaque=opaque)
     new = keep_channels_last(replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops)), opaque)
-    return replace(new, ops=prune(new).ops)
+    return use_twins(replace(new, ops=prune(new).ops), opaque)
 
 
 def optimize_for_direct(program: Program, opaque: Collection[str] = (), precision: str = "float32") -> Program:

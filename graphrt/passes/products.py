@@ -11,11 +11,11 @@ from typing import Any
 
 from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.kernels.ffi.rows import TWINS
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference
 
-_RENAMED = {"softmax": "_softmax", "_attention": "_attend"}
 _ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}
 
 
@@ -33,7 +33,8 @@ def lower_products(inference: Inference, opaque: Collection[str], half: bool, pa
     new = _Products(inference, opaque, half, packs)
     layers: dict[str, _Layer] = {}  # By their last result. Each is written there, where all that it reads is defined.
     for op in new.program.ops:
-        is_product = op.kind in ("conv", "conv_transpose", "matmul") and op.attrs.get("layout", "nchw") == "nchw"
+        is_product = op.kind in ("conv", "conv_transpose") and op.attrs.get("layout", "nchw") == "nchw"
+        is_product |= op.kind == "matmul" and not op.attrs.get("transpose_a") and bool(new.channels(op))
         if is_product and op.kind not in opaque and len(op.outputs) == 1 and op.outputs[0]:
             result, layers[result] = new.layer_from(op)
     for op in new.program.ops:
@@ -42,8 +43,14 @@ def lower_products(inference: Inference, opaque: Collection[str], half: bool, pa
         elif new.absorbed.isdisjoint(op.outputs):
             names = [name for name, value in op.attrs.items() if isinstance(value, Program)]
             inner = {name: lower_products(inference.inner(op, name), opaque, half, False) for name in names}
-            new.keep(replace(op, attrs={**op.attrs, **inner}) if inner else new.renamed(op))
+            new.keep(replace(op, attrs={**op.attrs, **inner}) if inner else op)
     return new.finish()
+
+
+def use_twins(program: Program, opaque: Collection[str]) -> Program:
+    """A twin has its op's signature, and calls a native kernel where that fits."""
+    ops = (replace(op, kind=TWINS[op.kind]) if op.kind in TWINS and op.kind not in opaque else op for op in program.ops)
+    return replace(program, ops=tuple(ops))
 
 
 class _Products(Rewrite):
@@ -63,21 +70,13 @@ class _Products(Rewrite):
     def type(self, name: str) -> TensorType:
         return self.types.get(name, TensorType())
 
-    def renamed(self, op: Op) -> Op:
-        if op.kind in self.opaque or not op.outputs:
-            return op
-        if op.kind in ("layer_norm", "rms_norm") and not any(name and self.uses[name] for name in op.outputs[1:]):
-            attrs = {**op.attrs, "centre": op.kind == "layer_norm"}
-            return replace(op, kind="_norm", outputs=op.outputs[:1], attrs=attrs)
-        return replace(op, kind=_RENAMED[op.kind]) if op.kind in _RENAMED else op
-
     def layer_from(self, product: Op) -> tuple[str, _Layer]:
         """Follow the product through scalings, a residual and an activation, as long as nothing else reads it."""
         flipped = self.producer(product.inputs[1], "transpose")
         if product.kind == "matmul" and flipped and attributes_of(flipped)["perm"] == (1, 0):
             attrs = {**product.attrs, "transpose_b": not product.attrs.get("transpose_b")}
             product = replace(product, inputs=(product.inputs[0], flipped.inputs[0]), attrs=attrs)
-        layer, (y,) = _Layer(product, self._channels(product)), product.outputs
+        layer, (y,) = _Layer(product, self.channels(product)), product.outputs
         self.absorbed.add(y)
         while layer.channels and not layer.activation and self.uses[y] == 1 and (op := self.readers.get(y)):
             free = op.kind not in self.opaque and len(op.outputs) == 1 and self.absorbed.isdisjoint(op.outputs)
@@ -90,29 +89,27 @@ class _Products(Rewrite):
         op, residual = layer.product, layer.residual
         x, w, bias, size = (*op.inputs, "", "")[:4]
         self.origin, weights = op.origin, self.type(w)
-        attrs = {name: value for name, value in op.attrs.items() if name != "layout"} | layer.activation
         factors, bias = self._folded(layer, bias)
-        groups, shape = attrs.get("groups", 1), weights.shape or ()
-        packs = self.packs and layer.channels and w in self.fixed and op.kind != "conv_transpose"
-        half = self.half and layer.channels and op.kind != "conv_transpose" and groups == 1 and min(shape[:2]) >= 64  # type: ignore[operator,type-var]
-        if factors and (half or (op.kind == "matmul" and not attrs.get("transpose_b"))):
-            last = op.kind == "matmul" and not attrs.get("transpose_b")
-            w, factors = self.add("mul", w, factors, axis=-1 if last else 0), ""
+        groups, shape = op.attrs.get("groups", 1), weights.shape or ()
+        transposed = not op.attrs.get("transpose_b") if op.kind == "matmul" else op.kind == "conv_transpose"
+        plain = layer.channels and op.kind != "conv_transpose"
+        half = self.half and plain and groups == 1 and min(shape[:2]) >= 64  # type: ignore[operator,type-var]
+        packs = self.packs and plain and w in self.fixed and (groups == 1 or shape[:2] != (groups, 1))
+        if factors and (half or transposed):
+            w, factors = self.add("mul", w, factors, axis=-1 if transposed else 0), ""
         if op.kind != "matmul":
             x, residual = self.add("_channels_last", x), residual and self.add("_channels_last", residual)
         if half:  # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
             x, w = self.add("_round", x), self.add("_round", w)
-        packed = ""
-        if packs and (groups == 1 or shape[:2] != (groups, 1)):  # Depthwise weights are few.
-            transposed = op.kind == "matmul" and not attrs.get("transpose_b")
-            packed = self.add("_pack", w, factors, groups=groups, transposed=transposed)
+        packed = self.add("_pack", w, factors, groups=groups, transposed=transposed) if packs else ""
+        ending, attrs = (factors, bias, residual, packed), {"transposed": transposed, **layer.activation}
         if op.kind == "matmul":
-            return self.add("_matmul", x, w, factors, bias, residual, packed, **attrs)
-        attrs |= {"transposed": op.kind == "conv_transpose", "inner": op.outputs[0] in self.inner and not half}
-        y = self.add("_conv", x, w, factors, bias, residual, packed, size, **attrs)
+            return self.add("_linear", x, w, *ending, **attrs)
+        attrs |= {name: value for name, value in op.attrs.items() if name != "layout"}
+        y = self.add("_conv", x, w, size, *ending, inner=op.outputs[0] in self.inner and not half, **attrs)
         return self.add("_channels_first", y, rank=len(shape) or None)
 
-    def _channels(self, op: Op) -> int | None:
+    def channels(self, op: Op) -> int | None:
         shape, dtype = self.type(op.inputs[1]).shape, self.type(op.inputs[1]).dtype
         if dtype != "float32" or not shape or not all(isinstance(n, int) for n in shape):
             return None
@@ -128,11 +125,14 @@ class _Products(Rewrite):
         attrs, kind, rank = attributes_of(op), layer.product.kind, len(self.type(y).shape or ())
         if op.kind in _ACTIVATIONS:
             name = "gelu_tanh" if attrs.get("approximate") else op.kind
-            layer.activation = {"activation": name} | {key: attrs[key] for key in attrs.keys() & {"alpha", "beta"}}
+            layer.activation = {
+                "activation": name,
+                "constants": tuple(float(attrs.get(n, 0)) for n in ("alpha", "beta")),
+            }
         elif op.kind == "clip" and op.inputs[0] == y:
             names = (*op.inputs, "", "")[1:3]
             low, high = self._bound(names[0], -math.inf), self._bound(names[1], math.inf)
-            layer.activation = {"activation": "clip", "alpha": low, "beta": high} if low < high else {}
+            layer.activation = {"activation": "clip", "constants": (low, high)} if low < high else {}
         if layer.activation or layer.residual:
             return bool(layer.activation)
         if op.kind == "batch_norm" and kind == "conv" and op.inputs[0] == y and attrs["layout"] == "nchw":

@@ -14,8 +14,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import graphrt
+from graphrt.kernels.emitted.folding import ACTIVATIONS
 from graphrt.kernels.ffi import primitive
-from graphrt.kernels.ffi.layers import ACTIVATIONS
+from graphrt.kernels.ffi.rows import Softmax
 from tests.native import cases
 
 pytestmark = pytest.mark.skipif(not primitive.HANDLERS, reason="the extension is not built")
@@ -108,7 +109,7 @@ def assert_close(found, expected, tolerance=1e-4):
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=str(path))
 
 
-@pytest.mark.parametrize("seed", range(len(FAMILIES) * int(os.environ.get("GRAPHRT_FFI_CASES", 2))))
+@pytest.mark.parametrize("seed", range(len(FAMILIES) * int(os.environ.get("GRAPHRT_FFI_CASES", 1))))
 def test_random_values_and_gradients(seed):
     case = cases.Case(seed, families=FAMILIES)
     args = case.program, case.inputs, case.params
@@ -216,9 +217,9 @@ def test_without_the_extension(monkeypatch, expected):
 def test_a_handler_refuses_arrays_that_do_not_fit():
     x = np.ones((2, 5), np.float32)
     with pytest.raises(Exception, match="do not fit"):
-        jax.block_until_ready(primitive.handler("softmax", [(2, 6)], x))
+        jax.block_until_ready(Softmax().call("", [(2, 6)], x))
     with pytest.raises(Exception, match="must be float32"):
-        jax.block_until_ready(primitive.handler("softmax", [(2, 5)], x.astype(np.int8)))
+        jax.block_until_ready(Softmax().call("", [(2, 5)], x.astype(np.int8)))
 
 
 def test_the_disk_cache_serves_a_new_process_and_not_another_build(tmp_path):

@@ -66,6 +66,17 @@ def test_activations_change_layout_once_each_way_and_weights_are_prepared_apart(
     assert found.keys().isdisjoint({"conv", "batch_norm", "relu", "add", "_pack", "_fold_norm"})
 
 
+@pytest.mark.parametrize("axis", [1, -3, 3])
+def test_codes_between_convolutions_stay_channels_last(axis):
+    b, rng = graphrt.Builder(), np.random.default_rng(0)
+    w, scale = rng.integers(-3, 4, (4, 4, 1, 1)).astype(np.float32), np.float32([1, 2, 4, 8])
+    codes = b.op("quantize", b.op("conv", b.input("x"), w), scale, np.int8([0, 1, 2, 3]), axis=axis)
+    b.output("y", b.op("conv", b.op("dequantize", codes, scale, axis=axis), w))
+    assert kinds(optimize(b.build(), target="cpu"))["_channels_last"] == 1
+    inputs = {"x": rng.integers(-9, 9, (2, 4, 4, 4)).astype(np.float32)}
+    assert_same(*(graphrt.run_program(b.build(), inputs, optimize=choice) for choice in (True, False)))
+
+
 def test_ops_with_a_users_kernel_are_left_as_they_were():
     program, inputs, params = network()
     opaque = {"batch_norm", "max_pool", "add", "matmul"}

@@ -1,12 +1,28 @@
-"""What surrounds the compiled executor's layers: changes of layout, and the arithmetic that is folded into weights."""
+"""What surrounds the compiled executor's layers: changes of layout, activations, and the work on weights."""
+
+from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
+from graphrt import native
 from graphrt.kernels.arrays import ON_NUMPY, xp
 from graphrt.kernels.base import Array
+from graphrt.kernels.elementwise import unary
+from graphrt.kernels.elementwise.arithmetic import clip
 from graphrt.kernels.table import op
+
+ACTIVATIONS: dict[str, Any] = {
+    "": lambda y, alpha, beta: y,
+    "relu": lambda y, alpha, beta: unary.relu(y),
+    "clip": lambda y, alpha, beta: clip(y, xp.asarray(alpha), xp.asarray(beta)),
+    "leaky_relu": lambda y, alpha, beta: unary.leaky_relu(y, alpha=alpha),
+    "hard_swish": lambda y, alpha, beta: unary.hard_swish(y, alpha=alpha, beta=beta),
+    "silu": lambda y, alpha, beta: jax.nn.silu(y),
+    "gelu": lambda y, alpha, beta: unary.gelu(y),
+    "gelu_tanh": lambda y, alpha, beta: unary.gelu(y, approximate=True),
+}
 
 
 @op(folds=True)
@@ -38,3 +54,14 @@ def _fold_norm(scale: Array, shift: Array, mean: Array, variance: Array, *, epsi
 def _round(x: Array) -> Array:
     """A float32 `x` with the digits of bfloat16."""
     return x.astype(ml_dtypes.bfloat16).astype(x.dtype) if ON_NUMPY.get() else jax.lax.reduce_precision(x, 8, 7)
+
+
+@op
+def _pack(w: Array, factors: Array | None = None, *, groups: int = 1, transposed: bool = False) -> Array:
+    """A layer's weights as its handler reads them. It is empty, and the handler packs them, unless this runs ahead."""
+    fits = w.size and w.ndim <= 5 and groups > 0 and len(w) % groups == 0
+    if not (fits and ON_NUMPY.get() and hasattr(native.kernels, "pack_filter")):
+        return xp.zeros(0, np.float32)
+    w = w.T if transposed else w
+    grouped = w.reshape(groups, -1, w.shape[1], *[1] * (5 - w.ndim), *w.shape[2:])
+    return native.kernels.pack_filter(np.require(grouped, None, "A"), factors if factors is None else factors.copy())

@@ -1,6 +1,3 @@
-"""The native kernels as JAX calls them, through `jax.ffi`, with their backward passes. The optimiser emits these ops.
-
-They are ops of their own so that every key of the public ops stays free for users' kernels. They are never saved.
-"""
+"""The native kernels as JAX calls them, with their backward passes. Only the optimiser emits these ops."""
 
 from graphrt.kernels.ffi import layers, rows  # noqa: F401

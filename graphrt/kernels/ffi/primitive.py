@@ -7,10 +7,9 @@ All else is done with the body: other platforms, several devices, export, forwar
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -19,104 +18,71 @@ from graphrt import native
 from graphrt.kernels.base import Array, Ints
 
 HANDLERS: dict[str, Any] = getattr(native.kernels, "XLA_HANDLERS", {})
-ABSENT: Any = np.zeros(0, np.float32)
-"""In the place of an operand that is left out, or of a result that is not wanted."""
+ABSENT: Any = np.zeros(0, np.float32)  # In the place of an operand that is left out.
+for _name, _handler in HANDLERS.items():
+    jax.ffi.register_ffi_target(f"graphrt_{_name}", _handler, platform="cpu")
 
 
 class Form:
-    """A function from float32 arrays to a list of them. It is hashable."""
+    """A function from float32 arrays to a list of them. Its fields are the attributes of its handlers."""
 
-    rows: Ints = ()  # The operands whose first axis is a batch, as is the results'.
-    loops = False  # Under `vmap`, a native call for each item beats the body.
+    body: Any
+    backward: Any  # (varied, *operands, last result, cotangent) -> gradients by operand, or None.
+    rows: ClassVar[Ints] = ()  # The operands whose first axis is a batch, as is the results'.
 
-    def body(self, *operands: Any) -> list[Array]:
-        raise NotImplementedError
-
-    def shapes(self, *operands: Any) -> list[Ints]:
-        return [operands[0].shape]
-
-    def native(self, *operands: Any) -> Sequence[Array]:
-        return self.body(*operands)
+    def native(self, *operands: Any) -> list[Array]:
+        return self.call("", _shapes(self, *operands), *operands)
 
     def saving(self) -> "Form":
         """The form whose last result is what `backward` needs, beside the operands."""
         return self
 
-    def backward(self, varied: Ints, *operands: Any) -> Sequence[Array] | None:
-        """Gradients by operand, right for those in `varied`. `operands` end with the saved result and the cotangent."""
-        raise NotImplementedError
+    def call(self, suffix: str, shapes: Sequence[Ints], *operands: Any, **how: Any) -> list[Array]:
+        """Call the handler in `native/xla/` that is named after this class. An unwanted result has the shape (0,)."""
+        attrs = {
+            key: x if isinstance(x, str) else np.float32(x) if isinstance(x, float) else np.array(x, np.int64).ravel()
+            for key, x in vars(self).items()
+        }
+        name, results = type(self).__name__.lower() + suffix, [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
+        return list(jax.ffi.ffi_call(f"graphrt_{name}", results, **how)(*operands, **attrs))
 
-    def __call__(self, *operands: Array | None) -> Array:
+    def __call__(self, *operands: Array | None, fits: bool = True) -> Array:
         """The first result. Operands that the handlers cannot take go to the body."""
         types = [jax.typeof(x) for x in operands if x is not None]
-        fits = HANDLERS and all(t.dtype == np.float32 and t.size and t.ndim <= 8 for t in types)
-        fits = fits and all(t.sharding.mesh.empty for t in types)
-        return (functools.partial(_bind, self) if fits else self.body)(*(ABSENT if x is None else x for x in operands))[
-            0
-        ]
+        fits &= all(t.dtype == np.float32 and t.size and t.ndim <= 8 and t.sharding.mesh.empty for t in types)
+        arrays = [ABSENT if x is None else x for x in operands]
+        return (_form_p.bind(*arrays, form=self) if fits and HANDLERS else self.body(*arrays))[0]
 
 
 @dataclass(frozen=True)
-class _Tangent(Form):
-    """Its operands are those of the kernel, the saved result, and the tangents of the `varied` operands."""
+class _Slope(Form):
+    """It takes a kernel's operands, its last result, and the tangents of the `varied` ones or else the cotangent."""
 
     kernel: Form
     varied: Ints
-
-    def shapes(self, *operands: Any) -> list[Ints]:
-        return [operands[-1 - len(self.varied)].shape]
+    transposed: bool
 
     def body(self, *operands: Any) -> list[Array]:
-        count = len(self.varied)
-        return jax.jvp(*_partial(self.kernel, operands[: -1 - count], self.varied), list(operands[-count:]))[1][:1]
+        count = 1 if self.transposed else len(self.varied)
+        function, primals = _partial(self.kernel, operands[: -1 - count], self.varied)
+        if self.transposed:
+            return list(jax.vjp(lambda *args: function(*args)[0], *primals)[1](operands[-1]))
+        return jax.jvp(function, primals, list(operands[-count:]))[1][:1]
 
-
-@dataclass(frozen=True)
-class _Pullback(Form):
-    """Its operands are those of the kernel, the saved result, and the cotangent."""
-
-    kernel: Form
-    varied: Ints
-
-    @property
-    def loops(self) -> bool:  # type: ignore[override]
-        return self.kernel.loops
-
-    def shapes(self, *operands: Any) -> list[Ints]:
-        return [operands[i].shape for i in self.varied]
-
-    def body(self, *operands: Any) -> list[Array]:
-        function, primals = _partial(self.kernel, operands[:-2], self.varied)
-        return list(jax.vjp(lambda *args: function(*args)[0], *primals)[1](operands[-1]))
-
-    def native(self, *operands: Any) -> Sequence[Array]:
-        gradients = self.kernel.backward(self.varied, *operands)
+    def native(self, *operands: Any) -> list[Array]:
+        gradients = self.kernel.backward(self.varied, *operands) if self.transposed else None
         return self.body(*operands) if gradients is None else [gradients[i] for i in self.varied]
 
 
-def handler(name: str, shapes: Sequence[Ints], *operands: Any, aliases: Any = None, **attrs: Any) -> list[Array]:
-    """Call a handler in `native/xla/`. Attributes become float32, text, or arrays of int64."""
-    for key, value in attrs.items():
-        if not isinstance(value, str):
-            attrs[key] = np.float32(value) if isinstance(value, float) else np.array(value, np.int64).ravel()
-    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    return list(jax.ffi.ffi_call(_registered(name), results, input_output_aliases=aliases)(*operands, **attrs))
+def _shapes(form: Form, *operands: Any) -> list[Ints]:
+    if isinstance(form, _Slope):
+        return [operands[i].shape for i in (form.varied if form.transposed else [-1 - len(form.varied)])]
+    return _traced_shapes(form, *(jax.ShapeDtypeStruct(x.shape, np.float32) for x in operands))
 
 
-@functools.cache
-def _registered(name: str) -> str:
-    jax.ffi.register_ffi_target(f"graphrt_{name}", HANDLERS[name], platform="cpu")
-    return f"graphrt_{name}"
-
-
-def register_handlers() -> None:
-    """An executable from the disk cache needs them, though nothing was lowered."""
-    for name in HANDLERS:
-        _registered(name)
-
-
-def _bind(form: Form, *operands: Any) -> list[Array]:
-    return _form_p.bind(*operands, form=form)
+@functools.lru_cache(1024)
+def _traced_shapes(form: Form, *operands: Any) -> list[Ints]:
+    return [y.shape for y in jax.eval_shape(functools.partial(_exactly, form.body), *operands)]
 
 
 def _exactly(function: Callable[..., Sequence[Array]], *operands: Any) -> Sequence[Array]:
@@ -138,39 +104,39 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tupl
     """No body reads a saved result, so only the first result of a kernel needs a tangent."""
     varied = tuple(i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero and primals[i].size)
     tangents = [tangents[i] for i in varied]
-    if isinstance(form, _Tangent | _Pullback) or not varied:
+    if isinstance(form, _Slope) or not varied:
         return jax.jvp(*_partial(form, primals, varied), tangents)
-    saved = _bind(form.saving(), *primals)
-    results = saved[: len(form.shapes(*primals))]
-    first = _bind(_Tangent(form, varied), *primals, saved[-1], *tangents)
+    saved = _form_p.bind(*primals, form=form.saving())
+    results = saved[: len(_shapes(form, *primals))]
+    first = _form_p.bind(*primals, saved[-1], *tangents, form=_Slope(form, varied, False))
     return results, first + [ad.Zero(jax.typeof(result)) for result in results[1:]]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, form: Form) -> list[Array | None]:
     linear = tuple(i for i, x in enumerate(operands) if ad.is_undefined_primal(x))
     cotangents = [*map(ad.instantiate_zeros, cotangents)]
-    if isinstance(form, _Tangent):
+    if isinstance(form, _Slope) and not form.transposed:
         known = len(operands) - len(form.varied)
-        pullback = _Pullback(form.kernel, tuple(form.varied[i - known] for i in linear))
-        gradients = _bind(pullback, *operands[:known], *cotangents)
+        pullback = _Slope(form.kernel, tuple(form.varied[i - known] for i in linear), True)
+        gradients = _form_p.bind(*operands[:known], *cotangents, form=pullback)
     else:
-        zeros = [jnp.zeros(x.aval.shape, np.float32) if i in linear else x for i, x in enumerate(operands)]
+        zeros = [jax.numpy.zeros(x.aval.shape, np.float32) if i in linear else x for i, x in enumerate(operands)]
         function, primals = _partial(form, zeros, linear)
         gradients = jax.vjp(function, *primals)[1](cotangents)
     return [gradients[linear.index(i)] if i in linear else None for i in range(len(operands))]
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, form: Form) -> tuple[Sequence[Array], list[int]]:
-    mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-    count = len(next(iter(mapped.values())))
+    """The new axis joins the batch if it can. Else a loop is faster than XLA only for windows."""
+    mapped = {i: jax.numpy.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
 
-    def with_items(items: dict[int, Array]) -> list[Array]:
-        return _bind(form, *(items.get(i, x) for i, x in enumerate(operands)))
+    def with_items(items: dict[int, Array]) -> Any:
+        return _form_p.bind(*(items.get(i, x) for i, x in enumerate(operands)), form=form)
 
-    if count and mapped.keys() == {i for i in form.rows if operands[i].size}:
+    if mapped.keys() == {i for i in form.rows if operands[i].size} and (count := len(mapped[0])):
         merged = with_items({i: x.reshape(-1, *x.shape[2:]) for i, x in mapped.items()})
-        results: Sequence[Array] = [y.reshape(count, -1, *y.shape[1:]) for y in merged]
-    elif form.loops:
+        results: Any = [y.reshape(count, -1, *y.shape[1:]) for y in merged]
+    elif getattr(getattr(form, "kernel", form), "window", ()):
         results = jax.lax.map(with_items, mapped)
     else:
         results = _exactly(jax.vmap(form.body, tuple(axes)), *operands)
@@ -179,18 +145,15 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, form: Form) -
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, form: Form, on_cpu: bool = False) -> Any:
     module = context.module_context
-    alone = getattr(module.axis_context, "num_devices", 0) == 1 and not module.lowering_parameters.for_export
-    return mlir.lower_fun(functools.partial(_exactly, form.native if on_cpu and alone else form.body))(
-        context, *operands
-    )
+    on_cpu &= getattr(module.axis_context, "num_devices", 0) == 1 and not module.lowering_parameters.for_export
+    return mlir.lower_fun(functools.partial(_exactly, form.native if on_cpu else form.body))(context, *operands)
 
 
 _form_p = Primitive("graphrt_native")
 _form_p.multiple_results = True
-_form_p.def_impl(jax.jit(lambda *operands, form: _bind(form, *operands), static_argnames="form"))
-_form_p.def_abstract_eval(lambda *xs, form: [jax.core.ShapedArray(s, np.float32) for s in form.shapes(*xs)])
+_form_p.def_impl(jax.jit(lambda *operands, form: _form_p.bind(*operands, form=form), static_argnames="form"))
+_form_p.def_abstract_eval(lambda *xs, form: [jax.core.ShapedArray(s, np.float32) for s in _shapes(form, *xs)])
 mlir.register_lowering(_form_p, _lower)
 mlir.register_lowering(_form_p, functools.partial(_lower, on_cpu=True), platform="cpu")
-ad.primitive_jvps[_form_p] = _jvp
-ad.primitive_transposes[_form_p] = _transpose
+ad.primitive_jvps[_form_p], ad.primitive_transposes[_form_p] = _jvp, _transpose
 batching.primitive_batchers[_form_p] = _batch

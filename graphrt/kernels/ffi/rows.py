@@ -1,16 +1,20 @@
-"""Attention, softmax, the norms over the last axis, and pools."""
+"""Twins of public ops: stacks of products, attention, softmax, the norms over the last axis, and pools."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
+import jax
 
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.emitted.fused import _attention
-from graphrt.kernels.ffi.primitive import Form, handler
+from graphrt.kernels.ffi.layers import Product, fits_handlers
+from graphrt.kernels.ffi.primitive import Form
+from graphrt.kernels.layers.linalg import matmul
 from graphrt.kernels.layers.norm import layer_norm, rms_norm, softmax
 from graphrt.kernels.layers.pool import avg_pool, max_pool, reduce_windows, window_counts
-from graphrt.kernels.layers.window import Padding, Rounding, Window, place_window
+from graphrt.kernels.layers.window import Window, place_window
 from graphrt.kernels.table import op
 
 
@@ -22,54 +26,40 @@ class Attention(Form):
     replaces: bool
     zero_nan: bool
 
-    def body(self, *operands: Any) -> list[Array]:
+    def body(self, *operands: Array) -> list[Array]:
         q, k, v = (x.swapaxes(1, 2) for x in operands[:3])
         return [_attention(q, k.mT, v, operands[3] if operands[3].size else None, **vars(self)).swapaxes(1, 2)]
 
-    def shapes(self, *operands: Any) -> list[Ints]:
-        return [(*operands[0].shape[:3], operands[2].shape[3])]
-
-    def native(self, *operands: Any) -> list[Array]:
-        return handler("attention", self.shapes(*operands), *operands, **vars(self))
-
-    def backward(self, varied: Ints, *operands: Any) -> list[Array] | None:
-        shapes = [x.shape for x in operands[:3]]
-        return None if 3 in varied else handler("attention_gradient", shapes, *operands[:4], operands[5], **vars(self))
+    def backward(self, varied: Ints, *xs: Array) -> list[Array] | None:
+        return None if 3 in varied else self.call("_gradient", [x.shape for x in xs[:3]], *xs[:4], xs[5])
 
 
 @dataclass(frozen=True)
 class Softmax(Form):
     rows = (0,)
 
-    def body(self, *operands: Any) -> list[Array]:
-        return [softmax(*operands)]
+    def body(self, x: Array) -> list[Array]:
+        return [softmax(x)]
 
-    def native(self, *operands: Any) -> list[Array]:
-        return handler("softmax", self.shapes(*operands), *operands)
-
-    def backward(self, varied: Ints, *operands: Any) -> list[Array]:
-        return handler("softmax_gradient", self.shapes(*operands), *operands[1:])
+    def backward(self, varied: Ints, x: Array, *others: Array) -> list[Array]:
+        return self.call("_gradient", [x.shape], *others)
 
 
 @dataclass(frozen=True)
 class Norm(Form):
-    """Its operands are x, the scale and the bias."""
-
     centre: bool
     epsilon: float
     rows = (0,)
 
-    def body(self, *operands: Any) -> list[Array]:
-        x, vectors = operands[0], [item if item.size else None for item in operands[1 : 2 + self.centre]]
-        return [(layer_norm if self.centre else rms_norm)(x, *vectors, epsilon=self.epsilon)[0]]  # type: ignore[operator]
+    def body(self, x: Array, *vectors: Array) -> list[Array]:
+        scale, bias = (item if item.size else None for item in vectors)
+        return [
+            (functools.partial(layer_norm, bias=bias) if self.centre else rms_norm)(x, scale, epsilon=self.epsilon)[0]
+        ]
 
-    def native(self, *operands: Any) -> list[Array]:
-        return handler("norm", self.shapes(*operands), *operands, **vars(self))
-
-    def backward(self, varied: Ints, *operands: Any) -> list[Array]:
-        x, scale, _, _, cotangent = operands
-        for_x, sums = handler("norm_gradient", [x.shape, (2, x.shape[-1])], x, scale, cotangent, **vars(self))
-        return [for_x, sums[0], sums[1]]
+    def backward(self, varied: Ints, x: Array, scale: Array, *others: Array) -> list[Array]:
+        for_x, sums = self.call("_gradient", [x.shape, (2, x.shape[-1])], x, scale, others[-1])
+        return [for_x, *sums]
 
 
 @dataclass(frozen=True)
@@ -77,86 +67,74 @@ class Pool(Form):
     """The maximum or the sum of each window of a channels-last image."""
 
     is_max: bool
-    window: Window
+    window: tuple[Ints, ...]  # As a layer's.
     rows = (0,)
 
-    def body(self, *operands: Any) -> list[Array]:
-        return [reduce_windows(operands[0], self.is_max, self.window, "nhwc")]
+    def body(self, x: Array) -> list[Array]:
+        kernel, strides, dilations, *pads = zip(*self.window, strict=True)
+        return [
+            reduce_windows(
+                x, self.is_max, Window(kernel, strides, dilations, (*zip(*pads, strict=True),), (), ()), "nhwc"
+            )
+        ]
 
-    def shapes(self, *operands: Any) -> list[Ints]:
-        return [(operands[0].shape[0], *self.window.output, operands[0].shape[-1])]
-
-    def native(self, *operands: Any) -> list[Array]:
-        return self._call("pool", self.shapes(*operands), *operands)
-
-    def backward(self, varied: Ints, *operands: Any) -> list[Array]:
-        return self._call("pool_gradient", [operands[0].shape], *operands)
-
-    def _call(self, name: str, shapes: list[Ints], *operands: Any) -> list[Array]:
-        window = [(*axis, before) for *axis, (before, _) in zip(*self.window[:4], strict=True)]
-        return handler(name, shapes, *operands, is_max=self.is_max, window=window)
+    def backward(self, varied: Ints, x: Array, *others: Array) -> list[Array]:
+        return self.call("_gradient", [x.shape], x, *others)
 
 
-@op(jax_only=True)
-def _attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None = None,
-    *,
-    scale: float = 1.0,
-    replaces: bool = False,
-    zero_nan: bool = False,
-) -> Array:
-    """`_attention`. It is native for [batch, heads, ...] or [batch, ...], where only the mask broadcasts."""
+def _product(a: Array, b: Array, **attrs: bool) -> Array | None:
+    depths = [
+        x.shape[-2:][index] for x, index in ((a, not attrs["transpose_a"]), (b, attrs["transpose_b"])) if x.ndim > 1
+    ]
+    if len(depths) < 2 or a.shape[:-2] != b.shape[:-2] or depths[0] != depths[1]:
+        return None
+    y = Product(**attrs)(*(jax.lax.collapse(x[None], 0, -2) for x in (a, b)))
+    return y.reshape(*a.shape[:-2], *y.shape[1:])
+
+
+def _attend(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float, **flags: Any) -> Array | None:
+    """Only the mask may broadcast."""
     scores, masked = (*q.shape[:-1], k.shape[-1]), () if mask is None else mask.shape
     fits = q.ndim in (3, 4) and k.shape[:-1] == (*q.shape[:-2], q.shape[-1]) and v.shape[:-1] == k.mT.shape[:-1]
-    if (
-        not fits
-        or len(masked) > q.ndim
-        or any(n not in (1, m) for n, m in zip(masked[::-1], scores[::-1], strict=False))
-    ):
-        return _attention(q, k, v, mask, scale=scale, replaces=replaces, zero_nan=zero_nan)
-    operands = (x.reshape((1,) * (4 - x.ndim) + x.shape).swapaxes(1, 2) for x in (q, k.mT, v))
-    mask = mask if mask is None else mask.reshape((1,) * (4 - mask.ndim) + masked)
-    y = Attention(float(scale), replaces, zero_nan)(*operands, mask)
+    if flags.pop("repeats") != 1 or not fits or jax.numpy.broadcast_shapes(masked, scores) != scores:
+        return None
+    q4, k4, v4, mask = (x if x is None else x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (q, k.mT, v, mask))
+    y = Attention(float(scale), **flags)(*(x.swapaxes(1, 2) for x in (q4, k4, v4)), mask)  # type: ignore[union-attr]
     return y.swapaxes(1, 2).reshape(*q.shape[:-1], v.shape[-1])
 
 
-@op(jax_only=True)
-def _softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
-    return Softmax()(x) if x.ndim > 1 and axis in (-1, x.ndim - 1) else softmax(x, axis=axis, flatten=flatten)
+def _softmax(x: Array, *, axis: int, flatten: bool) -> Array | None:
+    return Softmax()(x) if x.ndim > 1 and axis in (-1, x.ndim - 1) else None
 
 
-@op(jax_only=True)
-def _norm(x: Array, *vectors: Array | None, centre: bool, axis: int = -1, epsilon: float = 1e-5) -> Array:
-    """The first result of `layer_norm` if `centre`, and else of `rms_norm`."""
-    if x.ndim > 1 and axis in (-1, x.ndim - 1) and all(item is None or item.shape == x.shape[-1:] for item in vectors):
-        return Norm(centre, float(epsilon))(*(x, *vectors, None, None)[:3])
-    return (layer_norm if centre else rms_norm)(x, *vectors, axis=axis, epsilon=epsilon)[0]  # type: ignore[operator]
+def _norm(body: Any, x: Array, *vectors: Array | None, axis: int, epsilon: float) -> tuple[Array, ...] | None:
+    """XLA drops the statistics unless they are read."""
+    if x.ndim < 2 or axis not in (-1, x.ndim - 1) or any(v is not None and v.shape != x.shape[-1:] for v in vectors):
+        return None
+    return Norm(body is layer_norm, float(epsilon))(*(x, *vectors, None, None)[:3]), *body(x, epsilon=epsilon)[1:]
 
 
-@op(jax_only=True)
-def _pool(
-    x: Array,
-    *,
-    mode: Literal["max", "avg"],
-    kernel: Ints,
-    strides: Ints = (),
-    pads: Ints = (),
-    dilations: Ints = (),
-    padding: Padding = "explicit",
-    rounding: Rounding = "floor",
-    count_padding: bool = False,
-) -> Array:
-    """`max_pool` or `avg_pool` of channels-last `x`."""
-    attrs: Any = {"strides": strides, "pads": pads, "dilations": dilations, "padding": padding, "rounding": rounding}
-    window = place_window(x.shape[1:-1], kernel, **attrs)
-    usual = x.ndim <= 5 and max(window.dilations) == 1 and np.prod(window.strides, dtype=float) <= 4096
-    if x.dtype == np.float32 and usual:
-        y = Pool(mode == "max", window)(x)
-        return (
-            y if mode == "max" else y / window_counts(x.shape[1:-1], window, count_padding).astype(x.dtype)[..., None]
-        )
-    attrs |= {"kernel": kernel, "layout": "nhwc"}
-    return max_pool(x, **attrs) if mode == "max" else avg_pool(x, count_padding=count_padding, **attrs)
+def _pool(is_max: bool, x: Array, *, layout: str, count_padding: bool = False, **attrs: Any) -> Array | None:
+    if layout != "nhwc" or x.ndim < 3 or x.dtype != "float32" or max(attrs["dilations"], default=1) > 1:
+        return None
+    placed = place_window(x.shape[1:-1], **attrs)
+    window = tuple((*axis, *pair) for *axis, pair in zip(*placed[:4], strict=True))
+    y = Pool(is_max, window)(x, fits=fits_handlers(window))
+    return y if is_max else y / window_counts(x.shape[1:-1], placed, count_padding).astype(x.dtype)[..., None]
+
+
+def _twin(body: Callable[..., Any], fast: Callable[..., Any]) -> str:
+    """Define an op with the signature of `body`, which that computes where `fast` gives None."""
+
+    @op(name=(name := f"_native_{body.__name__.lstrip('_')}"), jax_only=True)
+    @functools.wraps(body)
+    def either(*operands: Any, **attrs: Any) -> Any:
+        return body(*operands, **attrs) if (result := fast(*operands, **attrs)) is None else result
+
+    return name
+
+
+_FAST: dict[Any, Any] = {matmul: _product, _attention: _attend, softmax: _softmax}
+_FAST |= {body: functools.partial(_norm, body) for body in (layer_norm, rms_norm)}
+_FAST |= {body: functools.partial(_pool, body is max_pool) for body in (max_pool, avg_pool)}
+TWINS = {body.__name__: _twin(body, fast) for body, fast in _FAST.items()}

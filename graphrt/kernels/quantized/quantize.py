@@ -148,8 +148,9 @@ def integer_matmul(
     vectors = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
     (a, a_offset), (b, b_offset) = _signed(xp.atleast_2d(a), a_zero), _signed(b[:, None] if b.ndim == 1 else b, b_zero)
     a_offset = per_row(a_offset)
-    y = xp.matmul(a, b, preferred_element_type=np.int32)
-    y = y - a_offset * b.sum(-2, np.int32, keepdims=True)
+    ones = xp.ones((*a.shape[:-2], 1, a.shape[-1]), a.dtype)  # Sums the columns of `b` without a wide copy of it.
+    y = xp.matmul(xp.concatenate([a, ones], -2), b, preferred_element_type=np.int32)
+    y = y[..., :-1, :] - a_offset * y[..., -1:, :]
     y = y - b_offset * (a.sum(-1, np.int32, keepdims=True) - a_offset * a.shape[-1])
     if a_scale is not None and b_scale is not None:
         y = y.astype(np.float32) * (per_row(widened(a_scale)) * widened(b_scale))

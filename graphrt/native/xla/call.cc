@@ -43,7 +43,9 @@ float* Call::result(int index, const Dims& shape) const { return data_of(result(
 const float* Call::optional_operand(int index, const Dims& shape) const {
   return data_of(at(frame_.args, index), shape);
 }
-float* Call::optional_result(int index, const Dims& shape) const { return data_of(at(frame_.rets, index), shape); }
+float* Call::optional_result(int index, const Dims& shape) const {
+  return index < frame_.rets.size ? data_of(at(frame_.rets, index), shape) : nullptr;
+}
 bool Call::has_operand(int index) const { return at(frame_.args, index).size() > 0; }
 
 const void* Call::attribute(std::string_view name, XLA_FFI_AttrType type) const {
@@ -83,11 +85,11 @@ Window Call::window(const Dims& source, const Dims& target) const {
   require(space >= 0 && space <= 3 && target.rank() == source.rank() && target[0] == source[0],
           "The images must have one batch size, and at most 3 spatial dims.");
   const auto values = space ? integers("window") : std::span<const int64_t>();
-  require(std::ssize(values) == 4 * space, "The window needs four numbers for each spatial axis.");
+  require(std::ssize(values) == 5 * space, "The window needs five numbers for each spatial axis.");
   Window window;
   for (int i = 0; i < space; i++) {
     Axis& axis = window[3 - space + i];
-    axis = {source[1 + i], values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3], target[1 + i]};
+    axis = {source[1 + i], values[5 * i], values[5 * i + 1], values[5 * i + 2], values[5 * i + 3], target[1 + i]};
     require(axis.kernel > 0 && axis.stride > 0 && axis.dilation > 0 && axis.reach() <= kLargest,
             "The window's sizes, strides and dilations must be positive, and not huge.");
   }

@@ -38,7 +38,7 @@ class Call {
   float real(std::string_view name) const;
   std::string_view text(std::string_view name) const;
 
-  // The attribute "window" lists a kernel size, stride, dilation and leading pad for each spatial axis of two
+  // The attribute "window" lists a kernel size, stride, dilation and two pads for each spatial axis of two
   // channels-last shapes.
   Window window(const Dims& source, const Dims& target) const;
 

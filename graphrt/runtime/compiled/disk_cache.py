@@ -23,7 +23,6 @@ from jax.experimental import serialize_executable
 
 from graphrt import native
 from graphrt.errors import GraphrtError
-from graphrt.kernels.ffi.primitive import register_handlers
 from graphrt.runtime.devices import Device
 
 DEFAULT_MEGABYTES = 1024
@@ -49,7 +48,6 @@ def load(path: Path, device: Device) -> tuple[Any, Any] | None:
             return None
         cut, (code, inputs, outputs) = pickle.loads(content[16:])
         devices = device.jax_devices
-        register_handlers()
         executable = serialize_executable.deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
         os.utime(path)
     except Exception:
