@@ -20,6 +20,7 @@ from PIL import Image
 from tools.bench.workloads import exported, torch_network
 
 EPOCHS, BATCH, CLASSES = 10, 32, 5
+DISTINCT = 200  # Files in a class. The others are links to these, which are quick to make and to remove.
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -27,9 +28,11 @@ def write_pictures(folder, count, size):
     rng = np.random.default_rng(0)
     for label in range(CLASSES):
         (folder / str(label)).mkdir(parents=True)
-        for number in range(count // CLASSES):
+        for number in range(min(count // CLASSES, DISTINCT)):
             blotches = rng.integers(0, 120, (8, 8, 3), "uint8") + 30 * label
             Image.fromarray(blotches).resize(size).save(folder / f"{label}/{number}.jpg")
+        for number in range(DISTINCT, count // CLASSES):
+            os.link(folder / f"{label}/{number % DISTINCT}.jpg", folder / f"{label}/{number}.jpg")
     return folder
 
 

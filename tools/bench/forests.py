@@ -66,7 +66,7 @@ def compare(model: Path, batch: int, rounds: int) -> str:
             results.append(np.load(folder / f"{engine}.npy"))
         np.testing.assert_allclose(results[1], results[0], rtol=1e-5, atol=1e-5)
         blocks = [[worker.block()["seconds"] for worker in workers] for _ in range(rounds)]
-    times = [f"{1000 * statistics.median(block[side] for block in blocks):.3g} ms" for side in (0, 1)]
+    times = [f"{1000 * statistics.median(block[side] for block in blocks):,.2f} ms" for side in (0, 1)]
     ratios = [f"{statistics.median(block[side] / block[0] for block in blocks):.2f}" for side in (1, 2)]
     return " | ".join([model.stem, f"{batch:,}", *times, *ratios, f"{firsts[1] / firsts[0]:.1f}"])
 
