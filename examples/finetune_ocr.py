@@ -1,4 +1,4 @@
-"""Teach a PP-OCR recogniser three symbols from rating plates, which its dictionary lacks.
+"""Teach a PP-OCR recogniser three symbols from engineering drawings, which its dictionary lacks.
 
     python examples/finetune_ocr.py build/examples/ocr
 
@@ -9,17 +9,18 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import rapidocr
 from finetuning import conclude, enter_folder, run
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-# The strokes of earth, direct current and a fuse, in a cell that is 8 wide and 8 high: x, y, x, y.
+# The strokes of each symbol, in a cell that is 8 wide and 8 high: x, y, x, y.
 SYMBOLS = {
-    "\N{EARTH GROUND}": ["4044", "0484", "2666", "3858"],
-    "\N{DIRECT CURRENT SYMBOL FORM TWO}": ["0383", "0626", "3656", "6686"],
-    "\N{FUSE}": ["1272", "1676", "1216", "7276", "0484"],
+    "\N{COUNTERBORE}": ["0308", "0888", "8388"],
+    "\N{CONICAL TAPER}": ["1117", "1174", "1774", "0484"],
+    "\N{SLOPE}": ["0308", "0888", "0388"],
 }
-PLAIN = "0123456789AVW"
+PLAIN = "0123456789MRX"
 
 
 def some_text(rng):
@@ -51,6 +52,8 @@ def lines_read(model, texts, pictures):
 def main():
     enter_folder(__doc__)
     shutil.copyfile(Path(rapidocr.__file__).parent / "models/PP-OCRv6_rec_small.onnx", "rec.onnx")
+    known = onnxruntime.InferenceSession("rec.onnx").get_modelmeta().custom_metadata_map["character"]
+    assert SYMBOLS.keys().isdisjoint(known)
     rng = np.random.default_rng(0)
     texts = [some_text(rng) for _ in range(200)]
     Path("lines").mkdir(exist_ok=True)
