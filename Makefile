@@ -34,6 +34,18 @@ lint: $(VENV)/.dev
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 
+# The tests on the newest JAX, which needs Python 3.12 or later. The extension is built against the oldest jaxlib.
+NEW_PYTHON ?= python3.13
+.PHONY: test-newest-jax ffi-check
+test-newest-jax:
+	test -d .venv-newest || $(NEW_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax jaxlib --editable ".[dev]"
+	.venv-newest/bin/python -m pytest -q -n 2 --dist loadfile $(TESTS)
+
+# More random cases for the kernels under JAX, and their gradients.
+ffi-check: $(VENV)/.dev
+	GRAPHRT_FFI_CASES=$(or $(COUNT),40) $(BIN)/python -m pytest -q -n 2 tests/native/test_ffi.py -k random
+
 programs: $(VENV)/.demo
 	$(BIN)/python tools/build_programs.py
 

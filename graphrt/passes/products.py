@@ -93,20 +93,23 @@ class _Products(Rewrite):
         groups, shape = op.attrs.get("groups", 1), weights.shape or ()
         transposed = not op.attrs.get("transpose_b") if op.kind == "matmul" else op.kind == "conv_transpose"
         plain = layer.channels and op.kind != "conv_transpose"
-        half = self.half and plain and groups == 1 and min(shape[:2]) >= 64  # type: ignore[operator,type-var]
+        # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
+        half = bool(self.half and plain and groups == 1 and min(shape[:2]) >= 64)  # type: ignore[operator,type-var]
         packs = self.packs and plain and w in self.fixed and (groups == 1 or shape[:2] != (groups, 1))
-        if factors and (half or transposed):
-            w, factors = self.add("mul", w, factors, axis=-1 if transposed else 0), ""
+        if factors and transposed:
+            w, factors = self.add("mul", w, factors), ""
         if op.kind != "matmul":
             x, residual = self.add("_channels_last", x), residual and self.add("_channels_last", residual)
-        if half:  # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
-            x, w = self.add("_round", x), self.add("_round", w)
-        packed = self.add("_pack", w, factors, groups=groups, transposed=transposed) if packs else ""
-        ending, attrs = (factors, bias, residual, packed), {"transposed": transposed, **layer.activation}
+        form = {"transposed": transposed, "half": half}
+        packed = self.add("_pack", w, factors, groups=groups, **form) if packs else ""
+        ending, attrs = (
+            (factors, bias, residual, packed),
+            {"activation": "", "constants": (0.0, 0.0)} | form | layer.activation,
+        )
         if op.kind == "matmul":
             return self.add("_linear", x, w, *ending, **attrs)
         attrs |= {name: value for name, value in op.attrs.items() if name != "layout"}
-        y = self.add("_conv", x, w, size, *ending, inner=op.outputs[0] in self.inner and not half, **attrs)
+        y = self.add("_conv", x, w, size, *ending, inner=op.outputs[0] in self.inner, **attrs)
         return self.add("_channels_first", y, rank=len(shape) or None)
 
     def channels(self, op: Op) -> int | None:

@@ -198,6 +198,6 @@ def test_no_writer_replaces_a_file_of_another_format(tmp_path):
 
 def test_the_optimisers_ops_are_not_saved(tmp_path):
     b = graphrt.Builder()
-    b.output("y", b.op("_round", b.input("x")))
-    with pytest.raises(GraphrtError, match="holds the op '_round'"):
+    b.output("y", b.op("_channels_first", b.input("x")))
+    with pytest.raises(GraphrtError, match="holds the op '_channels_first'"):
         graphrt.save_program(b.build(), tmp_path / "m.grt")

@@ -95,7 +95,8 @@ def pools(c):
     (kernel, attrs, sizes), channels = cases._window(c, rank, 3), c.size(40)
     x = c.b.op("conv", c.input([2, 3, *sizes]), c.weight([channels, 3, *[1] * rank], 0))
     attrs |= {"kernel": kernel, "dilations": [1] * rank, "rounding": c.pick("floor", "ceil")}
-    return [c.b.op("max_pool", x, **attrs), c.b.op("avg_pool", x, count_padding=c.flip(), **attrs)]
+    mean = c.b.op("global_pool", x, mode="avg")
+    return [mean, c.b.op("max_pool", x, **attrs), c.b.op("avg_pool", x, count_padding=c.flip(), **attrs)]
 
 
 FAMILIES = [conv_layer, conv_layer, inner_layer, linear_layer, cases.conv_transpose, stacks, attention, rows, pools]
@@ -119,6 +120,23 @@ def test_random_values_and_gradients(seed):
     assert_close(*(graphrt.run_program_grad(*args, cotangents, optimize=choice) for choice in (True, False)))
 
 
+@pytest.mark.parametrize("kernel", [(), (1, 1), (3, 3)])
+def test_bfloat16_rounds_both_operands_forwards_and_backwards(kernel):
+    rng, b = np.random.default_rng(0), graphrt.Builder()
+    x, w, g = (rng.standard_normal(shape, np.float32) for shape in ((3, 67, *kernel), (65, 67, *kernel), (3, 65)))
+    operands = b.input("x"), b.param("w", w.shape, "float32")
+    b.output(
+        "y",
+        b.op("flatten", b.op("conv", *operands), start=1) if kernel else b.op("matmul", *operands, transpose_b=True),
+    )
+    args = b.build(), {"x": x}, {"w": w}
+    found = graphrt.run_program(*args, precision="bfloat16") | graphrt.run_program_grad(
+        *args, {"y": g}, precision="bfloat16"
+    )
+    x16, w16, g16 = (a.astype(jnp.bfloat16).astype(np.float32).reshape(len(a), -1) for a in (x, w, g))
+    assert_close(found, {"y": x16 @ w16.T, "x": (g16 @ w16).reshape(x.shape), "w": np.tensordot(g, x, (0, 0))}, 1e-5)
+
+
 def network():
     """It has one of each kernel."""
     b, params, rng = graphrt.Builder(), {}, np.random.default_rng(0)
@@ -128,6 +146,7 @@ def network():
         return b.param(name, shape, "float32")
 
     y = b.op("gelu", b.op("conv", b.input("x", [None, 3, 6, 6], "float32"), weight(8, 3, 3, 3), weight(8)))
+    y = b.op("mul", y, b.op("global_pool", y, mode="avg"))
     y = b.op("reshape", b.op("max_pool", y, kernel=[2, 2], strides=[2, 2]), [-1, 8, 4])
     y = b.op("layer_norm", b.op("add", y, b.op("matmul", y, weight(4, 4))), weight(4), weight(4))
     y = b.op("matmul", b.op("softmax", b.op("matmul", y, y, transpose_b=True)), y)

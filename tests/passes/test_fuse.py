@@ -146,9 +146,9 @@ def test_scalar_parameters_are_fused_by_value_and_can_still_be_changed():
         assert count_fusions(model.program, model.params)["gelu"] == count
 
 
-def test_attention_and_merged_products_are_for_the_direct_executor_only():
-    w = projections()
-    assert kinds(fused_from(w, direct=False)) == kinds(w.b.build())
+def test_merged_products_are_for_the_direct_executor_only():
+    found = kinds(fused_from(projections(), direct=False))
+    assert (found["matmul"], found["_attention"]) == (3, 1)
 
 
 def projections(after=lambda y: y, **attrs):

@@ -145,12 +145,18 @@ def _training(rows: Rows) -> str:
             _ms(ours),
             _ms(_peer(row)),
             f"{ours['ratio']:.2f}",
+            f"{ours['peak']:.0f} MB",
+            f"{_peer(row)['peak']:.0f} MB",
             f"{ours['error']:.0e}",
             f"{ours['first']:.0f} s",
         ]
 
-    header = ["workload", "graphrt", "PyTorch", "graphrt / PyTorch", "difference", "first step"]
-    return _table(header, (line(*item) for item in rows.items()))
+    lines = [line(*item) for item in rows.items()]
+    if lines:
+        mean = statistics.geometric_mean(row["graphrt gradient"]["ratio"] for row in rows.values())
+        lines.append(["**geometric mean**", "", "", f"**{mean:.2f}**", "", "", "", ""])
+    header = ["graphrt", "PyTorch", "graphrt / PyTorch", "graphrt's memory", "PyTorch's", "difference", "first step"]
+    return _table(["workload", *header], lines)
 
 
 def _machine(paddle_python: str) -> str:

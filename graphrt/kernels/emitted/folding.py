@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import ml_dtypes
 import numpy as np
 
 from graphrt import native
@@ -50,18 +49,12 @@ def _fold_norm(scale: Array, shift: Array, mean: Array, variance: Array, *, epsi
     return factor, shift - mean * factor
 
 
-@op(folds=True)
-def _round(x: Array) -> Array:
-    """A float32 `x` with the digits of bfloat16."""
-    return x.astype(ml_dtypes.bfloat16).astype(x.dtype) if ON_NUMPY.get() else jax.lax.reduce_precision(x, 8, 7)
-
-
 @op
-def _pack(w: Array, factors: Array | None = None, *, groups: int = 1, transposed: bool = False) -> Array:
+def _pack(w: Array, factors: Array | None = None, *, groups: int, transposed: bool, half: bool) -> Array:
     """A layer's weights as its handler reads them. It is empty, and the handler packs them, unless this runs ahead."""
     fits = w.size and w.ndim <= 5 and groups > 0 and len(w) % groups == 0
     if not (fits and ON_NUMPY.get() and hasattr(native.kernels, "pack_filter")):
         return xp.zeros(0, np.float32)
     w = w.T if transposed else w
     grouped = w.reshape(groups, -1, w.shape[1], *[1] * (5 - w.ndim), *w.shape[2:])
-    return native.kernels.pack_filter(np.require(grouped, None, "A"), factors if factors is None else factors.copy())
+    return native.kernels.pack_filter(np.require(grouped, None, "A"), None if factors is None else factors.copy(), half)

@@ -16,12 +16,15 @@ from graphrt.kernels.layers.window import Padding
 from graphrt.kernels.operands import widened
 from graphrt.kernels.table import op
 
+Floats = tuple[float, ...]
+
 
 @dataclass(frozen=True)
 class Layer(Form):
     """Its operands are x, w, the factors, the bias, the residual, and `_pack` of w and the factors."""
 
     transposed: bool  # Then it has no factors.
+    half: bool  # The product's operands are rounded to bfloat16.
     activation: str = ""
     alpha: float = 0.0
     beta: float = 0.0
@@ -46,6 +49,7 @@ class Layer(Form):
 
     def body(self, x: Array, w: Array, factors: Array, *terms: Array) -> list[Array]:
         w = w * factors.reshape(-1, *[1] * (w.ndim - 1)) if factors.size else w
+        x, w = (jax.lax.reduce_precision(a, 8, 7) if self.half else a for a in (x, w))
         if self.window:
             _, strides, dilations, before, after = zip(*self.window, strict=True)
             attrs: Any = {"strides": strides, "dilations": dilations, "pads": before + after, "groups": self.groups}
@@ -100,9 +104,10 @@ def _conv(
     groups: int = 1,
     padding: Padding = "explicit",
     transposed: bool = False,
+    half: bool = False,
     inner: bool = False,
     activation: str = "",
-    constants: tuple[float, ...] = (0.0, 0.0),
+    constants: Floats = (0.0, 0.0),
 ) -> Array:
     """A layer of `conv` or `conv_transpose`, with `x` and the result channels-last."""
     nchw: Any = jax.ShapeDtypeStruct((x.shape[0], x.shape[-1], *x.shape[1:-1]), x.dtype)  # As messages should say it.
@@ -116,15 +121,15 @@ def _conv(
     window = tuple((*axis, *pair) for *axis, pair in zip(w.shape[2:], strides, dilations, pairs, strict=True))
     (factors, bias, *rest), channels = ending, w.shape[1] * groups if transposed else len(w)
     bias = None if bias is None else jax.numpy.broadcast_to(widened(bias).ravel(), channels)
-    layer = Layer(transposed, activation, constants[0], constants[1], window, groups, inner)
+    layer = Layer(transposed, half, activation, constants[0], constants[1], window, groups, inner)
     wide = (widened(x), widened(w)) if x.dtype == w.dtype else (x, w)
     return layer.apply((len(x), *sizes, channels), *wide, factors, bias, *rest).astype(x.dtype)
 
 
 @op(jax_only=True)
 def _linear(
-    x: Array, w: Array, *ending: Array | None, transposed: bool, activation: str = "", constants: tuple[float, ...] = ()
+    x: Array, w: Array, *ending: Array | None, transposed: bool, half: bool, activation: str, constants: Floats
 ) -> Array:
     """A layer of `matmul` with a matrix that is [outputs, inputs], or its transpose."""
     shape = jax.eval_shape(lambda: matmul(x, w, transpose_b=not transposed)).shape
-    return Layer(transposed, activation, *constants).apply(shape, x, w, *ending)  # type: ignore[arg-type]
+    return Layer(transposed, half, activation, constants[0], constants[1]).apply(shape, x, w, *ending)

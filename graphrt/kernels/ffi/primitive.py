@@ -27,7 +27,7 @@ class Form:
     """A function from float32 arrays to a list of them. Its fields are the attributes of its handlers."""
 
     body: Any
-    backward: Any  # (varied, *operands, last result, cotangent) -> gradients by operand, or None.
+    backward: Any = None  # (varied, *operands, last result, cotangent) -> gradients by operand, or None.
     rows: ClassVar[Ints] = ()  # The operands whose first axis is a batch, as is the results'.
 
     def native(self, *operands: Any) -> list[Array]:
@@ -70,7 +70,7 @@ class _Slope(Form):
         return jax.jvp(function, primals, list(operands[-count:]))[1][:1]
 
     def native(self, *operands: Any) -> list[Array]:
-        gradients = self.kernel.backward(self.varied, *operands) if self.transposed else None
+        gradients = self.kernel.backward(self.varied, *operands) if self.transposed and self.kernel.backward else None
         return self.body(*operands) if gradients is None else [gradients[i] for i in self.varied]
 
 

@@ -13,7 +13,7 @@ from graphrt.kernels.ffi.layers import Product, fits_handlers
 from graphrt.kernels.ffi.primitive import Form
 from graphrt.kernels.layers.linalg import matmul
 from graphrt.kernels.layers.norm import layer_norm, rms_norm, softmax
-from graphrt.kernels.layers.pool import avg_pool, max_pool, reduce_windows, window_counts
+from graphrt.kernels.layers.pool import avg_pool, global_pool, max_pool, reduce_windows, window_counts
 from graphrt.kernels.layers.window import Window, place_window
 from graphrt.kernels.table import op
 
@@ -82,6 +82,12 @@ class Pool(Form):
         return self.call("_gradient", [x.shape], x, *others)
 
 
+@dataclass(frozen=True)
+class Mean(Form):
+    def body(self, x: Array) -> list[Array]:
+        return [x.mean(1)]
+
+
 def _product(a: Array, b: Array, **attrs: bool) -> Array | None:
     depths = [
         x.shape[-2:][index] for x, index in ((a, not attrs["transpose_a"]), (b, attrs["transpose_b"])) if x.ndim > 1
@@ -123,6 +129,12 @@ def _pool(is_max: bool, x: Array, *, layout: str, count_padding: bool = False, *
     return y if is_max else y / window_counts(x.shape[1:-1], placed, count_padding).astype(x.dtype)[..., None]
 
 
+def _global_pool(x: Array, *, mode: str, p: float, layout: str) -> Array | None:
+    if (mode, layout, x.dtype.name) != ("avg", "nhwc", "float32") or x.ndim < 3:
+        return None
+    return jax.numpy.expand_dims(Mean()(jax.lax.collapse(x, 1, -1)), range(1, x.ndim - 1))
+
+
 def _twin(body: Callable[..., Any], fast: Callable[..., Any]) -> str:
     """Define an op with the signature of `body`, which that computes where `fast` gives None."""
 
@@ -134,7 +146,7 @@ def _twin(body: Callable[..., Any], fast: Callable[..., Any]) -> str:
     return name
 
 
-_FAST: dict[Any, Any] = {matmul: _product, _attention: _attend, softmax: _softmax}
+_FAST: dict[Any, Any] = {matmul: _product, _attention: _attend, softmax: _softmax, global_pool: _global_pool}
 _FAST |= {body: functools.partial(_norm, body) for body in (layer_norm, rms_norm)}
 _FAST |= {body: functools.partial(_pool, body is max_pool) for body in (max_pool, avg_pool)}
 TWINS = {body.__name__: _twin(body, fast) for body, fast in _FAST.items()}

@@ -20,10 +20,10 @@ Patches as_rows(Image x, Index pixels, Index first, Index channels) {
 }
 
 // Weights are read in the order in which they lie, since they come from far away.
-Packed in_panels(const Matrix& b, const float* factors) {
+Packed in_panels(const Matrix& b, const float* factors, Format format) {
   constexpr Index kRows = 8;
-  Packed panels(b.rows, b.columns);
-  if (b.column_stride != 1) return pack(b, factors, panels), std::move(panels);
+  Packed panels(b.rows, b.columns, format);
+  if (b.column_stride != 1 || format != Format::kFloat32) return pack(b, factors, panels), std::move(panels);
   parallel_ranges(ceil_div(b.rows, kRows), 0.5 * kRows * b.columns, [&](Index first, Index last) {
     for (Index row = first * kRows; row < last * kRows; row += kRows) {
       const Matrix band{b.data + row * b.row_stride, std::min(kRows, b.rows - row), b.columns, b.row_stride, 1};
@@ -80,12 +80,12 @@ void Layer::convolve(const float* x, const float* factors, const float* bias, co
   }
   if (is_pointwise() && w.shape[0] == 1) {
     const Matrix a{x, Line::count(window, batch) * window[2].count, w.shape[2], w.shape[2], 1};
-    if (packed) return matmul(a, Filter(w.shape, packed).group(0), bias, epilogue, y);
-    return matmul(a, in_panels({w.floats(), w.shape[2], w.shape[1], w.strides[2], w.strides[1]}, factors), bias,
+    if (packed) return matmul(a, Filter(w.shape, packed, format).group(0), bias, epilogue, y);
+    return matmul(a, in_panels({w.floats(), w.shape[2], w.shape[1], w.strides[2], w.strides[1]}, factors, format), bias,
                   epilogue, y);
   }
-  const Filter filter = packed ? Filter(w.shape, packed) : Filter(w, factors);
-  if (inner && WinogradFilter::pays(filter, window, batch)) {
+  const Filter filter = packed ? Filter(w.shape, packed, format) : Filter(w, factors, format);
+  if (inner && !rounds(format) && WinogradFilter::pays(filter, window, batch)) {
     return WinogradFilter(filter).convolve(source(x), window, bias, epilogue, y);
   }
   graphrt::convolve(source(x), window, filter, bias, epilogue, y);
@@ -95,7 +95,7 @@ void Layer::convolve(const float* x, const float* factors, const float* bias, co
 void Layer::convolve_transposed(const float* y, const float* factors, const float* bias, const Epilogue& epilogue,
                                 float* x) const {
   const Held weights = scaled(w, factors);
-  Layer reverse{batch, window, sorted(weights, {0, 2, 1, 3, 4, 5}), inner};
+  Layer reverse{batch, window, sorted(weights, {0, 2, 1, 3, 4, 5}), inner, format};
   for (Axis& axis : reverse.window) std::swap(axis.size, axis.count);
   if (window[0].stride * window[1].stride * window[2].stride == 1) {
     for (int i = 0; i < 3; i++) {
@@ -106,7 +106,7 @@ void Layer::convolve_transposed(const float* y, const float* factors, const floa
   } else if (is_depthwise()) {
     spread_depthwise(target(y), window, depthwise_weights(weights, nullptr).floats(), bias, epilogue, x);
   } else {
-    TransposedFilter(reverse.w, nullptr, reverse.window).convolve(target(y), reverse.window, bias, epilogue, x);
+    TransposedFilter(reverse.w, nullptr, reverse.window, format).convolve(target(y), reverse.window, bias, epilogue, x);
   }
 }
 

@@ -13,6 +13,7 @@ struct Layer {
   Window window;
   Tensor w;                       // [groups, target channels, source channels, depth, height, width]
   bool inner;                     // Whether Winograd's form is allowed.
+  Format format;                  // That of the products. The gradient for the weights is always summed from float32.
   const float* packed = nullptr;  // A Filter's data, with the factors in it. `convolve` then reads no other weights.
 
   Index taps() const { return w.shape[3] * w.shape[4] * w.shape[5]; }

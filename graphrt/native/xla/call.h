@@ -57,6 +57,7 @@ void norm(const Call& call);
 void norm_gradient(const Call& call);
 void softmax(const Call& call);
 void softmax_gradient(const Call& call);
+void mean(const Call& call);
 void pool(const Call& call);
 void pool_gradient(const Call& call);
 

@@ -76,24 +76,26 @@ constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"norm_gradient", handler<xla::norm_gradient>},
     {"softmax", handler<xla::softmax>},
     {"softmax_gradient", handler<xla::softmax_gradient>},
+    {"mean", handler<xla::mean>},
     {"pool", handler<xla::pool>},
     {"pool_gradient", handler<xla::pool_gradient>},
 };
 
 // The packed weights for `layer`, from [groups, outputs, inputs, depth, height, width].
-nb::object pack_filter(nb::handle weights, nb::handle factors) {
+nb::object pack_filter(nb::handle weights, nb::handle factors, bool half) {
   const auto w = floats(weights);
   require(w && w->rank() == 6, "The weights must be float32, with 6 dims.");
-  const Filter filter(*w, checked_vector(factors, w->shape[0] * w->shape[1]));
+  const Filter filter(*w, checked_vector(factors, w->shape[0] * w->shape[1]),
+                      half ? rounded_format() : Format::kFloat32);
   const Result packed({filter.size()}, row_major(1));
-  std::copy_n(filter.data, filter.size(), packed.floats());
+  std::memcpy(packed.data, filter.data, filter.size() * sizeof(float));
   return packed.array;
 }
 
 }  // namespace
 
 void define_xla_handlers(nanobind::module_& module) {
-  module.def("pack_filter", pack_filter, nb::arg(), nb::arg().none());
+  module.def("pack_filter", pack_filter, nb::arg(), nb::arg().none(), nb::arg());
   nanobind::dict handlers;
   for (auto [name, function] : kHandlers) handlers[name] = nanobind::capsule(reinterpret_cast<void*>(function));
   module.attr("XLA_HANDLERS") = handlers;

@@ -20,7 +20,11 @@ Layer checked_layer(const Call& call, const Dims& x, const Dims& y) {
   for (int i = 5 - x.rank(); i < 3; i++) given.push(window[i].kernel);
   call.operand(1, given);
   const Dims shape{groups, outputs / groups, inputs / groups, window[0].kernel, window[1].kernel, window[2].kernel};
-  return {x[0], window, {call.operand(1).data, shape, dense_strides(shape, row_major(6))}, call.integer("inner") != 0};
+  return {x[0],
+          window,
+          {call.operand(1).data, shape, dense_strides(shape, row_major(6))},
+          call.integer("inner") != 0,
+          call.integer("half") ? rounded_format() : Format::kFloat32};
 }
 
 // A step that changes nothing, and leaves a copy in its operand.
@@ -47,7 +51,7 @@ void layer(const Call& call) {
   if (call.has_operand(5)) {
     require(!transposed || (x.rank() == 2 && layer.w.shape[0] == 1), "Only a matrix is packed for a transpose.");
     if (transposed) layer.w = sorted(layer.w, {0, 2, 1, 3, 4, 5});
-    layer.packed = call.operand(5, {Filter(layer.w.shape, nullptr).size()});
+    layer.packed = call.operand(5, {Filter(layer.w.shape, nullptr, layer.format).size()});
   }
   const Index channels = y.shape.from_end(1);
   Step steps[3];

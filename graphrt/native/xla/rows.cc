@@ -90,6 +90,12 @@ void softmax_gradient(const Call& call) {
   graphrt::softmax_gradient(call.operand(1, y.shape), y.data, y.count, y.length, call.result(0, y.shape));
 }
 
+void mean(const Call& call) {
+  const Tensor x = call.operand(0);
+  require(x.rank() == 3, "A mean is taken over the second of 3 dims.");
+  reduce(x.floats(), {x.shape[0], x.shape[1], x.shape[2]}, Reduction::kMean, call.result(0, {x.shape[0], x.shape[2]}));
+}
+
 void pool(const Call& call) {
   const Pool pool(call, call.result(0).shape);
   graphrt::pool(pool.x, pool.window, pool.reduction, {}, call.result(0).floats());
