@@ -11,6 +11,7 @@ from graphrt.passes.halves import HALVES, has_halves
 from graphrt.passes.prune import prune
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference, infer
+from graphrt.passes.types.facts import Shape
 
 _LEAST_ROUNDED = 64  # Inputs and outputs. A narrower product waits for memory, so rounding would add only error.
 
@@ -77,7 +78,8 @@ class _Narrowing:
         if head.kind not in FLOAT_PRODUCTS or head.attrs.get("transpose_a"):
             return op
         x, w = head.inputs[:2]
-        shape, groups = self.facts[w].shape or (), head.attrs.get("groups", 1)
+        shape: Shape = self.facts[w].shape or ()
+        groups = head.attrs.get("groups", 1)
         if x in self.fixed or w not in self.fixed or self.facts[w].dtype != "float32" or op.inputs.count(w) > 1:
             return op
         if len(shape) < 2 or (len(shape) > 2 if head.kind == "matmul" else groups > 1 and shape[1] == 1):
@@ -89,7 +91,8 @@ class _Narrowing:
         return op if form == "float32" else self._with_casts(op if head is not op else fused([op], False), stored, form)
 
     def _with_casts(self, op: Op, stored: str, form: str) -> Op:
-        body, casts = op.attrs["body"], []
+        body = op.attrs["body"]
+        casts: list[Op] = []
 
         def through(name: str, *dtypes: str) -> str:
             for dtype in dtypes:
