@@ -16,6 +16,7 @@ from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference
 
+_FEW_WEIGHTS = 1 << 16  # A scaled copy of these costs less than another argument in each call.
 _ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}
 
 
@@ -96,8 +97,9 @@ class _Products(Rewrite):
         # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
         half = bool(self.half and plain and groups == 1 and min(shape[:2]) >= 64)  # type: ignore[operator,type-var]
         packs = self.packs and plain and w in self.fixed and (groups == 1 or shape[:2] != (groups, 1))
-        if factors and transposed:
-            w, factors = self.add("mul", w, factors), ""
+        few = self.packs and w in self.fixed and plain and math.prod(shape) <= _FEW_WEIGHTS  # type: ignore[arg-type,operator]
+        if factors and (transposed or few):
+            w, factors = self.add("mul", w, factors, axis=-1 if transposed else 0), ""
         if op.kind != "matmul":
             x, residual = self.add("_channels_last", x), residual and self.add("_channels_last", residual)
         form = {"transposed": transposed, "half": half}

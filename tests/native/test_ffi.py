@@ -14,12 +14,13 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import graphrt
+from graphrt import native
 from graphrt.kernels.emitted.folding import ACTIVATIONS
 from graphrt.kernels.ffi import primitive
 from graphrt.kernels.ffi.rows import Softmax
 from tests.native import cases
 
-pytestmark = pytest.mark.skipif(not primitive.HANDLERS, reason="the extension is not built")
+pytestmark = pytest.mark.skipif(not native.kernels, reason="the extension is not built")
 
 
 def typed(c, shape):
