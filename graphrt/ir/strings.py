@@ -55,7 +55,7 @@ def from_bytes(data: bytes, shape: tuple[int, ...]) -> np.ndarray:
         )
     spans = itertools.pairwise(itertools.accumulate(lengths, initial=4 * count))
     array = strings([_text(data[start:end]) for start, end in spans], shape)
-    array.setflags(False)
+    array.setflags(write=False)
     return array
 
 

@@ -38,7 +38,7 @@ def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]
 
 def _layers_of(graph: onnx.GraphProto) -> dict[str, str]:
     """The layer of each product's weight. PyTorch's exporter notes the scopes around a node, and last the op's own."""
-    layers = {}
+    layers: dict[str, str] = {}
     for node in graph.node:
         for entry in node.metadata_props if node.op_type in _PRODUCTS else ():
             scopes = re.findall("'([^']*)'", _text(entry.value)) if entry.key == "pkg.torch.onnx.name_scopes" else []

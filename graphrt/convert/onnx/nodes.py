@@ -33,7 +33,7 @@ def qualified(domain: str, name: str) -> str:
 
 
 def graphs_in(attributes: Sequence[onnx.AttributeProto]) -> list[onnx.GraphProto]:
-    graphs = []
+    graphs: list[onnx.GraphProto] = []
     for attribute in attributes:
         if (field := ATTRIBUTE_FIELDS.get(attribute.type)) in ("g", "graphs"):
             graphs += [attribute.g] if field == "g" else attribute.graphs[:]

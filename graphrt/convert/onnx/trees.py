@@ -175,7 +175,7 @@ def _forest(roots: np.ndarray, nodes: Any, children: np.ndarray, leaves: Any, ta
         nodes = [table[order] for table in nodes]
     real = np.result_type(nodes[2], leaves[0])
     tables = roots, *nodes, children, *leaves, np.zeros(targets)
-    dtypes = np.int32, np.int32, np.uint8, real, bool, np.int32, real, np.int32, real
+    dtypes: tuple[Any, ...] = np.int32, np.int32, np.uint8, real, bool, np.int32, real, np.int32, real
     return Forest(*(table.astype(dtype) for table, dtype in zip(tables, dtypes, strict=True)))
 
 

@@ -38,7 +38,7 @@ def find(x: Array, *, keys: Tensor, strict: bool = False) -> Array:
         raise GraphrtError(f"Its keys are {keys.dtype}, but the values to find are {dtype_name(x.dtype)}.")
     found: Any
     if keys.dtype == "string":
-        positions = map(_positions(keys).get, x.flat, itertools.repeat(count))
+        positions = map(_positions(keys).get, np.asarray(x).flat, itertools.repeat(count))
         found = np.fromiter(positions, np.int64, x.size).reshape(x.shape)
     elif not count:
         found = xp.zeros(x.shape, dtype_for("int64"))

@@ -119,7 +119,7 @@ def _combined(forest: Forest, x: Array, aggregate: str) -> Array:
     groups = np.pad(forest.roots, (0, -len(forest.roots) % size), constant_values=~count).reshape(-1, size)
     leaves, columns = xp.asarray(forest.leaves, x.dtype), xp.asarray(forest.columns)
 
-    def add_group(total: Array, roots: Array) -> tuple[Array, None]:
+    def add_group(total: Array, roots: Any) -> tuple[Array, None]:
         reached = ~_walked(forest, x, xp.broadcast_to(roots, (rows, size)))
         leaf = xp.minimum(reached, count - 1)
         values = xp.where((reached < count)[..., None], leaves[leaf], NEUTRAL[aggregate])

@@ -104,7 +104,7 @@ def category_mapper(
 ) -> str:
     if len(cats_int64s) != len(cats_strings):
         raise GraphrtError(f"It pairs {len(cats_strings)} strings with {len(cats_int64s)} integers.")
-    pairs = {"names": np.array(cats_strings, object), "numbers": np.array(cats_int64s, np.int64)}
+    pairs: dict[str, Any] = {"names": np.array(cats_strings, object), "numbers": np.array(cats_int64s, np.int64)}
     return node.b.op("swap_labels", x, default_name=default_string, default_number=default_int64, **pairs)
 
 

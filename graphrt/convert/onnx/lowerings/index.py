@@ -1,6 +1,6 @@
 """Gathers, scatters and searches."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -90,7 +90,7 @@ def tf_idf(
 ) -> str:
     b, counts = node.b, []
     if pool_strings:
-        terms = _terms(pool_strings, ngram_counts, ngram_indexes, range(min_gram_length, max_gram_length + 1))
+        terms: Any = _terms(pool_strings, ngram_counts, ngram_indexes, range(min_gram_length, max_gram_length + 1))
         y = b.op("count_terms", tokens, width=max(ngram_indexes) + 1, max_skip=max_skip_count, **terms)
         return _weighted(node, y, mode, weights, ngram_indexes)
     for length, part in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):

@@ -1,6 +1,7 @@
 """Strings and pictures."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def tokenize(
     g: Graph, x: Value, *, pattern: str, separators: tuple[str, ...], shortest: int, pad: str, mark: bool
 ) -> Value:
     if pattern or separators:  # Alone, "." and "" stand for each character.
-        how = {"tokenexp": "(.)" if pattern == "." else pattern} if pattern else {}
+        how: dict[str, Any] = {"tokenexp": "(.)" if pattern == "." else pattern} if pattern else {}
         attrs = {"mincharnum": max(shortest, 1), **(how or {"separators": [item or "()" for item in separators]})}
     else:
         attrs = {"mincharnum": 1, "tokenexp": "."}
