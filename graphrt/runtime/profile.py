@@ -2,9 +2,11 @@
 
 The model runs as it normally does, optimised and fused. Under the direct executor each step is timed. The compiled one
 runs under JAX's profiler, and each XLA kernel is charged to the op that gave it its matrix product or convolution, or
-else its result. Kernels that overlap share the time.
+else its result. Of kernels that overlap, the later one gets the time.
 """
 
+import itertools
+import math
 import re
 import tempfile
 import time
@@ -152,14 +154,8 @@ def _spans(path: Path) -> Iterator[tuple[float, float, Place]]:
 
 
 def _shared(spans: list[tuple[float, float, Place]]) -> Counter[Place]:
-    edges = sorted(edge for start, end, place in spans for edge in ((start, 1, place), (end, -1, place)))
-    running: Counter[Place] = Counter()
+    """A span may last through the kernels that its thread goes on to, so it is cut where the next one starts."""
     totals: Counter[Place] = Counter()
-    previous = 0.0
-    for moment, change, place in edges:
-        active = +running
-        for other in active:
-            totals[other] += round((moment - previous) / len(active))
-        running[place] += change
-        running, previous = Counter({key: n for key, n in running.items() if n}), moment
+    for (start, end, place), (following, *_) in itertools.pairwise([*sorted(spans), (math.inf, 0, ("", ""))]):
+        totals[place] += round(min(end, following) - start)
     return totals
