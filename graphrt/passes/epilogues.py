@@ -8,6 +8,7 @@ from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
 from graphrt.passes.exposure import inner_convolutions
+from graphrt.passes.hoist import fixed_arguments
 
 _OPEN = TensorType()
 
@@ -18,9 +19,13 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
     That op stands where the run's last one stood, so all that it reads is defined. Work on weights and on shapes is
     left alone, as it is not done in every run.
     """
+    return _attached(program, opaque, {param.name for param in program.params})
+
+
+def _attached(program: Program, opaque: Collection[str], weights: set[str]) -> Program:
     uses = Counter(name for op in program.ops for name in op.inputs)
     uses.update(output.value for output in program.outputs)
-    fixed = {"", *(param.name for param in program.params)}
+    fixed = {"", *weights}
     steady, twos = set(fixed), set()
     runs: dict[str, tuple[int, list[Op]]] = {}  # By their last result, with where that is made.
     kept: list[Op | None] = list(program.ops)
@@ -30,6 +35,8 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
             fixed.update(op.outputs if fixed.issuperset(op.inputs) else ())
             if op.kind == "constant" and not op.attrs["value"].shape and op.attrs["value"].array == 2:
                 twos.update(op.outputs)
+        elif op.kind not in opaque and op.subprograms:
+            kept[position] = _with_subprograms(op, opaque, fixed)
         elif op.kind in opaque or len(op.outputs) != 1 or not op.outputs[0]:
             continue
         elif op.kind in PRODUCTS and op.attrs.get("layout", "nchw") == "nchw":
@@ -46,6 +53,12 @@ def attach_epilogues(program: Program, opaque: Collection[str]) -> Program:
         if len(run) > 1 or run[0].outputs[0] in inner:
             kept[position] = fused(run, run[0].outputs[0] in inner)
     return replace(program, ops=tuple(op for op in kept if op))
+
+
+def _with_subprograms(op: Op, opaque: Collection[str], fixed: set[str]) -> Op:
+    inner = {name: value for name, value in op.attrs.items() if isinstance(value, Program)}
+    changed = {name: _attached(value, opaque, fixed_arguments(op, value, fixed)) for name, value in inner.items()}
+    return replace(op, attrs={**op.attrs, **changed})
 
 
 def _is_step(op: Op, fixed: set[str], twos: set[str]) -> bool:

@@ -33,7 +33,9 @@ def fuse(
 def _fuse(
     inference: Inference, opaque: Collection[str], direct: bool, weights: set[int], tally: Counter[str]
 ) -> Program:
-    """A sub-program's argument is a weight if its fact is the very object that a parameter has."""
+    """A sub-program's argument is a weight if its fact is the very object that a parameter or a constant has."""
+    constants = (name for op in inference.program.ops if op.kind == "constant" for name in op.outputs if name)
+    weights = weights | {id(inference.facts[name]) for name in constants if "constant" not in opaque}
 
     def with_fused_subprograms(op: Op) -> Op:
         runs_directly = direct and op.kind != "run_program_grad"

@@ -8,6 +8,7 @@ from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.emitted.epilogue import FLOAT_PRODUCTS
 from graphrt.passes.epilogues import fused
 from graphrt.passes.halves import HALVES, has_halves
+from graphrt.passes.hoist import fixed_arguments
 from graphrt.passes.prune import prune
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference, infer
@@ -53,12 +54,11 @@ class _Narrowing:
         return op
 
     def _with_subprograms(self, op: Op) -> Op:
-        """Weights are passed on as a sub-program's last arguments. Those of a gradient run under JAX."""
+        """A gradient's sub-program runs under JAX."""
         attrs = dict(op.attrs)
         for name, inner in op.attrs.items():
             if isinstance(inner, Program) and op.kind != "run_program_grad":
-                pairs = zip(reversed(inner.arguments), reversed(op.inputs), strict=False)
-                fixed = {argument for argument, operand in pairs if operand in self.fixed}
+                fixed = fixed_arguments(op, inner, self.fixed)
                 attrs[name] = _Narrowing(self.inference.inner(op, name), self.new.opaque, self.rounds, fixed).finish()
         return replace(op, attrs=attrs)
 

@@ -44,12 +44,8 @@ def _channels_last(program: Program, opaque: Collection[str]) -> Program:
 
 def optimize_for_direct(program: Program, opaque: Collection[str] = (), precision: str = "float32") -> Program:
     """`optimize` for the direct executor, whose kernels see to layouts and packing themselves."""
-    return narrow_weights(_with_epilogues(fuse(program, opaque, direct=True), opaque), opaque, precision == "bfloat16")
-
-
-def _with_epilogues(program: Program, opaque: Collection[str]) -> Program:
-    again = partial(_with_epilogues, opaque=opaque)
-    return attach_epilogues(replace(program, ops=tuple(_with_subprograms(op, again) for op in program.ops)), opaque)
+    fused = attach_epilogues(fuse(program, opaque, direct=True), opaque)
+    return narrow_weights(fused, opaque, precision == "bfloat16")
 
 
 def _fault(program: Program) -> GraphrtError | None:

@@ -76,7 +76,7 @@ def check(where, fact, value, sizes):
 
 def agrees(said, found, sizes):
     if type(said) is not Symbol:
-        return said is None or said == found or said != said
+        return said is None or said == found
     if said.atoms and all(atom in sizes for atom in said.atoms):
         return found == said.factor * np.prod([sizes[atom] for atom in said.atoms])
     return sizes.setdefault(said, found) == found and (found >= 0 or not said.natural)

@@ -94,3 +94,16 @@ def test_scales_that_do_not_factor_out_stay_in_floats(program, fused):
     feed = {"x": RNG.integers(0, 256, (3, 3), np.uint8)}
     got, want = (graphrt.run_program(program, feed, executor="direct", optimize=on)["y"] for on in (True, False))
     np.testing.assert_array_equal(got, want)
+
+
+def test_a_branch_is_fused_with_the_constants_that_it_is_passed():
+    inner, b = graphrt.Builder(), graphrt.Builder()
+    x, w, scale = map(inner.input, ("x", "w", "scale"))
+    inner.output("y", inner.op("matmul", inner.op("dequantize", x, scale), inner.op("dequantize", w, scale)))
+    args = b.input("x", [2, 3], "uint8"), b.param("w", [3, 4], "int8", trainable=False), np.float32(0.5)
+    b.output("y", b.op("if", b.input("go", [], "bool"), *args, then=inner.build(), otherwise=inner.build()))
+    fuse(b.build(), direct=True, tally=(tally := Counter()))
+    assert tally["int8 product"] == 2
+    x, w = RNG.integers(0, 256, (2, 3), np.uint8), RNG.integers(-128, 128, (3, 4), np.int8)
+    y = graphrt.run_program(b.build(), {"x": x, "go": True}, {"w": w}, executor="direct")["y"]
+    np.testing.assert_array_equal(y, x.astype(int) @ w / 4)

@@ -65,3 +65,11 @@ def test_inference_holds_and_folding_changes_nothing(seed):
             tensors.append(name)
     for found, wanted in zip(CheckedRun(fuse(program, direct=True), inputs).results, expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["maximum", "minimum"])
+def test_folding_keeps_a_nan(kind):
+    b = graphrt.Builder()
+    b.output("y", b.op(kind, np.float32([1, np.nan]), np.float32([np.nan, 1])))
+    b.output("z", b.op(kind, np.float32(1), np.float32(np.nan)))
+    assert all(np.isnan(y).all() for y in graphrt.run_program(b.build(), {}, executor="direct").values())

@@ -15,6 +15,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError, native
+from graphrt.runtime.profile import profile
 from tests.programs import assert_same, dense, dense_reference, one_op
 
 RNG = np.random.default_rng(0)
@@ -224,3 +225,29 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("GRAPHRT_ISA", "avx512")
     with pytest.raises(GraphrtError, match="'avx512', but here it can only be: avx2, baseline, none"):
         native._chosen(["avx2", "baseline"])
+
+
+def test_an_empty_sequence_belongs_to_the_caller():
+    b = graphrt.Builder()
+    b.output("y", b.op("sequence"))
+    model = graphrt.Model(b.build(), device="cpu")
+    model.run({})["y"].append(normal(1))
+    assert model.run({})["y"] == []
+
+
+@pytest.mark.parametrize("kind", ["if", "loop"])
+def test_work_on_weights_in_a_sub_program_is_done_once(kind):
+    inner, b = graphrt.Builder(), graphrt.Builder()
+    if kind == "loop":
+        inner.input("step")
+        inner.output("again", inner.input("again"))
+    x, w = inner.input("x"), inner.input("w")
+    inner.output("y", inner.op("relu", inner.op("add", inner.op("exp", w), x)))
+    count, args = b.input("n", [], "int64"), (b.input("x", [3], "float32"), b.param("w", [3], "float32"))
+    if kind == "loop":
+        b.output("y", b.op("loop", count, None, *args, body=inner.build(), carried=1))
+    else:
+        b.output("y", b.op("if", b.op("greater", count, 0), *args, then=inner.build(), otherwise=inner.build()))
+    model, feed = graphrt.Model(b.build(), {"w": normal(3)}, "cpu"), {"n": 1, "x": normal(3)}
+    np.testing.assert_allclose(model.run(feed)["y"], np.maximum(np.exp(model.params["w"]) + feed["x"], 0), atol=1e-6)
+    assert not any("exp" in row.kind for row in profile(model.program, model.params, model._options, feed, 1).rows)

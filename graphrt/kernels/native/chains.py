@@ -81,7 +81,7 @@ def _types(steps: Sequence[Step]) -> tuple[str, str]:
 
 def start_chain(kind: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> list[Step]:
     """The steps of an op whose first operand that varies is the chain's input."""
-    first = next(index for index, operand in enumerate(operands) if operand is LATER)
+    first = [operand is LATER for operand in operands].index(True)
     return steps_of(kind, [RUNNING if index == first else operand for index, operand in enumerate(operands)], attrs)
 
 

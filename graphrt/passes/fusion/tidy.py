@@ -80,7 +80,7 @@ class _Sweep:
 
     def _unchanged_operand(self, node: Node, fact: Fact) -> str | None:
         kind, graph = node.kind, self.graph
-        if kind == "identity" or (self.direct and kind == "concat" and len(node.inputs) == 1):
+        if kind == "identity" or (self.direct and kind in ("concat", "stop_gradient") and len(node.inputs) == 1):
             return node.inputs[0]
         if kind in _CASTS:
             same = fact.dtype is not None and fact.dtype == self.facts[node.inputs[0]].dtype

@@ -151,6 +151,7 @@ RULES.update(
     sqrt=_unary(_on_numbers(lambda a: math.sqrt(a) if a >= 0 else None), _same),
     reciprocal=_unary(_on_numbers(lambda a: 1 / a if a and type(a) is float else None), _same),
     relu=_unary(None, _number),
+    conj=_unary(None, _number),
 )
 rule("fmax", "fmin", "bitwise_and", "bitwise_or", "bitwise_xor")(_binary(None, _same))
 rule("fmod", "left_shift", "right_shift")(_binary(None, _number))
@@ -158,7 +159,7 @@ rule("isnan", "isinf", "isfinite")(_unary(None, _boolean))
 rule("real", "imag")(_unary(None, _real))
 rule("leaky_relu", "elu", "celu", "hard_sigmoid", "hard_swish")(_unary(None, _float))
 rule(
-    *("bitwise_not", "sign", "trunc", "round", "conj", "exp", "expm1", "log", "log1p", "log2", "log10", "rsqrt"),
+    *("bitwise_not", "sign", "trunc", "round", "exp", "expm1", "log", "log1p", "log2", "log10", "rsqrt"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfinv"),
     *("lgamma", "digamma", "sigmoid", "log_sigmoid", "softplus", "softsign", "silu", "mish", "gelu", "stop_gradient"),
 )(_unary(None, _same))

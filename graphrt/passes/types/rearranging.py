@@ -47,8 +47,10 @@ def _reshaped(x: Fact, shape: Shape) -> Fact:
 
 @rule()
 def constant(*, value: Tensor) -> Fact:
-    followed = value.dtype in _FOLLOWED and math.prod(value.shape) <= MOST_VALUES
-    return Fact(value.dtype, value.shape, tuple(value.array.ravel().tolist()) if followed else None)
+    """A NaN is left open, since Python's `max` and `min` may drop it."""
+    if value.dtype not in _FOLLOWED or math.prod(value.shape) > MOST_VALUES:
+        return Fact(value.dtype, value.shape)
+    return Fact(value.dtype, value.shape, tuple([n if n == n else None for n in value.array.ravel().tolist()]))
 
 
 @rule()

@@ -79,7 +79,7 @@ def _own(value: Value, given_away: set[int]) -> Value:
         if type(value) is dict:
             return value.copy()
         if value is None or isinstance(value, list):
-            return value and [_own(item, given_away) for item in value]
+            return None if value is None else [_own(item, given_away) for item in value]
         return np.array(value)
     owner, flags = value if value.base is None else value.base, value.flags
     if flags.writeable and flags.c_contiguous and id(owner) not in given_away and _is_all_of(value, owner):

@@ -14,6 +14,7 @@ from graphrt.ir.schema import is_random
 from graphrt.kernels.arrays.random import fold_in
 from graphrt.kernels.base import Value
 from graphrt.kernels.native import LATER
+from graphrt.passes.hoist import first_passed_on
 from graphrt.runtime.dispatch import site_number
 
 SEED: ContextVar[tuple[Any, ...]] = ContextVar("seed")
@@ -28,7 +29,7 @@ class DirectContext:
 
     def __init__(self, op: Op, operands: Sequence[Value], bind: Callable[[Program, dict[str, Value]], Any]) -> None:
         self._bind, self._random, self._op = bind, is_random(op), op
-        self._passed_on = list(operands[_first_passed_on(op) :])
+        self._passed_on = list(operands[first_passed_on(op) :])
         self._tapes: dict[int, Any] = {}
 
     @property
@@ -62,14 +63,3 @@ class DirectContext:
 
 def base_key() -> np.ndarray:
     return functools.reduce(fold_in, SEED.get())
-
-
-def _first_passed_on(op: Op) -> int:
-    """From this operand on, all go to the op's sub-programs as they are, as their last arguments."""
-    if op.kind == "loop":
-        return 2 + op.attrs["carried"]
-    if op.kind == "scan":
-        return op.attrs["carried"] + op.attrs["scanned"]
-    if op.kind == "sequence_map":
-        return op.attrs["mapped"]
-    return {"if": 1, "run_program": 0, "_fused": 0}.get(op.kind, len(op.inputs))

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import graphrt
+from graphrt import native
 from graphrt.convert.paddle.importer import open_source
 from graphrt.convert.paddle.registry import PADDLE_LOWERINGS
+from graphrt.runtime.profile import profile
 from tests.convert.paddle.files import arrays, pir_op, write_pir
 from tools.paddle_check import recorded
 from tools.paddle_check.compare import problems
@@ -46,6 +48,14 @@ def test_every_lowering_has_a_recorded_case(cases):
 @pytest.mark.parametrize("name", ["quantized_linear_legacy", "quantization_pir"])
 def test_int8_numbers_go_through_dequantize(name, cases):
     assert "dequantize" in {op.kind for op in graphrt.load(cases[name]).program.ops}
+
+
+@pytest.mark.skipif(not native.kernels, reason="It needs the native kernels.")
+def test_int8_layers_run_on_the_integer_kernels(cases):
+    model = graphrt.load(source := cases["quantized_linear_legacy"], "cpu")
+    rows = profile(model.program, model.params, model._options, arrays(source / "io_0.npz", "in"), 1).rows
+    products = [row.kind.partition("+")[0] for row in rows if "integer" in row.kind and "NumPy" not in row.kind]
+    assert sorted(products) == ["integer_conv", "integer_matmul"]
 
 
 def test_int8_weights_that_are_declared_as_floats_are_written_back_exactly(cases, tmp_path):
