@@ -72,7 +72,9 @@ class SourceNode:
         model, holder = self.b.model, self.attributes[attribute]
         if id(holder) not in model.holders:
             name = model.claim(f"{self.b.origin}.{attribute}")
-            model.add(holder, Stored(name, _constant_tensor(holder), model.source_file, holder, fitted=True))
+            model.add(
+                holder, Stored(name, _constant_tensor(holder), model.source_file, model.shelf, holder, fitted=True)
+            )
         return model.holders[id(holder)].name
 
     def subprograms(self, *graphs: onnx.GraphProto) -> tuple[list[Program], list[str]]:

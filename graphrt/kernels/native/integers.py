@@ -70,6 +70,7 @@ def _scaling(link: Link, channels: int, is_conv: bool) -> list[Step]:
     """The steps of the op that makes the sums floats."""
     if link.kind == "cast" and link.attrs["dtype"] == "float32":
         return []
+    scale: Any
     _, scale, zero = (*link.operands, None, None)[:3]
     if link.kind != "dequantize" or link.attrs["block_size"] or link.attrs["dtype"] not in (None, "float32"):
         raise ValueError("The sums do not become float32.")

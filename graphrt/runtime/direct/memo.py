@@ -21,7 +21,7 @@ def by_shape(call: Callable[[Value], np.ndarray]) -> Callable[[Value], np.ndarra
         shape, result = last
         if shape != x.shape:
             result = call(x)
-            result.setflags(False)
+            result.setflags(write=False)
             last = x.shape, result
         return result
 
@@ -38,7 +38,7 @@ def by_identity(call: Callable[..., Any]) -> Callable[..., Any]:
             result = call(*args)
             if isinstance(result, np.ndarray | np.generic) and result.size <= FOLD_LIMIT:
                 result = np.asarray(result)
-                result.setflags(False)
+                result.setflags(write=False)
                 last = args, result
         return result
 
