@@ -1,1 +1,1 @@
-"""Devices, planning, compiling, caching and gradients."""
+"""The two executors, `direct/` and `compiled/`, and what they share: devices, plans, inputs and weights."""
