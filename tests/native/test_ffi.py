@@ -212,7 +212,8 @@ def test_outside_jit(expected):
 
 
 def test_an_export_holds_no_handler(expected):
-    exported = jax.export.export(jax.jit(jax.value_and_grad(loss_of())), platforms=["cpu"])(PARAMS, X)
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 6, 6"), np.float32)
+    exported = jax.export.export(jax.jit(jax.value_and_grad(loss_of())), platforms=["cpu"])(PARAMS, any_batch)
     assert "@graphrt_layer" not in exported.mlir_module()
     with jax.default_device(jax.devices("cpu")[0]):
         assert_close(exported.call(PARAMS, X), expected)

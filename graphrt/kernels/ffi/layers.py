@@ -42,7 +42,7 @@ class Layer(Form):
             return ACTIVATIONS[self.activation](add(y, residual), self.alpha, self.beta)
         if not self.window:
             x, residual = jax.lax.collapse(x, 0, -1), None if residual is None else jax.lax.collapse(residual, 0, -1)
-        fits = min(shape) > 0 and fits_handlers(self.window)
+        fits = 0 not in shape and fits_handlers(self.window)
         return self(
             x, w, factors, bias, residual, packed if packed is None or packed.size else None, fits=fits
         ).reshape(shape)
@@ -123,7 +123,7 @@ def _conv(
     bias = None if bias is None else jax.numpy.broadcast_to(widened(bias).ravel(), channels)
     layer = Layer(transposed, half, activation, constants[0], constants[1], window, groups, inner)
     wide = (widened(x), widened(w)) if x.dtype == w.dtype else (x, w)
-    return layer.apply((len(x), *sizes, channels), *wide, factors, bias, *rest).astype(x.dtype)
+    return layer.apply((x.shape[0], *sizes, channels), *wide, factors, bias, *rest).astype(x.dtype)
 
 
 @op(jax_only=True)
