@@ -251,3 +251,14 @@ def test_work_on_weights_in_a_sub_program_is_done_once(kind):
     model, feed = graphrt.Model(b.build(), {"w": normal(3)}, "cpu"), {"n": 1, "x": normal(3)}
     np.testing.assert_allclose(model.run(feed)["y"], np.maximum(np.exp(model.params["w"]) + feed["x"], 0), atol=1e-6)
     assert not any("exp" in row.kind for row in profile(model.program, model.params, model._options, feed, 1).rows)
+
+
+def test_getting_weights_again_repeats_no_effect(tmp_path):
+    b = graphrt.Builder()
+    x = b.input("x", None, "float32")
+    b.ops("save_combine", x, outputs=0, path="x.safetensors", names=("x",))
+    b.output("y", b.op("add", b.op("matmul", x, b.param("w", [30, 30], "float32")), b.input("r")))
+    model, feed = graphrt.Model(b.build(), {"w": normal(30, 30)}, "cpu"), {"x": normal(2, 30), "r": np.ones(30)}
+    y = model.run(feed, folder=tmp_path)["y"]
+    np.testing.assert_allclose(y, feed["x"] @ model.params["w"] + feed["r"], atol=1e-5)
+    assert_same(graphrt.load_combine(tmp_path / "x.safetensors")["x"], feed["x"])

@@ -176,7 +176,8 @@ class Tape:
         def bound() -> tuple[Call, list[Value]]:
             values = dict(small)
             if names:
-                needed = prune(replace(program, outputs=tuple(Output(name, name) for name in names)))
+                pure = tuple(filter(_is_pure, program.ops))  # `prune` would keep those with effects.
+                needed = prune(replace(program, ops=pure, outputs=tuple(Output(name, name) for name in names)))
                 values.update(zip(names, Tape(needed, fixed, settings).run([]), strict=True))
             operands = [values.get(name, LATER) if name else None for name in op.inputs]
             return Tape(Program(), {}, settings)._body(op, operands), operands
