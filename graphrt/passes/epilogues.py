@@ -26,7 +26,7 @@ def _attached(program: Program, opaque: Collection[str], weights: set[str]) -> P
     uses = Counter(name for op in program.ops for name in op.inputs)
     uses.update(output.value for output in program.outputs)
     fixed = {"", *weights}
-    steady, twos = set(fixed), set()
+    steady, twos = set(fixed), set[str]()
     runs: dict[str, tuple[int, list[Op]]] = {}  # By their last result, with where that is made.
     kept: list[Op | None] = list(program.ops)
     for position, op in enumerate(program.ops):

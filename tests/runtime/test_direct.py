@@ -258,7 +258,7 @@ def test_getting_weights_again_repeats_no_effect(tmp_path):
     x = b.input("x", None, "float32")
     b.ops("save_combine", x, outputs=0, path="x.safetensors", names=("x",))
     b.output("y", b.op("add", b.op("matmul", x, b.param("w", [30, 30], "float32")), b.input("r")))
-    model, feed = graphrt.Model(b.build(), {"w": normal(30, 30)}, "cpu"), {"x": normal(2, 30), "r": np.ones(30)}
+    model, feed = graphrt.Model(b.build(), {"w": normal(30, 30)}, "cpu"), {"x": normal(0, 30), "r": normal(30)}
     y = model.run(feed, folder=tmp_path)["y"]
     np.testing.assert_allclose(y, feed["x"] @ model.params["w"] + feed["r"], atol=1e-5)
     assert_same(graphrt.load_combine(tmp_path / "x.safetensors")["x"], feed["x"])
