@@ -155,6 +155,41 @@ def test_a_model_pickles_with_its_options_and_current_weights():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.parametrize("kind", ["matmul", "slice"])
+def test_a_process_exits_cleanly_while_a_daemon_thread_runs_a_model(kind):
+    """The product lets go of Python's lock, and the slice's kernel calls its body."""
+    python(f"""
+        import threading, time, numpy as np, graphrt
+        b = graphrt.Builder()
+        y, n = b.input("x", [200, 200], "float32"), b.input("n", [1], "int64")
+        for _ in range(20):
+            y = b.op("matmul", y, y) if {kind == "matmul"} else b.op("slice", y, [0], n)
+        b.output("y", y)
+        model = graphrt.Model(b.build(), {{}}, "cpu")
+        feed = {{"x": np.eye(200, dtype=np.float32), "n": [200]}}
+        model.run(feed)
+
+        def serve():
+            while True:
+                model.run(feed)
+
+        for _ in range(3):
+            threading.Thread(target=serve, daemon=True).start()
+        time.sleep(0.05)
+    """)
+
+
+def test_helper_threads_keep_subnormal_numbers_though_xla_started_them():
+    python("""
+        import numpy as np, graphrt
+        from tests.programs import one_op
+        x, tiny = np.ones((300, 300), np.float32), np.full(2_000_000, 1e-40, np.float32)
+        graphrt.run_program(*one_op("matmul", x, x), device="cpu")
+        for _ in range(20):
+            assert graphrt.run_program(*one_op("add", tiny, tiny), device="cpu", executor="direct")["out0"].all()
+    """)
+
+
 def test_a_forked_process_gets_answers():
     python("""
         import multiprocessing, os, numpy as np, graphrt

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -119,6 +120,7 @@ class Pool {
   }
 
   void serve(int seat) {
+    std::fesetenv(FE_DFL_ENV);  // The thread that hired this one may be XLA's, which flushes subnormal numbers.
     for (uint32_t done = 0;;) {
       State state = await_job(seat, done);
       if (!state_.compare_exchange_weak(state, {state.job, state.width, uint16_t(state.helpers_inside + 1)})) continue;

@@ -3,6 +3,7 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 
@@ -49,6 +50,14 @@ PyDataMem_Handler pool_handler = {
     {nullptr, [](void*, size_t bytes) { return allocate(bytes); }, allocate_zeros,
      [](void*, void* block, size_t bytes) { return reallocate(block, bytes); },
      [](void*, void* block, size_t) { release(block); }},
+};
+
+// It stops a thread for good, if that is being unwound.
+struct Trap {
+  ~Trap() {
+    while (is_set) pause();
+  }
+  bool is_set = true;
 };
 
 }  // namespace
@@ -105,6 +114,21 @@ nb::object view_of(nb::handle base, const Tensor& view) {
   nb::object array = new_array(dtype_of(base), view, PyArray_FLAGS(as_array(base)) & NPY_ARRAY_WRITEABLE);
   if (PyArray_SetBaseObject(as_array(array), base.inc_ref().ptr()) < 0) throw nb::python_error();
   return array;
+}
+
+void take_lock(PyThreadState* state) {
+  Trap trap;
+  PyEval_RestoreThread(state);
+  trap.is_set = false;
+}
+
+nb::object call_python(nb::handle function, nb::handle first, const nb::args& others) {
+  const nb::object args = nb::make_tuple(first) + others;
+  Trap trap;
+  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), nullptr);
+  trap.is_set = false;
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
 }
 
 void import_numpy() {

@@ -4,6 +4,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
 #include "base/tensor.h"
 #include "kernels/codes.h"
 
@@ -50,11 +52,16 @@ inline std::optional<Index> axis_within(Index axis, int rank) {
   return axis < 0 ? axis + rank : axis;
 }
 
+// The two ways back into Python. At exit, Python ends a daemon thread by unwinding its stack, which would abort the
+// process on meeting C++. Such a thread sleeps in these instead.
+void take_lock(PyThreadState* state);
+nb::object call_python(nb::handle function, nb::handle first, const nb::args& others);
+
 // Let other Python threads run meanwhile, unless `work` is so little that taking the lock back would cost more.
 template <class Kernel>
 void unlocked(double work, Kernel kernel) {
   if (work < 16384) return kernel();
-  nb::gil_scoped_release released;
+  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(), take_lock);
   kernel();
 }
 

@@ -17,9 +17,9 @@ class Views {
 
   nb::object run(nb::handle array, const nb::args& others) {
     const auto x = items(array);
-    if (!x) return body_(array, *others);
+    if (!x) return call_python(body_, array, others);
     if (!fits(*x, others)) {
-      nb::object result = body_(array, *others);
+      nb::object result = call_python(body_, array, others);
       remember(array, *x, others, result);
       return result;
     }
