@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +40,20 @@ def test_the_cases_reach_every_native_kernel():
     reached = {op.kind for seed in range(CASES) for op in Case(seed).program.ops} | {"_fused"}
     rows = {kind for kind, table in KERNELS.items() for key in table if key.target == NATIVE}
     assert rows - reached == set()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed"),
+    [
+        (r"using .*aligned\(", []),  # Clang ignores the alignment, and the loads then crash.
+        (r"__builtin_shuffle\(", ["simd.h"]),  # Clang lacks it.
+        (r"__builtin_shufflevector|_Float16", []),  # GCC 11 lacks these.
+    ],
+)
+def test_the_source_needs_no_one_compiler(pattern, allowed):
+    sources = [*Path("graphrt/native").glob("*/*.h"), *Path("graphrt/native").glob("*/*.cc")]
+    assert sources
+    assert [path.name for path in sources if re.search(pattern, path.read_text())] == allowed
 
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, -1e-30, 3e38, -3e38, 88.7, -88.7, 89, -103, 20, -20]

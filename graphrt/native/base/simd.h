@@ -35,7 +35,8 @@ constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 rounds to a whole n
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
 using BitsVec = uint32_t __attribute__((vector_size(kLanes * 4)));
-using UnalignedVec = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+// Clang silently ignores an alignment in a `using`, so each unaligned vector is a typedef.
+typedef float UnalignedVec __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
@@ -108,6 +109,20 @@ INLINE Vec abs(Vec x) { return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(x
 INLINE Vec with_sign_of(Vec magnitude, Vec x) {
   return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(abs(magnitude)) |
                                (reinterpret_cast<BitsVec>(x) & 0x80000000u));
+}
+
+// The lanes at `places`, which count through `first` and then `second`. Each compiler's builtin is its own.
+template <class Vector, class Places>
+INLINE Vector shuffle(Vector first, Vector second, Places places) {
+#if defined(__clang__)
+  constexpr int kCount = sizeof first / sizeof first[0];
+  Vector picked;
+  UNROLL
+  for (int i = 0; i < kCount; i++) picked[i] = (places[i] < kCount ? first : second)[places[i] % kCount];
+  return picked;
+#else
+  return __builtin_shuffle(first, second, places);
+#endif
 }
 
 // Combine the lanes pairwise, with a function of two vectors.

@@ -87,7 +87,7 @@ INLINE Vec sum_each(const Vec* vectors) {
     for (int lane = 0; lane < kLanes; lane++) {
       own[lane] = lane + (lane & kHalf ? kLanes : 0), other[lane] = own[lane] ^ kHalf;
     }
-    return __builtin_shuffle(low, high, own) + __builtin_shuffle(low, high, other);
+    return shuffle(low, high, own) + shuffle(low, high, other);
   }
 }
 

@@ -87,8 +87,7 @@ INLINE void store_step(const float* codes, const BlockWeights& w, float scale, R
     }
     Bytes bytes;
     std::memcpy(&bytes, parts, sizeof bytes);
-    if (w.bits == 4)
-      bytes = __builtin_shufflevector(bytes, bytes, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    if (w.bits == 4) bytes = shuffle(bytes, bytes, Bytes{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
     std::memcpy(to.codes + i / 4, &bytes, sizeof bytes);
   }
   to.scale = scale, to.sum = sum_lanes(sum);

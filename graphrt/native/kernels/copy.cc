@@ -5,7 +5,7 @@
 namespace graphrt {
 namespace {
 
-using Quad = float __attribute__((vector_size(16), aligned(4)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
 
 INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
   Quad in[4];

@@ -13,7 +13,7 @@
 
 namespace graphrt {
 
-using UnalignedIntVec = int32_t __attribute__((vector_size(kLanes * 4), aligned(1)));
+typedef int32_t UnalignedIntVec __attribute__((vector_size(kLanes * 4), aligned(1)));
 
 // Two terms a lane, as 16-bit numbers. Every processor has this.
 struct PairDot {

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "base/halves.h"
 #include "base/threads.h"
 #include "kernels/gemm.h"
 
@@ -22,13 +23,9 @@ struct Run {
 };
 
 INLINE float half(Data at) {
-#if defined(__aarch64__)
-  __fp16 value;
-#else
-  _Float16 value;
-#endif
-  std::memcpy(&value, at, sizeof value);
-  return value;
+  uint16_t bits;
+  std::memcpy(&bits, at, sizeof bits);
+  return Float16::widen(HalfVec{bits})[0];
 }
 
 // Each `run` bytes give the codes in all their lowest bits, then those in their next bits, and so on.
@@ -41,7 +38,7 @@ INLINE Bytes codes(Data data, int bits, int run, int i) {
 
 INLINE Bytes five_bits(Data data, int i) {
   const Bytes pair{data[i / 8], data[i / 8 + 1]}, places{1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
-  const Bytes spread = __builtin_shufflevector(pair, pair, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
+  const Bytes spread = shuffle(pair, pair, Bytes{0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1});
   return codes(data + 4, 4, 16, i) | (reinterpret_cast<Bytes>((spread & places) != 0) & 16);
 }
 
@@ -53,13 +50,13 @@ INLINE Run q8_0(Data b, int i) { return {codes(b + 2, 8, 16, i) + 128, half(b)};
 
 INLINE Run iq4_nl(Data b, int i) {
   const Bytes levels{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
-  return {__builtin_shuffle(levels, codes(b + 2, 4, 16, i)), half(b)};
+  return {shuffle(levels, levels, codes(b + 2, 4, 16, i)), half(b)};
 }
 
 INLINE Run mxfp4(Data b, int i) {
   const Bytes doubled{128, 129, 130, 131, 132, 134, 136, 140, 128, 127, 126, 125, 124, 122, 120, 116};
   const float scale = b[0] == 255 ? NAN : std::bit_cast<float>(b[0] << 23) / 2;
-  return {__builtin_shuffle(doubled, codes(b + 1, 4, 16, i)), scale};
+  return {shuffle(doubled, doubled, codes(b + 1, 4, 16, i)), scale};
 }
 
 INLINE Run q2_k(Data b, int i) {

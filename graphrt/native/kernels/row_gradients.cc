@@ -10,7 +10,7 @@ namespace graphrt {
 namespace {
 
 INLINE Vec through_relu(Vec g, Vec x, float, float) { return x <= 0.f ? Vec{} : g; }
-INLINE Vec through_clip(Vec g, Vec x, float low, float high) { return (x <= low) | (x >= high) ? Vec{} : g; }
+INLINE Vec through_clip(Vec g, Vec x, float low, float high) { return ((x <= low) | (x >= high)) ? Vec{} : g; }
 INLINE Vec through_leaky_relu(Vec g, Vec x, float alpha, float) { return x > 0.f ? g : g * alpha; }
 
 INLINE Vec through_hard_swish(Vec g, Vec x, float alpha, float beta) {
