@@ -54,6 +54,21 @@ def conv_layer(c):
     return ending(c, y, [batch, outputs * groups, *cases._counts(sizes, kernel, attrs)], 1)
 
 
+def transposed_layer(c):
+    rank, groups = c.pick(1, 2, 2, 3), c.pick(1, 2, 1 + c.size(20))
+    (kernel, attrs, sizes), (inputs, outputs) = (
+        cases._window(c, rank, 4),
+        (1, 1) if groups > 2 else (c.size(40), c.size(40)),
+    )
+    attrs["output_padding"] = [c.number(0, stride - 1) for stride in attrs["strides"]]
+    x, w = (
+        typed(c, [2, inputs * groups, *(n + 4 for n in sizes)]),
+        c.weight([inputs * groups, outputs, *kernel], 0, scale=0.2),
+    )
+    y = c.b.op("conv_transpose", x, w, c.pick(None, c.weight([outputs * groups], 0)), groups=groups, **attrs)
+    return c.b.op("silu", c.b.op("add", y, c.weight([outputs * groups], 0), axis=1))
+
+
 def inner_layer(c):
     """Winograd's form. Its noise would move the kinks of an activation."""
     shape, outputs = [c.size(3), 15 + c.size(90), 8 + c.size(30), 8 + c.size(30)], 15 + c.size(90)
@@ -100,7 +115,7 @@ def pools(c):
     return [mean, c.b.op("max_pool", x, **attrs), c.b.op("avg_pool", x, count_padding=c.flip(), **attrs)]
 
 
-FAMILIES = [conv_layer, conv_layer, inner_layer, linear_layer, cases.conv_transpose, stacks, attention, rows, pools]
+FAMILIES = [conv_layer, conv_layer, inner_layer, linear_layer, transposed_layer, stacks, attention, rows, pools]
 
 
 def assert_close(found, expected, tolerance=1e-4):
