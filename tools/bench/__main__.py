@@ -6,6 +6,7 @@ import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tools.bench import decoders, measure, report
 from tools.bench.workloads import ENDURANCE, INFERENCE, STREAMS, TRAINING
@@ -34,37 +35,47 @@ def main() -> None:
     results = {section: {} for section in SECTIONS}
     for section in args.sections:
         for workload in (item for item in SECTIONS[section] if re.search(args.k, item.title, re.IGNORECASE)):
-            if section == "decoders":
-                print(f"{section}: {workload.title}", file=sys.stderr)
-                engines = [engine for engine in ("onnxruntime", "graphrt", "control") if engine not in skipped]
-                results[section][workload.title] = decoders.compare(workload, engines, min(args.rounds, 3))
-                continue
-            model = workload.fetch()
-            if model is None or (model.suffix == ".pdmodel" and not Path(args.paddle).exists()):
-                print(f"Skipped {workload.title}: it needs GRAPHRT_CORPUS and {args.paddle}.", file=sys.stderr)
-                continue
             print(f"{section}: {workload.title}", file=sys.stderr)
-            if section == "endurance":
-                results[section][workload.title] = measure.endurance(workload)
-                continue
-            if section == "streams":
-                results[section][workload.title] = measure.stream(workload, ["onnxruntime", "graphrt"], args.rounds)
-                continue
-            if section == "training":
-                engines = ["PyTorch", "graphrt gradient"]
-            elif model.suffix == ".pdmodel":
-                engines = ["Paddle", "graphrt", "OpenVINO", "compiled", "bfloat16"]
-            else:
-                engines = ["onnxruntime", "graphrt", "control", "OpenVINO", "compiled", "bfloat16"]
-            engines = [engine for engine in engines if engine not in skipped]
-            results[section][workload.title] = measure.compare(workload, engines, args.rounds, args.paddle)
-
+            if (row := _measure(section, workload, skipped, args)) is not None:
+                results[section][workload.title] = row
+                if args.write:  # At once, so that a later failure loses nothing.
+                    _write(results, args.paddle)
     print("\n\n".join(table for table in report.tables(results).values() if table))
-    if args.write:
-        saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        results = {section: saved.get(section, {}) | results[section] for section in SECTIONS}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-        report.write(results, RESULTS.with_suffix(".md"), args.paddle)
+
+
+def _measure(section: str, workload: Any, skipped: set[str], args: argparse.Namespace) -> dict[str, Any] | None:
+    def chosen(*engines: str) -> list[str]:
+        return [engine for engine in engines if engine not in skipped]
+
+    if section == "decoders":
+        return decoders.compare(workload, chosen("onnxruntime", "graphrt", "control"), min(args.rounds, 3))
+    model = workload.fetch()
+    if model is None or (model.suffix == ".pdmodel" and not Path(args.paddle).exists()):
+        print(f"Skipped: it needs GRAPHRT_CORPUS and {args.paddle}.", file=sys.stderr)
+        return None
+    if section == "endurance":
+        return measure.endurance(workload)
+    if section == "streams":
+        return measure.stream(workload, ["onnxruntime", "graphrt"], args.rounds)
+    if section == "training":
+        engines = ["PyTorch", "graphrt gradient"]
+    elif model.suffix == ".pdmodel":
+        engines = chosen("Paddle", "graphrt", "OpenVINO", "compiled", "bfloat16")
+    else:  # Of the others, some are integer models, and in Piper a rounding changes the length of the speech.
+        rounded = ["bfloat16"] if workload.in_mean else []
+        engines = chosen("onnxruntime", "graphrt", "control", "OpenVINO", "compiled", *rounded)
+    return measure.compare(workload, engines, args.rounds, args.paddle)
+
+
+def _write(results: dict[str, Any], paddle_python: str) -> None:
+    saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    merged = {section: saved.get(section, {}) | results[section] for section in SECTIONS}
+    for section, workloads in SECTIONS.items():
+        merged[section] = {
+            item.title: merged[section][item.title] for item in workloads if item.title in merged[section]
+        }
+    RESULTS.write_text(json.dumps(merged, indent=1) + "\n")
+    report.write(merged, RESULTS.with_suffix(".md"), paddle_python)
 
 
 if __name__ == "__main__":
