@@ -156,11 +156,18 @@ class Block8 {
   void gather(const Windows& windows) {
     const Index count = windows.window()[2].count, depth = filter_.depth;
     char* room = reinterpret_cast<char*>(inputs_ + part_.rows * filter_.padded_depth);
+    const bool as_they_are = sizeof(Input) == 1 && flip_ == Dot::kOffset;
     Line line(windows.window(), part_.row / count);
     for (Index row = 0, place = part_.row % count; row < part_.rows; row++, place++) {
       if (place == count) line = Line(windows.window(), (part_.row + row) / count), place = 0;
       Input* to = inputs_ + row * filter_.padded_depth;
-      convert(reinterpret_cast<const uint8_t*>(windows.row(line, place, group_, room)), depth, flip_, to);
+      char* const at = as_they_are ? reinterpret_cast<char*>(to) : room;
+      const char* codes = windows.row(line, place, group_, at);
+      if (!as_they_are) {
+        convert(reinterpret_cast<const uint8_t*>(codes), depth, flip_, to);
+      } else if (codes != at) {
+        std::memcpy(at, codes, depth);
+      }
       std::fill(to + depth, to + filter_.padded_depth, 0);
     }
   }
