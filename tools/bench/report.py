@@ -16,11 +16,12 @@ from tools.bench.workloads import INFERENCE
 Rows = dict[str, dict[str, Any]]  # Workload -> engine -> figures. The first engine is the reference.
 
 
-def tables(results: dict[str, Rows]) -> dict[str, str]:
+def tables(results: dict[str, Rows], digits: int = 2) -> dict[str, str]:
+    """Ratios of times have `digits` decimals."""
     inference = results["inference"]
     return {
-        "speed": _speed(inference),
-        "streams": _streams(results["streams"]),
+        "speed": _speed(inference, digits),
+        "streams": _streams(results["streams"], digits),
         "start": _start(inference),
         "endurance": _table(
             ["workload", "resident after a tenth", "resident after all"],
@@ -29,16 +30,16 @@ def tables(results: dict[str, Rows]) -> dict[str, str]:
                 for title, row in results["endurance"].items()
             ),
         ),
-        "decoders": _decoders(results["decoders"]),
+        "decoders": _decoders(results["decoders"], digits),
         "decoders' memory": _decoders_memory(results["decoders"]),
-        "bfloat16": _bfloat16(inference),
-        "training": _training(results["training"]),
+        "bfloat16": _bfloat16(inference, digits),
+        "training": _training(results["training"], digits),
     }
 
 
 def write(results: dict[str, Rows], page: Path, paddle_python: str) -> None:
     text = page.read_text()
-    for name, table in (tables(results) | {"machine": _machine(paddle_python)}).items():
+    for name, table in (tables(results, digits=1) | {"machine": _machine(paddle_python)}).items():
         start = f"<!-- bench: {name} -->\n"
         before, after = text.split(start)
         text = f"{before}{start}{table}\n{after[after.index('<!-- end -->') :]}"
@@ -60,7 +61,7 @@ def _peer(row: dict[str, Any]) -> dict[str, float]:
     return next(iter(row.values()))
 
 
-def _speed(rows: Rows) -> str:
+def _speed(rows: Rows, digits: int) -> str:
     columns = [("graphrt", "ratio"), ("graphrt", "to OpenVINO"), ("compiled", "ratio"), ("control", "ratio")]
 
     def ratios(row: dict[str, Any]) -> list[float | None]:
@@ -68,23 +69,23 @@ def _speed(rows: Rows) -> str:
 
     lines = [
         [title, _ms(row["graphrt"]), _ms(_peer(row))]
-        + [f"{ratio:.2f}" if ratio else "" for ratio in ratios(row)]
+        + [f"{ratio:.{digits}f}" if ratio else "" for ratio in ratios(row)]
         + [f"{row['graphrt']['share']:.0%}", f"{row['graphrt']['error']:.0e}"]
         for title, row in rows.items()
     ]
     counted = {workload.title for workload in INFERENCE if workload.in_mean}
     if onnx := [ratios(row) for title, row in rows.items() if "onnxruntime" in row and title in counted]:
         found = [list(filter(None, column)) for column in zip(*onnx, strict=True)]
-        means = [f"**{statistics.geometric_mean(column):.2f}**" if column else "" for column in found]
+        means = [f"**{statistics.geometric_mean(column):.{digits}f}**" if column else "" for column in found]
         lines.append([f"**geometric mean of the first {len(onnx)}**", "", "", *means, "", ""])
     header = ["graphrt / peer", "graphrt / OpenVINO", "compiled / peer", "control", "share of peak", "difference"]
     return _table(["workload", "graphrt", "peer", *header], lines)
 
 
-def _streams(rows: Rows) -> str:
+def _streams(rows: Rows, digits: int) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         ours, peer = row["graphrt"], _peer(row)
-        times = f"{ours['seconds']:.2f} s", f"{peer['seconds']:.2f} s", f"{ours['ratio']:.2f}"
+        times = f"{ours['seconds']:.2f} s", f"{peer['seconds']:.2f} s", f"{ours['ratio']:.{digits}f}"
         return [title, *times, f"{ours['peak']:.0f} MB", f"{peer['peak']:.0f} MB", f"{ours['peak'] / peer['peak']:.2f}"]
 
     header = ["workload", "graphrt", "onnxruntime", "time ratio", "graphrt's memory", "onnxruntime's", "memory ratio"]
@@ -102,13 +103,16 @@ def _start(rows: Rows) -> str:
     )
 
 
-def _decoders(rows: Rows) -> str:
+def _decoders(rows: Rows, digits: int) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         ours, cells = row["graphrt"], [title]
         for part in ("prompt", "token"):
-            cells += [*(_ms({"seconds": side[part]}) for side in (ours, _peer(row))), f"{ours[f'{part} ratio']:.2f}"]
+            cells += [
+                *(_ms({"seconds": side[part]}) for side in (ours, _peer(row))),
+                f"{ours[f'{part} ratio']:.{digits}f}",
+            ]
         control = ", ".join(
-            f"{row['control'][f'{part} ratio']:.2f}" for part in ("prompt", "token") if "control" in row
+            f"{row['control'][f'{part} ratio']:.{digits}f}" for part in ("prompt", "token") if "control" in row
         )
         return [*cells, control, f"{ours['same']} of {STEPS + 1}"]
 
@@ -128,23 +132,23 @@ def _decoders_memory(rows: Rows) -> str:
     return _table(["decoder", *header], (line(*item) for item in rows.items()))
 
 
-def _bfloat16(rows: Rows) -> str:
+def _bfloat16(rows: Rows, digits: int) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         half = row["bfloat16"]
-        return [title, _ms(half), f"{half['ratio'] / row['graphrt']['ratio']:.2f}", f"{half['error']:.0e}"]
+        return [title, _ms(half), f"{half['ratio'] / row['graphrt']['ratio']:.{digits}f}", f"{half['error']:.0e}"]
 
     header = ["workload", "bfloat16", "bfloat16 / float32", "difference"]
     return _table(header, (line(title, row) for title, row in rows.items() if "bfloat16" in row))
 
 
-def _training(rows: Rows) -> str:
+def _training(rows: Rows, digits: int) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         ours = row["graphrt gradient"]
         return [
             title,
             _ms(ours),
             _ms(_peer(row)),
-            f"{ours['ratio']:.2f}",
+            f"{ours['ratio']:.{digits}f}",
             f"{ours['peak']:.0f} MB",
             f"{_peer(row)['peak']:.0f} MB",
             f"{ours['error']:.0e}",
@@ -154,7 +158,7 @@ def _training(rows: Rows) -> str:
     lines = [line(*item) for item in rows.items()]
     if lines:
         mean = statistics.geometric_mean(row["graphrt gradient"]["ratio"] for row in rows.values())
-        lines.append(["**geometric mean**", "", "", f"**{mean:.2f}**", "", "", "", ""])
+        lines.append(["**geometric mean**", "", "", f"**{mean:.{digits}f}**", "", "", "", ""])
     header = ["graphrt", "PyTorch", "graphrt / PyTorch", "graphrt's memory", "PyTorch's", "difference", "first step"]
     return _table(["workload", *header], lines)
 
@@ -184,7 +188,7 @@ def _chart(rows: Rows, path: Path) -> None:
     for index, (engine, (label, colour)) in enumerate((series | {"OpenVINO": ("OpenVINO", "#b5b5b5")}).items()):
         bars = {at + (index - 1) * 0.27: row[engine]["ratio"] for at, row in enumerate(rows.values()) if engine in row}
         drawn = axes.barh(list(bars), list(bars.values()), 0.27, label=label, color=colour)
-        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
+        axes.bar_label(drawn, fmt="%.1f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=1, zorder=0)
     axes.set_yticks(range(len(rows)), list(rows))
     axes.invert_yaxis()
