@@ -33,7 +33,8 @@ INLINE Bytes codes(Data data, int bits, int run, int i) {
   const int planes = 8 / bits;
   Bytes bytes;
   std::memcpy(&bytes, data + i / (run * planes) * run + i % run, sizeof bytes);
-  return bytes >> i / run % planes * bits & static_cast<uint8_t>((1 << bits) - 1);
+  const uint8_t mask = (1 << bits) - 1;
+  return bytes >> i / run % planes * bits & mask;
 }
 
 INLINE Bytes five_bits(Data data, int i) {
