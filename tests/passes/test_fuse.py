@@ -250,3 +250,11 @@ def test_random_programs(seed):
 @pytest.mark.parametrize("name", ["transformer_legacy", "transformer_pir", "ppocr_v4_rec_legacy"])
 def test_saved_models_lose_their_attention_products(corpus, name):
     assert kinds(fuse(graphrt.load(corpus / "paddle" / name).program, direct=True))["_attention"] == 2
+
+
+@pytest.mark.parametrize("shape", [None, [2, 3]])
+def test_a_concat_of_one_part_still_checks_its_axis(shape):
+    b = graphrt.Builder()
+    b.output("y", b.op("concat", b.input("x", shape, "float32"), axis=2))
+    with pytest.raises(graphrt.GraphrtError, match="concat"):
+        graphrt.Model(b.build(), device="cpu").run({"x": np.zeros((2, 3))})

@@ -80,12 +80,15 @@ class _Sweep:
 
     def _unchanged_operand(self, node: Node, fact: Fact) -> str | None:
         kind, graph = node.kind, self.graph
-        if kind == "identity" or (self.direct and kind in ("concat", "stop_gradient") and len(node.inputs) == 1):
+        if kind == "identity" or (self.direct and kind == "stop_gradient"):
             return node.inputs[0]
         if kind in _CASTS:
             same = fact.dtype is not None and fact.dtype == self.facts[node.inputs[0]].dtype
         elif kind in ("reshape", "expand"):
             same = self.direct and fact.shape is not None and fact.shape == self.facts[node.inputs[0]].shape
+        elif kind == "concat" and self.direct and len(node.inputs) == 1:
+            rank = len(self.facts[node.inputs[0]].shape or ())
+            same = -rank <= node.attr("axis") < rank
         elif kind == "affine":
             same = node.attr("scale") == 1 and node.attr("shift") == 0
         elif kind in ("mul", "div") and graph.broadcasts_plainly(node):
