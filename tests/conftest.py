@@ -9,7 +9,7 @@ import pytest
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 os.environ.setdefault("GRAPHRT_CACHE", "off")
 
-import graphrt.kernels  # noqa: F401  Registers the ops.
+import graphrt.cpu  # noqa: F401  Registers the ops.
 
 
 def pytest_itemcollected(item):

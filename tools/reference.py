@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import graphrt
-import graphrt.kernels
+import graphrt.cpu
 from graphrt.ir.schema import SIGNATURES, Signature
 from graphrt.kernels.table import KERNELS, Key
 

@@ -135,7 +135,7 @@ def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> C
 
 
 def native_kernel(op: str, dtype: str = "float32") -> Callable[[F], F]:
-    """Register the function that binds a C++ kernel to an op: see `kernels.native.binding`."""
+    """Register the function that binds a C++ kernel to an op: see `cpu.direct.binding`."""
     return _registering(op, Key(NATIVE, dtype))
 
 

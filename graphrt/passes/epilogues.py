@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
+from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.hoist import fixed_arguments
 

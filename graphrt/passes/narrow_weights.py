@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from graphrt.ir import Input, Op, Program
 from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.emitted.epilogue import FLOAT_PRODUCTS
+from graphrt.cpu.emitted.epilogue import FLOAT_PRODUCTS
 from graphrt.passes.epilogues import fused
 from graphrt.passes.halves import HALVES, has_halves
 from graphrt.passes.hoist import fixed_arguments

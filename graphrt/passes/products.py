@@ -11,7 +11,7 @@ from typing import Any
 
 from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.schema import SIGNATURES, attributes_of
-from graphrt.kernels.ffi.rows import TWINS
+from graphrt.cpu.ffi.rows import TWINS
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference

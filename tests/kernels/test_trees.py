@@ -49,7 +49,7 @@ def test_a_file_with_a_broken_tree_is_refused(name, index, value, message, tmp_p
 
 @pytest.mark.skipif(not native.kernels, reason="The extension is not built.")
 def test_the_native_kernel_checks_its_own_tables():
-    from graphrt.kernels.native.trees import packed
+    from graphrt.cpu.direct.trees import packed
 
     shortened = [FOREST | {name: FOREST[name][:-1]} for name in Forest._fields[1:-1]]
     for tables in [*(broken(*fault[:3]) for fault in FAULTS), *shortened, FOREST | {"roots": np.int64([0])}]:

@@ -7,7 +7,7 @@ replaced by awkward ones, so that it may make no sense.
 import numpy as np
 
 import graphrt
-from graphrt.kernels.emitted.epilogue import BINARY_STEPS, UNARY_STEPS
+from graphrt.cpu.emitted.epilogue import BINARY_STEPS, UNARY_STEPS
 from tests.forests import random_forest
 from tests.native import decoder_cases
 

@@ -15,9 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import graphrt
 from graphrt import native
-from graphrt.kernels.emitted.folding import ACTIVATIONS
-from graphrt.kernels.ffi import primitive
-from graphrt.kernels.ffi.rows import Softmax
+from graphrt.cpu.emitted.folding import ACTIVATIONS
+from graphrt.cpu.ffi import primitive
+from graphrt.cpu.ffi.rows import Softmax
 from tests.native import cases
 
 pytestmark = pytest.mark.skipif(not native.kernels, reason="the extension is not built")

@@ -102,7 +102,7 @@ def test_the_source_may_be_overwritten_cut_short_and_deleted(tmp_path, weights, 
 @needs_native
 @pytest.mark.parametrize("form", ["inline", "external", "grt"])
 def test_originals_and_unused_rows_stay_out_of_memory(tmp_path, weights, form, monkeypatch):
-    from graphrt.kernels.native import matrices
+    from graphrt.cpu.direct import matrices
 
     model, peaks = shelved(write(tmp_path, weights, form)), []
     monkeypatch.setattr(matrices, "_PIECE", 2**18)
@@ -117,7 +117,7 @@ def test_originals_and_unused_rows_stay_out_of_memory(tmp_path, weights, form, m
 
 @needs_native
 def test_plans_share_packed_weights_and_free_them(tmp_path, weights):
-    from graphrt.kernels.native.matrices import _SHARED
+    from graphrt.cpu.direct.matrices import _SHARED
 
     gc.collect()
     before, descriptors = len(_SHARED), len(os.listdir("/proc/self/fd"))

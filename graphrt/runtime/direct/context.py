@@ -13,7 +13,7 @@ from graphrt.ir import Op, Program
 from graphrt.ir.schema import is_random
 from graphrt.kernels.arrays.random import fold_in
 from graphrt.kernels.base import Value
-from graphrt.kernels.native import LATER
+from graphrt.cpu.direct import LATER
 from graphrt.passes.hoist import first_passed_on
 from graphrt.runtime.dispatch import site_number
 

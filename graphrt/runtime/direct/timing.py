@@ -11,9 +11,9 @@ import numpy as np
 from graphrt.ir import Op
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.base import Value
-from graphrt.kernels.emitted.epilogue import links_of
+from graphrt.cpu.emitted.epilogue import links_of
 from graphrt.kernels.layers.conv import conv_window
-from graphrt.kernels.native import LATER, Call
+from graphrt.cpu.direct import LATER, Call
 
 
 @dataclass

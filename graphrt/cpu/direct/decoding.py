@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.kernels.native.binding import Call, Operand
+from graphrt.cpu.direct.binding import Call, Operand
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from graphrt.ir import Program
 from graphrt.ir.schema import attributes_of
-from graphrt.kernels.emitted.epilogue import INTEGER_PRODUCTS, links_of
+from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
 from graphrt.kernels.layers.conv import transpose_geometry
-from graphrt.kernels.native.binding import (
+from graphrt.cpu.direct.binding import (
     LATER,
     UNSUITABLE,
     Absorbing,
@@ -21,12 +21,12 @@ from graphrt.kernels.native.binding import (
     stand_in,
     with_constants,
 )
-from graphrt.kernels.native.blocks import bind_block_product, bind_gguf_product
-from graphrt.kernels.native.chains import RUNNING, Step, chain_of, start_chain, steps_of
-from graphrt.kernels.native.endings import ending_of, geometry_of
-from graphrt.kernels.native.halves import as_float32, format_of
-from graphrt.kernels.native.integers import Link, bind_integer_product
-from graphrt.kernels.native.matrices import packed
+from graphrt.cpu.direct.blocks import bind_block_product, bind_gguf_product
+from graphrt.cpu.direct.chains import RUNNING, Step, chain_of, start_chain, steps_of
+from graphrt.cpu.direct.endings import ending_of, geometry_of
+from graphrt.cpu.direct.halves import as_float32, format_of
+from graphrt.cpu.direct.integers import Link, bind_integer_product
+from graphrt.cpu.direct.matrices import packed
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 

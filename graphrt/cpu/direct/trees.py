@@ -8,7 +8,7 @@ import numpy as np
 from graphrt import native
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.classical.trees import Forest, finished, working_dtype
-from graphrt.kernels.native.binding import UNSUITABLE, Call, Operand
+from graphrt.cpu.direct.binding import UNSUITABLE, Call, Operand
 from graphrt.kernels.table import native_kernel
 
 _AGGREGATES = {"sum": 0, "mean": 0, "min": 1, "max": 2}

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrt.kernels.native.binding import LATER, Absorbing, Call, Operand, flat, is_float32, packing, with_constants
-from graphrt.kernels.native.chains import RUNNING, Step, steps_of
-from graphrt.kernels.native.endings import ending_of, geometry_of
+from graphrt.cpu.direct.binding import LATER, Absorbing, Call, Operand, flat, is_float32, packing, with_constants
+from graphrt.cpu.direct.chains import RUNNING, Step, steps_of
+from graphrt.cpu.direct.endings import ending_of, geometry_of
 from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 

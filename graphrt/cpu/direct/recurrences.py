@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.native.binding import LATER, Absorbing, Call, Operand, is_float32, packing, with_constants
+from graphrt.cpu.direct.binding import LATER, Absorbing, Call, Operand, is_float32, packing, with_constants
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 

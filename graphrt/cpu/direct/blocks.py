@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.kernels.native.binding import Call, Operand, packing
-from graphrt.kernels.native.chains import Step, chain_of
-from graphrt.kernels.native.endings import ending_of
+from graphrt.cpu.direct.binding import Call, Operand, packing
+from graphrt.cpu.direct.chains import Step, chain_of
+from graphrt.cpu.direct.endings import ending_of
 from graphrt.native import kernels
 
 

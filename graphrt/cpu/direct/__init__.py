@@ -1,9 +1,9 @@
 """The native kernels' rows of the table. Importing this package registers them, if the extension was built."""
 
 from graphrt import native
-from graphrt.kernels.native.binding import LATER, UNSUITABLE, Absorbing, Call
+from graphrt.cpu.direct.binding import LATER, UNSUITABLE, Absorbing, Call
 
 if native.kernels:
-    from graphrt.kernels.native import chains, decoding, moves, products, recurrences, reductions, trees  # noqa: F401
+    from graphrt.cpu.direct import chains, decoding, moves, products, recurrences, reductions, trees  # noqa: F401
 
 __all__ = ["LATER", "UNSUITABLE", "Absorbing", "Call"]
