@@ -1,7 +1,7 @@
 """The public names, which `graphrt` hands out on first use."""
 
-import graphrt.edit as edit  # noqa: F401
 import graphrt.cpu  # noqa: F401  Registers the built-in ops.
+import graphrt.edit as edit  # noqa: F401
 from graphrt.convert.custom import lowering as lowering
 from graphrt.convert.load import export_weights as export_weights
 from graphrt.formats.program_file import load_program as load_program

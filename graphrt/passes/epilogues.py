@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.schema import SIGNATURES
-from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.hoist import fixed_arguments
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from graphrt.ir import Op, Program
+from graphrt.ir.facts import Fact
+from graphrt.ir.inference import results_of
 from graphrt.ir.schema import SIGNATURES
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference, infer
-from graphrt.passes.types.facts import Fact
-from graphrt.passes.types.sweep import results_of
 
 HALVES = ("float16", "bfloat16")
 

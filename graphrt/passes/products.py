@@ -9,9 +9,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from graphrt.cpu.ffi.rows import TWINS
 from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.schema import SIGNATURES, attributes_of
-from graphrt.cpu.ffi.rows import TWINS
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
 from graphrt.passes.types import Inference

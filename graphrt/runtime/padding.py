@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from graphrt.ir import Input, Program, TensorType
 from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.sizes import Symbol
 from graphrt.passes.types import infer
-from graphrt.passes.types.sizes import Symbol
 from graphrt.runtime.devices import Device
 from graphrt.runtime.exact import exact
 from graphrt.runtime.introspect import describe

@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 
 from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.ir.sizes import Symbol
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
 from graphrt.passes.types import infer
-from graphrt.passes.types.sizes import Symbol
 
 
 class CheckedRun:

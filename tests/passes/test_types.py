@@ -7,10 +7,10 @@ import pytest
 
 import graphrt
 from graphrt.ir import Input, TensorType
+from graphrt.ir.facts import RULES, Fact
 from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.table import KERNELS
 from graphrt.passes.types import infer, infer_types
-from graphrt.passes.types.facts import RULES, Fact
 from tests.kernels.gradient_rows import ROWS
 from tests.kernels.test_gradients import build
 from tests.passes.checked_run import CheckedRun

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrt.cpu.emitted.epilogue import BINARY_STEPS, STEPS, STEPS_WITH_CONSTANTS, UNARY_STEPS
 from graphrt.cpu.direct.binding import LATER, Absorbing, Operand, is_float32
+from graphrt.cpu.emitted.epilogue import BINARY_STEPS, STEPS, STEPS_WITH_CONSTANTS, UNARY_STEPS
 from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrt.kernels.layers.window import Padding, per_axis
 from graphrt.cpu.direct.binding import flat
 from graphrt.cpu.direct.chains import Step, chain_of
+from graphrt.kernels.layers.window import Padding, per_axis
 from graphrt.native import kernels
 
 _PADDINGS = typing.get_args(Padding)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.ir import DTYPES
 from graphrt.cpu.direct.binding import Call, Operand
+from graphrt.ir import DTYPES
 from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.formats.shelf import let_go, place_of
 from graphrt.cpu.direct.halves import as_float32, format_of
+from graphrt.formats.shelf import let_go, place_of
 from graphrt.native import kernels
 
 _PIECE = 2**20  # Elements.

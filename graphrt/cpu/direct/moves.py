@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.kernels.images.resize import stages
 from graphrt.cpu.direct.binding import LATER, Call, Operand, planned
+from graphrt.kernels.images.resize import stages
 from graphrt.kernels.table import ANY, KERNELS, Key, native_kernel
 from graphrt.kernels.tensors.shape import pad_widths
 from graphrt.native import kernels

@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.ir import Program
-from graphrt.ir.schema import attributes_of
-from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
-from graphrt.kernels.layers.conv import transpose_geometry
 from graphrt.cpu.direct.binding import (
     LATER,
     UNSUITABLE,
@@ -27,6 +23,10 @@ from graphrt.cpu.direct.endings import ending_of, geometry_of
 from graphrt.cpu.direct.halves import as_float32, format_of
 from graphrt.cpu.direct.integers import Link, bind_integer_product
 from graphrt.cpu.direct.matrices import packed
+from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
+from graphrt.ir import Program
+from graphrt.ir.schema import attributes_of
+from graphrt.kernels.layers.conv import transpose_geometry
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 

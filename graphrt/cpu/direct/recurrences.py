@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.ir.schema import SIGNATURES
 from graphrt.cpu.direct.binding import LATER, Absorbing, Call, Operand, is_float32, packing, with_constants
+from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 

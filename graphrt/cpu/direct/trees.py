@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from graphrt import native
+from graphrt.cpu.direct.binding import UNSUITABLE, Call, Operand
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.classical.trees import Forest, finished, working_dtype
-from graphrt.cpu.direct.binding import UNSUITABLE, Call, Operand
 from graphrt.kernels.table import native_kernel
 
 _AGGREGATES = {"sum": 0, "mean": 0, "min": 1, "max": 2}

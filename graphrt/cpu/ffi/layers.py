@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from graphrt.kernels.base import Array, Ints, Static
-from graphrt.kernels.elementwise.arithmetic import add
 from graphrt.cpu.emitted.folding import ACTIVATIONS
 from graphrt.cpu.ffi.primitive import ABSENT, Form
+from graphrt.kernels.base import Array, Ints, Static
+from graphrt.kernels.elementwise.arithmetic import add
 from graphrt.kernels.layers.conv import conv, conv_transpose, conv_window, transpose_geometry
 from graphrt.kernels.layers.linalg import matmul
 from graphrt.kernels.layers.window import Padding

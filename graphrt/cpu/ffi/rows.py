@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from graphrt.kernels.base import Array, Ints
 from graphrt.cpu.emitted.fused import _attention
 from graphrt.cpu.ffi.layers import Product, fits_handlers
 from graphrt.cpu.ffi.primitive import Form
+from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.layers.linalg import matmul
 from graphrt.kernels.layers.norm import layer_norm, rms_norm, softmax
 from graphrt.kernels.layers.pool import avg_pool, global_pool, max_pool, reduce_windows, window_counts

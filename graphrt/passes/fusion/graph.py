@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir import DTYPES, Op, Program, Tensor
+from graphrt.ir.facts import RULES, UNKNOWN, Fact, settled
+from graphrt.ir.inference import results_of
 from graphrt.ir.schema import SIGNATURES, has_effects
 from graphrt.passes.types import Inference
-from graphrt.passes.types.facts import RULES, UNKNOWN, Fact, settled
-from graphrt.passes.types.sweep import results_of
 
 
 @dataclass(slots=True, eq=False)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir import DTYPES, Op, Tensor
+from graphrt.ir.facts import RULES, Fact
 from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.sizes import Symbol
 from graphrt.passes.fusion.graph import Graph, Node
-from graphrt.passes.types.facts import RULES, Fact
-from graphrt.passes.types.sizes import Symbol
 
 _CASTS = {"cast", "cast_like", "saturating_cast"}
 _SCALINGS = {"mul", "div", "affine"}

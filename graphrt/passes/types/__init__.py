@@ -6,8 +6,8 @@ What it says holds in every run that succeeds. What is not certain is left open,
 from collections.abc import Collection
 
 from graphrt.ir import Program, TensorType
+from graphrt.ir.inference import Inference, infer
 from graphrt.passes.types import classical, elementwise, indexing, layers, rearranging, sequences, special
-from graphrt.passes.types.sweep import Inference, infer
 
 __all__ = [
     "Inference",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graphrt.ir import Tensor
-from graphrt.passes.types.facts import UNKNOWN, Fact, broadcast, dim, inserted, rule, with_dim
+from graphrt.ir.facts import UNKNOWN, Fact, broadcast, dim, inserted, rule, with_dim
 
 
 @rule()

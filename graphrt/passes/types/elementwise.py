@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir import DTYPES
-from graphrt.passes.types.facts import RULES, Fact, Shape, broadcast, rule
-from graphrt.passes.types.sizes import Symbol, derived, is_natural, plus, product, quotient
+from graphrt.ir.facts import RULES, Fact, Shape, broadcast, rule
+from graphrt.ir.sizes import Symbol, derived, is_natural, plus, product, quotient
 
 INTEGERS = {"int32": 2**31, "int64": 2**63}
 FLOATS = {"float16": (6.2e-5, 65504.0), "float32": (1.2e-38, 3.4e38), "float64": (2.3e-308, 1.7e308)}

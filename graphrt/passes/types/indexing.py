@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from graphrt.ir.facts import Fact, dim, inserted, open_dims, rule, single, with_dim
+from graphrt.ir.sizes import is_natural, product
 from graphrt.passes.types.elementwise import INTEGERS, fitted
-from graphrt.passes.types.facts import Fact, dim, inserted, open_dims, rule, single, with_dim
 from graphrt.passes.types.rearranging import sizes_in
-from graphrt.passes.types.sizes import is_natural, product
 
 
 @rule()

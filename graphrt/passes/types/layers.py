@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from graphrt.ir.facts import Fact, Shape, broadcast, dim, open_dims, rule, single, widened, with_dim
+from graphrt.ir.sizes import Size, derived, plus, product, quotient, stretched
 from graphrt.kernels.layers.window import channel_axis, in_layout, per_axis, place_window
-from graphrt.passes.types.facts import Fact, Shape, broadcast, dim, open_dims, rule, single, widened, with_dim
 from graphrt.passes.types.rearranging import common_dtype, sizes_in
-from graphrt.passes.types.sizes import Size, derived, plus, product, quotient, stretched
 
 
 @rule()

@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from graphrt.ir import Tensor
-from graphrt.passes.types.elementwise import FLOATS, INTEGERS, fitted
-from graphrt.passes.types.facts import (
+from graphrt.ir.facts import (
     MOST_VALUES,
     Fact,
     Shape,
@@ -17,7 +16,7 @@ from graphrt.passes.types.facts import (
     single,
     with_dim,
 )
-from graphrt.passes.types.sizes import (
+from graphrt.ir.sizes import (
     Size,
     Symbol,
     derived,
@@ -29,6 +28,7 @@ from graphrt.passes.types.sizes import (
     total,
     unless_zero,
 )
+from graphrt.passes.types.elementwise import FLOATS, INTEGERS, fitted
 
 _FOLLOWED = {"bool", *INTEGERS, *FLOATS}
 _TO_THE_END = (2**31 - 1, 2**63 - 1)

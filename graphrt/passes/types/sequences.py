@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from graphrt.passes.types.facts import UNKNOWN, Fact, either, inserted, rule, with_dim
+from graphrt.ir.facts import UNKNOWN, Fact, either, inserted, rule, with_dim
 
 
 def _item(items: Fact) -> Fact | None:

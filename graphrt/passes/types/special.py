@@ -3,10 +3,10 @@
 from typing import Any
 
 from graphrt.ir import DTYPES
-from graphrt.passes.types.facts import MOST_VALUES, Fact, broadcast, dim, open_dims, rule, single, with_dim
+from graphrt.ir.facts import MOST_VALUES, Fact, broadcast, dim, open_dims, rule, single, with_dim
+from graphrt.ir.sizes import Size, product, quotient
 from graphrt.passes.types.layers import matmul, pool
 from graphrt.passes.types.rearranging import sizes_in
-from graphrt.passes.types.sizes import Size, product, quotient
 
 
 def _size_in(x: Fact) -> Size:

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from graphrt.cpu.direct import LATER
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program
 from graphrt.ir.schema import is_random
 from graphrt.kernels.arrays.random import fold_in
 from graphrt.kernels.base import Value
-from graphrt.cpu.direct import LATER
 from graphrt.passes.hoist import first_passed_on
 from graphrt.runtime.dispatch import site_number
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
+from graphrt.cpu.direct import LATER, UNSUITABLE, Absorbing, Call
 from graphrt.errors import GraphrtError
 from graphrt.formats.shelf import let_go
 from graphrt.ir import Op, Output, Program
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.kernels.base import Value
-from graphrt.cpu.direct import LATER, UNSUITABLE, Absorbing, Call
 from graphrt.kernels.table import KERNELS, NATIVE, Key
 from graphrt.passes.prune import prune
 from graphrt.runtime.compiled.driver import Compiler

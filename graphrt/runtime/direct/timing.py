@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from graphrt.cpu.direct import LATER, Call
+from graphrt.cpu.emitted.epilogue import links_of
 from graphrt.ir import Op
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.base import Value
-from graphrt.cpu.emitted.epilogue import links_of
 from graphrt.kernels.layers.conv import conv_window
-from graphrt.cpu.direct import LATER, Call
 
 
 @dataclass

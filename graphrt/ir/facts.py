@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from graphrt.ir import Dim, TensorType
-from graphrt.passes.types.sizes import Size, Symbol, stretched
+from graphrt.ir.sizes import Size, Symbol, stretched
 
 MOST_VALUES = 64
 """The elements of a larger tensor are not followed."""

@@ -10,9 +10,9 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Op, Output, Program, TensorType
+from graphrt.ir.facts import RULES, UNKNOWN, Fact, dim, either, from_type, settled, single, to_type
 from graphrt.ir.schema import SIGNATURES
-from graphrt.passes.types.facts import RULES, UNKNOWN, Fact, dim, either, from_type, settled, single, to_type
-from graphrt.passes.types.sizes import Size, Symbol
+from graphrt.ir.sizes import Size, Symbol
 
 _MOST_ROUNDS = 4  # Of guessing a loop's state.
 _MOST_NESTED_LOOPS = 3  # Each multiplies the work by its rounds, so deeper ones get an open state at once.
