@@ -1,9 +1,7 @@
 """What users hold: a program, its parameters and a device."""
 
-import difflib
 import functools
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -105,14 +103,17 @@ class Model:
     ) -> dict[str, Any]:
         """`run` as a pure JAX function, for the caller's jit, grad and vmap. It follows the caller's x64 flag.
 
-        A parameter that is not in `params` keeps the model's value. Other names are an error, unless `params` has
-        every trainable parameter. `seed` is an integer or a JAX random key.
+        A parameter that is not in `params` keeps the model's value. A name that the model lacks is an error.
+        `seed` is an integer or a JAX random key.
         """
         require_mapping(params, "params")
         plan = plan_for(self._program, inputs, fetch, self._options, training=True)
         own = self._current_weights().values
         if strangers := sorted(map(str, params.keys() - own.keys())):
-            self._check_strangers(strangers, params)
+            raise GraphrtError(
+                f"The model has no parameter {strangers[0]!r}. Correct the name by `model.params`, "
+                "or keep other values, such as a new head's, in a dict of their own."
+            )
         weights = check_params(plan.source.params, {**own, **params})
         return apply_plan(plan, weights, check_inputs(plan.source.inputs, inputs), seed)
 
@@ -145,17 +146,6 @@ class Model:
             raise GraphrtError("A Model on a mesh cannot be pickled. Use `model.save` and `graphrt.load`.")
         params = {name: to_host(value) for name, value in self._current_weights().values.items()}
         return functools.partial(type(self), **self._settings), (self.program, params, self.device)
-
-    def _check_strangers(self, names: Sequence[str], params: Mapping[str, Any]) -> None:
-        """`apply` lets other values, such as a new head's, come along with a full set of trainable parameters."""
-        if missing := [name for name in self.trainable if name not in params]:
-            raise GraphrtError(
-                f"The model has no parameter {names[0]!r}, and `params` lacks {missing[0]!r}. "
-                "Correct the name, or keep other values, such as a new head's, in a dict of their own."
-            )
-        for name in names:
-            for meant in difflib.get_close_matches(name, self.params.keys() - params, 1, 0.75):
-                warnings.warn(f"The model has no parameter {name!r}, so it is not used. Is it {meant!r}?", stacklevel=3)
 
     def _run(
         self, inputs: Any, fetch: Any, seed: Any, folder: Any, keep_on_device: bool, watch: bool

@@ -64,7 +64,8 @@ def test_apply_under_jit_grad_and_vmap():
     np.testing.assert_allclose(got[:, 0], dense_reference(X, PARAMS), atol=1e-6)
     gradient = jax.jit(jax.grad(lambda p: model.apply(p, {"x": X}, ["linear"])["linear"].sum()))({"w": PARAMS["w"]})
     np.testing.assert_allclose(gradient["w"], X.T @ np.ones((5, 4)), atol=1e-5)
-    assert model.apply({**PARAMS, "head": 0}, {"x": X})["y"].shape == (5, 4)
+    with pytest.raises(GraphrtError, match="no parameter 'head'"):
+        model.apply({**PARAMS, "head": 0}, {"x": X})
     with pytest.raises(GraphrtError, match="no parameter 'W'"):
         model.apply({"W": PARAMS["w"]}, {"x": X})
     with pytest.raises(GraphrtError, match="use `Model.apply`"):
@@ -169,10 +170,10 @@ def test_a_donated_weight_is_named():
     assert model.run({"x": np.ones(3)})["y"].tolist() == [1, 1, 1]
 
 
-def test_apply_warns_of_a_misspelt_statistic():
+def test_apply_refuses_a_misspelt_statistic():
     b = graphrt.Builder()
     b.output("y", b.op("sub", b.input("x"), b.param("mean", [], "float32", trainable=False)))
-    with pytest.warns(match="no parameter 'maen'.*Is it 'mean'"):
+    with pytest.raises(GraphrtError, match="no parameter 'maen'"):
         graphrt.Model(b.build(), {"mean": 0}).apply({"maen": 1.0}, {"x": X})
 
 
