@@ -1,14 +1,13 @@
 #include "base/memory.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <new>
 #include <set>
+
+#include "base/system.h"
 
 namespace graphrt {
 namespace {
@@ -20,7 +19,7 @@ constexpr size_t kSlack = 0;
 constexpr size_t kSmallest = 4096;  // malloc is good at less.
 constexpr size_t kSlack = 64;
 #endif
-constexpr size_t kLine = 64, kSmallHeader = 16, kHugePage = 2 << 20, kRegion = 256 << 20, kTooLarge = size_t{1} << 46;
+constexpr size_t kLine = 64, kSmallHeader = 16, kRegion = 256 << 20, kTooLarge = size_t{1} << 46;
 constexpr size_t kMostIdle = size_t{2} << 30;  // Beyond this, a block's pages go back to the system when it is freed.
 
 // Best fit over large mappings, with neighbours merged when they are freed. Whatever the sequence of shapes, the
@@ -28,7 +27,7 @@ constexpr size_t kMostIdle = size_t{2} << 30;  // Beyond this, a block's pages g
 class Arena {
  public:
   Arena() {
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+    around_forks([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
   static Arena& instance() {
@@ -72,12 +71,10 @@ class Arena {
 
   bool map_region(size_t bytes) {
     const size_t size = std::max<size_t>(kRegion, round_up(bytes, kHugePage));
-    void* region = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (region == MAP_FAILED) return false;
-#if defined(MADV_HUGEPAGE)
-    madvise(region, size, MADV_HUGEPAGE);
-#endif
-    insert(static_cast<char*>(region), size);
+    char* region = map_pages(size);
+    if (!region) return false;
+    prefer_huge_pages(region, size);
+    insert(region, size);
     return true;
   }
 
@@ -95,7 +92,7 @@ class Arena {
     for (const auto& [start, size] : by_start_) {
       const auto at = reinterpret_cast<uintptr_t>(start);
       const uintptr_t first = round_up(at, kHugePage), last = (at + size) / kHugePage * kHugePage;
-      if (first < last) madvise(start + (first - at), last - first, MADV_DONTNEED);
+      if (first < last) discard_pages(start + (first - at), last - first);
     }
     idle_ = 0;
   }

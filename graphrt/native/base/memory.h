@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "base/simd.h"
+#include "base/index.h"
 
 namespace graphrt {
 

@@ -1,21 +1,19 @@
 // The one vector type under every kernel. Its width follows the instruction set that this build is for.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <limits>
+#if defined(GRAPHRT_SHARED)
+#error "This file is compiled once for all instruction sets, so it cannot hold vectors. Call a function of kernels/."
+#endif
+
+#include "base/index.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace graphrt {
-
-using Index = std::ptrdiff_t;
 
 // GRAPHRT_WIDE gives any machine AVX-512's lanes and tiles, so that it can test them.
 #if defined(__AVX512F__) || defined(GRAPHRT_WIDE)
@@ -27,8 +25,6 @@ constexpr Index kLanes = 4, kRegisters = 32;
 #else
 constexpr Index kLanes = 4, kRegisters = 16;
 #endif
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
 
@@ -157,8 +153,5 @@ class FlushSubnormals {
   FlushSubnormals() {}
 #endif
 };
-
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 
 }  // namespace graphrt

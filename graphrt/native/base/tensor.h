@@ -8,11 +8,16 @@
 #include <initializer_list>
 #include <optional>
 
-#include "base/simd.h"
+#include "base/index.h"
 
 namespace graphrt {
 
 constexpr int kMaxRank = 8;
+
+// What an array's elements are.
+enum class Type { kFloat32, kUint8, kInt8, kInt32 };
+
+constexpr Index size_of(Type type) { return type == Type::kUint8 || type == Type::kInt8 ? 1 : 4; }
 
 // A shape, strides, or a list of axes.
 class Dims {

@@ -1,8 +1,5 @@
 #include "base/threads.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
@@ -14,6 +11,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/system.h"
+
 namespace graphrt {
 namespace {
 
@@ -23,14 +22,6 @@ std::atomic<int> default_threads = 1;
 std::atomic<bool> resting = false;
 thread_local int chosen_threads = 0;
 thread_local bool inside_job = false;
-
-void relax() {
-#if defined(__SSE2__)
-  _mm_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
 
 // All that a helper must know to join a job, in one atomic word. No helper joins a job of width 0.
 struct State {
@@ -42,7 +33,7 @@ class Pool {
  public:
   static Pool& instance() {
     static Pool* pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });  // A child has none of the threads.
+      around_forks(nullptr, nullptr, [] { pool = new Pool; });  // A child has none of the threads.
       return new Pool;
     }();
     return *pool;
@@ -72,18 +63,18 @@ class Pool {
     std::condition_variable wake;
   };
 
-  // Start helpers until there are `wanted`, or the system has no more. Signals stay with the application's threads.
+  // Start helpers until there are `wanted`, or the system has no more.
   int hire(int wanted) {
-    if (helpers_ >= wanted) return wanted;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      for (; helpers_ < wanted; helpers_++) std::thread(&Pool::serve, this, helpers_ + 1).detach();
+      for (; helpers_ < wanted; helpers_++) without_signals(start_helper, this);
     } catch (const std::system_error&) {
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    return helpers_;
+    return std::min(helpers_, wanted);
+  }
+
+  static void start_helper(void* context) {
+    Pool* pool = static_cast<Pool*>(context);
+    std::thread(&Pool::serve, pool, pool->helpers_ + 1).detach();
   }
 
   void open() {

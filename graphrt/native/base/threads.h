@@ -1,7 +1,7 @@
 // The thread pool. The caller works too; its helpers spin briefly between jobs, and then sleep.
 #pragma once
 
-#include "base/simd.h"
+#include "base/index.h"
 
 namespace graphrt {
 

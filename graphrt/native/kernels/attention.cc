@@ -4,6 +4,7 @@
 #include "kernels/functions.h"
 #include "kernels/gemm.h"
 #include "kernels/norm.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

@@ -1,6 +1,7 @@
 // The backward pass of attention. The weights are computed again, a few queries at a time, so they are never stored.
 #include <cmath>
 
+#include "base/simd.h"
 #include "base/threads.h"
 #include "kernels/gemm.h"
 #include "kernels/gradients.h"

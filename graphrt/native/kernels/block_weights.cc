@@ -1,6 +1,7 @@
 // Packing the weights that `block_matmul` reads.
 #include "base/threads.h"
 #include "kernels/blocks.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 

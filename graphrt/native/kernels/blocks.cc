@@ -1,8 +1,10 @@
 #include "kernels/blocks.h"
 
 #include "base/threads.h"
+#include "kernels/codes.h"
 #include "kernels/dot.h"
 #include "kernels/functions.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "base/simd.h"
+#include "base/tensor.h"
 
 namespace graphrt {
-
-// What an array's elements are.
-enum class Type { kFloat32, kUint8, kInt8, kInt32 };
-
-constexpr Index size_of(Type type) { return type == Type::kUint8 || type == Type::kInt8 ? 1 : 4; }
 
 using ByteVec = uint8_t __attribute__((vector_size(kLanes)));
 

@@ -7,6 +7,7 @@
 
 #include "base/threads.h"
 #include "kernels/copy.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

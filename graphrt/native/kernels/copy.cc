@@ -1,5 +1,6 @@
 #include "kernels/copy.h"
 
+#include "base/simd.h"
 #include "base/walk.h"
 
 namespace graphrt {

@@ -1,5 +1,6 @@
 #include "kernels/decoding.h"
 
+#include "base/simd.h"
 #include "base/threads.h"
 
 namespace graphrt {

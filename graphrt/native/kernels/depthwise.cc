@@ -1,4 +1,5 @@
 // Depthwise convolution: a vector of channels at a time, for several neighbouring outputs.
+#include "base/simd.h"
 #include "base/threads.h"
 #include "kernels/conv.h"
 

@@ -3,13 +3,7 @@
 #pragma once
 
 #include "base/halves.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#elif defined(__AVX2__)
-#include <cpuid.h>
-#endif
+#include "base/system.h"
 
 namespace graphrt {
 
@@ -60,14 +54,11 @@ struct QuadDot {
 #if defined(GRAPHRT_WIDE) || defined(__ARM_FEATURE_DOTPROD)
     return true;
 #elif defined(__AVX512F__)
-    return __builtin_cpu_supports("avx512vnni");
+    return processor().avx512_vnni;
 #elif defined(__AVX2__)
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);  // AVX-VNNI
-#elif defined(__aarch64__) && defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    return processor().avx_vnni;
 #else
-    return false;
+    return processor().neon_dot;
 #endif
   }
 
@@ -132,11 +123,9 @@ struct OctetDot : SmallQuadDot {
 struct BFloatDot {
   static bool available() {
 #if defined(__AVX512F__)
-    return __builtin_cpu_supports("avx512bf16");
-#elif defined(__aarch64__) && defined(__linux__) && defined(HWCAP2_BF16)
-    return getauxval(AT_HWCAP2) & HWCAP2_BF16;
+    return processor().avx512_bf16;
 #else
-    return false;
+    return processor().neon_bf16;
 #endif
   }
 

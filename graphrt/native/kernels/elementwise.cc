@@ -1,6 +1,7 @@
 #include "kernels/elementwise.h"
 
 #include "base/walk.h"
+#include "kernels/codes.h"
 #include "kernels/copy.h"
 #include "kernels/functions.h"
 

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "base/tensor.h"
-#include "kernels/codes.h"
 
 namespace graphrt {
 

@@ -8,6 +8,9 @@
 #include "kernels/tile.h"
 
 namespace graphrt {
+
+const Index vector_width = kLanes, panel_width = kPanel;
+
 namespace {
 
 // So many rows of a panel are used by all of a block's tiles before the next ones are.

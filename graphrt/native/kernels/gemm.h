@@ -6,10 +6,10 @@
 
 namespace graphrt {
 
-// A tile of C stays in registers: so many rows, by so many vectors.
-constexpr Index kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
-constexpr Index kPanel = kTileVectors * kLanes;
-constexpr Index kMostBlockRows = 40 * kTileRows;
+constexpr Index kTileRows = 6, kMostBlockRows = 40 * kTileRows;
+
+// kLanes and kPanel, for the code that all builds share.
+extern const Index vector_width, panel_width;
 
 // A row of this length spans an odd number of cache lines, so that the rows below it do not share its set of the cache.
 constexpr Index odd_pitch(Index length) { return round_up(length, 32) + 16; }
@@ -28,6 +28,9 @@ inline bool rounds(Format format) { return format >= Format::kRounded; }
 // The faster of the two formats that round, on this processor.
 Format rounded_format();
 
+// Whether the format kRoundedPairs can be used, by the processor's instruction or by its stand-in.
+bool has_rounded_pairs();
+
 // B as panels of kPanel columns, each row-major. The last is only as many vectors wide as it needs, filled with zeros.
 struct Panels {
   float* data = nullptr;
@@ -37,16 +40,13 @@ struct Panels {
 
   // In words of 32 bits. With 16-bit formats, an odd depth gets a row of zeros.
   static Index size(Index depth, Index columns, Format format = Format::kFloat32) {
-    return (format == Format::kFloat32 ? depth : ceil_div(depth, 2)) * round_up(columns, kLanes);
+    return (format == Format::kFloat32 ? depth : ceil_div(depth, 2)) * round_up(columns, vector_width);
   }
-  Index width_at(Index column) const { return std::min(kPanel, round_up(columns - column, kLanes)); }
+  Index width_at(Index column) const { return std::min(panel_width, round_up(columns - column, vector_width)); }
   float* at(Index row, Index column) const {
     const Index within = row * width_at(column);
     return data + (format == Format::kFloat32 ? column * depth + within : column * ceil_div(depth, 2) + within / 2);
   }
-
-  // The vector that starts `lane` columns into a panel, in any format but pairs.
-  Vec vector_at(Index row, Index column, Index lane) const;
 };
 
 // Panels that own their memory.

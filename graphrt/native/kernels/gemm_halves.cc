@@ -76,15 +76,14 @@ void round_run(const float* from, Index length, Format format, float* row, Index
 
 }  // namespace
 
-Format rounded_format() {
-  static const bool has_dot = BFloatDot::available();
-  return has_dot ? Format::kRoundedPairs : Format::kRounded;
-}
+Format rounded_format() { return BFloatDot::available() ? Format::kRoundedPairs : Format::kRounded; }
+bool has_rounded_pairs() { return BFloatDot::kStandsIn || BFloatDot::available(); }
 
-Vec Panels::vector_at(Index row, Index column, Index lane) const {
-  if (format == Format::kFloat32) return load(at(row, column) + lane);
-  if (format == Format::kFloat16) return Halves::weights(at(row, column), lane / kLanes, 0);
-  return BrainHalves::weights(at(row, column), lane / kLanes, width_at(column) / kLanes);
+Vec vector_at(const Panels& panels, Index row, Index column, Index lane) {
+  const float* start = panels.at(row, column);
+  if (panels.format == Format::kFloat32) return load(start + lane);
+  if (panels.format == Format::kFloat16) return Halves::weights(start, lane / kLanes, 0);
+  return BrainHalves::weights(start, lane / kLanes, panels.width_at(column) / kLanes);
 }
 
 TileFunction half_tile(Format format, Index shape) {

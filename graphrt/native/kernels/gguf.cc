@@ -5,7 +5,9 @@
 
 #include "base/halves.h"
 #include "base/threads.h"
+#include "kernels/codes.h"
 #include "kernels/gemm.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

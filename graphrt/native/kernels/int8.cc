@@ -7,8 +7,10 @@
 #include <utility>
 
 #include "base/threads.h"
+#include "kernels/codes.h"
 #include "kernels/copy.h"
 #include "kernels/dot.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

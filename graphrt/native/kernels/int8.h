@@ -32,7 +32,7 @@ struct Int8Filter {
   };
   std::vector<std::vector<Spill>> spills;  // For each group and panel.
   std::span<const Spill> spills_of(Index group, Index column) const {
-    return spills[group * ceil_div(outputs, kPanel) + column / kPanel];
+    return spills[group * ceil_div(outputs, panel_width) + column / panel_width];
   }
 
  private:

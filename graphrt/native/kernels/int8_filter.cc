@@ -4,6 +4,7 @@
 #include "base/threads.h"
 #include "kernels/dot.h"
 #include "kernels/int8.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

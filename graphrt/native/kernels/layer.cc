@@ -5,6 +5,7 @@
 #include "kernels/gradients.h"
 #include "kernels/matmul.h"
 #include "kernels/outer.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/threads.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

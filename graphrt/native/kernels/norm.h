@@ -1,7 +1,7 @@
 // Softmax and the normalisations, along dense rows.
 #pragma once
 
-#include "base/simd.h"
+#include "base/index.h"
 
 namespace graphrt {
 

@@ -4,6 +4,7 @@
 
 #include "base/threads.h"
 #include "kernels/gemm.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "base/memory.h"
+#include "base/simd.h"
 #include "base/threads.h"
 
 namespace graphrt {

@@ -1,7 +1,7 @@
 // The innermost loop of the matrix product, and what gemm.cc needs of gemm_halves.cc.
 #pragma once
 
-#include "kernels/gemm.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/memory.h"
+#include "base/simd.h"
 #include "base/threads.h"
 
 namespace graphrt {

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "base/memory.h"
+#include "base/simd.h"
 #include "base/threads.h"
 #include "kernels/gradients.h"
 

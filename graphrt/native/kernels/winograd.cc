@@ -5,6 +5,7 @@
 #include "kernels/conv.h"
 #include "kernels/gradients.h"
 #include "kernels/outer.h"
+#include "kernels/panels.h"
 
 namespace graphrt {
 namespace {
@@ -166,7 +167,7 @@ WinogradFilter::WinogradFilter(const Filter& filter)
     const Index column = panel * kPanel;
     for (Index input = 0; input < inputs_; input++) {
       for (Index lane = 0; lane < taps.width_at(column); lane += kLanes) {
-        auto tap = [&](Index index) { return taps.vector_at(index * inputs_ + input, column, lane); };
+        auto tap = [&](Index index) { return vector_at(taps, index * inputs_ + input, column, lane); };
         Six rows[3];
         for (int i = 0; i < 3; i++) rows[i] = from_taps(tap(3 * i), tap(3 * i + 1), tap(3 * i + 2));
         for (int j = 0; j < kSide; j++) {

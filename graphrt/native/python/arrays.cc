@@ -3,7 +3,8 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
-#include <unistd.h>
+
+#include <thread>
 
 #include "base/memory.h"
 
@@ -55,7 +56,7 @@ PyDataMem_Handler pool_handler = {
 // It stops a thread for good, if that is being unwound.
 struct Trap {
   ~Trap() {
-    while (is_set) pause();
+    while (is_set) std::this_thread::sleep_for(std::chrono::hours(1));
   }
   bool is_set = true;
 };

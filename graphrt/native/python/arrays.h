@@ -7,7 +7,6 @@
 #include <memory>
 
 #include "base/tensor.h"
-#include "kernels/codes.h"
 
 namespace graphrt {
 

@@ -5,6 +5,8 @@
 
 namespace graphrt {
 
+void define_all(nanobind::module_& module);
+
 void define_chain(nanobind::module_& module);
 void define_halves(nanobind::module_& module);
 void define_products(nanobind::module_& module);

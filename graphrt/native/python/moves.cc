@@ -1,8 +1,7 @@
 // Ops that move elements. A result keeps its operand's layout, unless it must be row-major.
 #include <nanobind/stl/vector.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
+#include "base/system.h"
 #include "kernels/copy.h"
 #include "python/arrays.h"
 #include "python/module.h"
@@ -116,17 +115,15 @@ nb::object resampled(nb::handle array, Index given_axis, nb::handle indices, nb:
 nb::object read_rows(nb::handle array, nb::handle indices, int descriptor, uint64_t inode, Index offset) {
   const auto table = items(array), picks = int64s(indices);
   if (!table || table->rank() != 2 || !is_dense(*table, {0, 1}) || !picks || picks->rank() != 1) return declined();
-  struct stat status;
-  if (fstat(descriptor, &status) != 0 || status.st_ino != inode) return declined();
-  const Index rows = table->shape[0], bytes = table->shape[1] * table->itemsize;
-  if (offset < 0 || offset > status.st_size || (status.st_size - offset) / bytes < rows) return declined();
+  const Index size = file_size(descriptor, inode), rows = table->shape[0], bytes = table->shape[1] * table->itemsize;
+  if (offset < 0 || offset > size || (size - offset) / bytes < rows) return declined();
   const Result y({picks->size(), table->shape[1]}, {0, 1}, array);
   bool is_whole = true;
   unlocked(y.size(), [&] {
     for (Index i = 0; i < picks->size() && is_whole; i++) {
       const Index pick = reinterpret_cast<const int64_t*>(picks->data)[i * picks->strides[0]];
       const Index row = pick < 0 ? pick + rows : pick;
-      is_whole = 0 <= row && row < rows && pread(descriptor, y.data + i * bytes, bytes, offset + row * bytes) == bytes;
+      is_whole = 0 <= row && row < rows && read_at(descriptor, offset + row * bytes, y.data + i * bytes, bytes);
     }
   });
   return is_whole ? y.array : declined();

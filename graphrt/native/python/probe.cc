@@ -1,14 +1,14 @@
 // Which builds this processor can run. It is a module of its own, since loading a wrong one would already crash.
 #include <Python.h>
 
+#include "base/system.h"
+
 namespace {
 
 const char* runnable() {
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  return avx512 ? "avx512 avx2 baseline" : avx2 ? "avx2 baseline" : "baseline";
+  const graphrt::Processor& has = graphrt::processor();
+  return has.avx512 ? "avx512 avx2 baseline" : has.avx2 ? "avx2 baseline" : "baseline";
 #elif defined(__aarch64__)
   return "neon";
 #else

@@ -19,8 +19,8 @@ class Weights : public Packed {
     const auto piece = floats(array);
     require(piece && piece->rank() == 2, "The weights must be a float32 matrix.");
     const Index rows = piece->shape[0], width = piece->shape[1];
-    require(row >= 0 && row <= depth - rows && column >= 0 && column <= columns - width && column % kPanel == 0 &&
-                (width % kPanel == 0 || column + width == columns),
+    require(row >= 0 && row <= depth - rows && column >= 0 && column <= columns - width && column % panel_width == 0 &&
+                (width % panel_width == 0 || column + width == columns),
             "The piece must be whole panels of the matrix.");
     pack_piece(matrix_of(*piece, 0), checked_vector(factors, width), *this, row, column);
   }

@@ -1,8 +1,7 @@
 // The handlers that `jax.ffi` registers, and what surrounds each call.
-#include <sys/mman.h>
-
 #include <mutex>
 
+#include "base/system.h"
 #include "base/threads.h"
 #include "kernels/conv.h"
 #include "python/module.h"
@@ -12,7 +11,6 @@
 namespace graphrt {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
 constexpr Index kLargeBytes = 512 << 10;
 
 Index bytes_of(const void* array) {
@@ -24,12 +22,10 @@ Index bytes_of(const void* array) {
 
 // XLA maps one block for all of a step's values afresh on each call, and with small pages the faults take a sixth of
 // the time. A result is a part of that block, so the advice is rounded outwards. It changes no data.
-void ask_for_huge_pages([[maybe_unused]] const void* array) {
-#if defined(MADV_HUGEPAGE)
+void ask_for_huge_pages(const void* array) {
   const auto start = reinterpret_cast<uintptr_t>(static_cast<const XLA_FFI_Buffer*>(array)->data);
   const uintptr_t first = start / kHugePage * kHugePage, last = round_up(start + bytes_of(array), kHugePage);
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(reinterpret_cast<char*>(first), last - first);
 }
 
 // XLA starts independent calls at once. Large ones take turns, or all but the first would be left with one thread.

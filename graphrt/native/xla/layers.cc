@@ -32,7 +32,7 @@ void keep_copy(const Block& block, Plane copy, float, float) {
   for (Index row = 0; row < block.rows; row++) {
     const float* from = block.in + row * block.in_stride;
     float* to = reinterpret_cast<float*>(const_cast<char*>(copy.data)) + row * copy.row_stride;
-    for_vectors(block.columns, [&](Index i, Index lanes) { store(to + i, load(from + i, lanes), lanes); });
+    std::copy_n(from, block.columns, to);
   }
 }
 
