@@ -51,7 +51,7 @@ def _read(file: IO[bytes]) -> np.ndarray:
 def _opened(path: PathLike, magic: bytes, wanted: str) -> Iterator[IO[bytes]]:
     with reading(path) as file:
         head = file.read(HEAD)
-        if kind_of(head) in ("empty", "lfs", "html"):
+        if kind_of(head) in ("empty", "lfs", "html", "xml"):
             raise wrong_kind(path, head, wanted)
         if not head.startswith(magic) or kind_of(head) == "pytorch":
             raise GraphrtError(

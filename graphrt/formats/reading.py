@@ -31,10 +31,16 @@ _KINDS = {
         rb"(\xef\xbb\xbf)?version https://git-lfs",
         "a Git LFS pointer, not the file that it stands for. Run `git lfs pull`, or download the file itself",
     ),
+    "openvino": (
+        rb"(\xef\xbb\xbf)?(\s*<[?!][^>]*>)*\s*<net\s",
+        "an OpenVINO model. Give the ONNX or Paddle model that it was made from",
+    ),
+    "pmml": (rb"(\xef\xbb\xbf)?(\s*<[?!][^>]*>)*\s*<PMML\s", "a PMML model. Export the model to ONNX"),
     "html": (
-        rb"(\xef\xbb\xbf)?\s*(?i:<!doctype|<html|<head|<body|<!--|<\?xml)",
+        rb"(\xef\xbb\xbf)?(\s*<[?!][^>]*>)*\s*(?i:<!doctype html|<html|<head|<body|<error)",
         "an HTML or XML page. The download saved a web page: use the link to the raw file",
     ),
+    "xml": (rb"(\xef\xbb\xbf)?\s*<(\?xml|!--|!DOCTYPE)", "an XML file, and no format of graphrt's is XML"),
     "pytorch": (
         rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|code/|\.data/|archive_format|models/)|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
         "a PyTorch file, which needs PyTorch's code to run. Export the model with torch.onnx.export, and give that",

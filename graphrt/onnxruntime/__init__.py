@@ -21,6 +21,7 @@ from graphrt.onnxruntime.exceptions import (
     RuntimeException,
 )
 from graphrt.onnxruntime.importing import VERSION, install
+from graphrt.onnxruntime.importing import tool as __getattr__
 from graphrt.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -28,7 +29,7 @@ from graphrt.onnxruntime.options import (
     RunOptions,
     SessionOptions,
 )
-from graphrt.onnxruntime.providers import get_all_providers, get_available_providers, get_device
+from graphrt.onnxruntime.providers import OrtDevice, get_all_providers, get_available_providers, get_device
 from graphrt.onnxruntime.session import InferenceSession, set_seed
 
 with suppress(GraphrtError):  # Without the `convert` extra, a session still opens a .grt.
@@ -45,6 +46,7 @@ __all__ = [  # Without the exceptions, as in onnxruntime: one of them would hide
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtDevice",
     "OrtValue",
     "RunOptions",
     "SessionOptions",

@@ -98,7 +98,7 @@ class OrtValue:
 
 
 class IOBinding:
-    """Inputs are read when the session runs. An output is copied into its buffer if it has one."""
+    """Inputs are read when the session runs. An output is copied into its buffer, or into the last run's result."""
 
     def __init__(self, session: Any) -> None:
         self._session = session
@@ -160,13 +160,13 @@ class IOBinding:
 
     def _deliver(self, results: Sequence[Any]) -> None:
         for (name, bound), result in zip(list(self._outputs.items()), results, strict=True):
-            if name not in self._buffered:
-                self._outputs[name] = OrtValue(result, bound._device_type)
-                continue
-            buffer, result = bound.numpy(), np.asarray(result)
-            if (buffer.dtype, buffer.shape) != (result.dtype, result.shape):
+            buffer = bound._value
+            if bound.is_tensor() and _described(buffer) == _described(result):
+                buffer[...] = result
+            elif name in self._buffered:
                 raise BadCall(f"Output {name!r} is {_described(result)}, but its buffer is {_described(buffer)}.")
-            buffer[...] = result
+            else:
+                self._outputs[name] = OrtValue(result, bound._device_type)
 
 
 def _at_address(address: int, device_type: str, element_type: Any, shape: Sequence[int]) -> OrtValue:
@@ -204,5 +204,5 @@ def _copied(value: Any) -> Any:
     return [_copied(item) for item in value] if isinstance(value, list) else value if value is None else value.copy()
 
 
-def _described(array: np.ndarray) -> str:
-    return f"{array.dtype}{list(array.shape)}"
+def _described(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else "no tensor"

@@ -60,15 +60,15 @@ def metadata_of(program: Program) -> ModelMetadata:
     return ModelMetadata(dict(program.metadata), version=int(about.get("version", _NO_VERSION)), **texts)
 
 
-def node_args(program: Program) -> tuple[list[NodeArg], list[NodeArg], list[NodeArg]]:
-    """The inputs, the outputs, and the initializers that may be fed."""
+def node_args(program: Program, folds: bool) -> tuple[list[NodeArg], list[NodeArg], list[NodeArg]]:
+    """The inputs, the outputs, and the initializers that may be fed. Only if `folds` are computed shapes followed."""
     names = _source_names(program)
 
     @functools.cache
     def inferred() -> Mapping[str, TensorType]:
         from graphrt.passes.types import infer_types
 
-        return infer_types(program)
+        return infer_types(program if folds else _without_shapes(program))
 
     def type_of(item: Input | Output) -> TensorType:
         declared = _named(item.type, names.get(item.name))
@@ -93,6 +93,13 @@ def with_sizes(program: Program, sizes: Mapping[str, int]) -> Program:
     inputs = tuple(item._replace(type=fixed(item.name, item.type)) for item in program.inputs)
     outputs = tuple(item._replace(type=fixed(item.name, item.type)) for item in program.outputs)
     return replace(program, inputs=inputs, outputs=outputs)
+
+
+def _without_shapes(program: Program) -> Program:
+    """The program with each `shape` as an input."""
+    shapes = [Input(op.outputs[0], TensorType((None,), "int64")) for op in program.ops if op.kind == "shape"]
+    ops = tuple(op for op in program.ops if op.kind != "shape")
+    return replace(program, inputs=(*program.inputs, *shapes), ops=ops)
 
 
 def _source_names(program: Program) -> dict[str, list[str]]:

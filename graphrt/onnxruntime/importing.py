@@ -1,5 +1,6 @@
 """Make `import onnxruntime` give this package."""
 
+import importlib
 import importlib.metadata
 import sys
 import warnings
@@ -8,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from graphrt.onnxruntime import real
+
 VERSION = "1.32.0"
 """The release of onnxruntime whose interface this follows. Libraries compare it with the oldest that they support."""
 
-_STAND_IN = str(Path(__file__).with_name("stand_in"))
-_BINDINGS = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
-_TOOLS = ("datasets", "quantization", "tools", "transformers")
+_BINDINGS = (real.NATIVE, "_pybind_state", "onnxruntime_inference_collection")
 
 
 def install() -> None:
@@ -24,17 +25,30 @@ def install() -> None:
     if hasattr(earlier, "InferenceSession"):
         message = "onnxruntime is already imported, and the modules that imported it keep it. Call install() earlier."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+        real.native()  # A process can load it only once, so it is taken while it still has its name.
     for name in [name for name in sys.modules if name.startswith("onnxruntime.")]:
         del sys.modules[name]
-    capi = ModuleType("onnxruntime.capi")
-    vars(capi).update(dict.fromkeys(_BINDINGS, package), __path__=[], __spec__=ModuleSpec(capi.__name__, None))
-    vars(package)["capi"] = capi
-    sys.modules.update({"onnxruntime": package, capi.__name__: capi})
-    sys.modules.update((f"{capi.__name__}.{name}", package) for name in _BINDINGS)
+    public = {name: value for name, value in vars(package).items() if not name.startswith("_")}
+    bindings = {name: _module(f"capi.{name}", **public, __getattr__=real.function) for name in _BINDINGS}
+    capi = vars(package)["capi"] = _module("capi", **bindings, __path__=real.folders("capi"))
+    sys.modules.update({"onnxruntime": package} | {module.__name__: module for module in (capi, *bindings.values())})
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-    if _STAND_IN not in sys.path:
-        sys.path.insert(0, _STAND_IN)  # A spawned worker gets this path, and no module.
+    if real.STAND_IN not in sys.path:
+        sys.path.insert(0, real.STAND_IN)  # A spawned worker gets this path, and no module.
+
+
+def tool(name: str) -> ModuleType:
+    """The package's `__getattr__`. `from onnxruntime import tools` would else look for `graphrt.onnxruntime.tools`."""
+    if name in real.TOOLS and _Finder in sys.meta_path and real.folders():
+        return importlib.import_module(f"onnxruntime.{name}")
+    raise AttributeError(f"graphrt.onnxruntime has no {name!r}.")
+
+
+def _module(name: str, /, **members: Any) -> ModuleType:
+    module = ModuleType(f"onnxruntime.{name}")
+    vars(module).update(members, __spec__=ModuleSpec(module.__name__, None))
+    return module
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -42,18 +56,14 @@ class _Distribution(importlib.metadata.Distribution):
         return f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {VERSION}\n" if filename == "METADATA" else None
 
     def locate_file(self, path: Any) -> Any:
-        return Path(_STAND_IN, path)
+        return Path(real.STAND_IN, path)
 
 
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """onnxruntime's tools are plain Python, which libraries import. They come from its package, if it is there."""
-        package, _, tool = name.partition(".")
-        if package != "onnxruntime" or tool not in _TOOLS:
-            return None
-        real = PathFinder.find_spec(package, [entry for entry in sys.path if entry != _STAND_IN])
-        return real and PathFinder.find_spec(name, real.submodule_search_locations or [])
+        package, _, rest = name.partition(".")
+        return PathFinder.find_spec(name, real.folders()) if package == "onnxruntime" and rest in real.TOOLS else None
 
     @staticmethod
     def find_distributions(context: Any = None) -> list[_Distribution]:

@@ -27,13 +27,8 @@ class ExecutionOrder(enum.IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-_HARMLESS_VALUES = {
-    "session.load_model_format": ("", "ONNX"),
-    "session.save_model_format": ("", "ONNX"),
-    "session.model_external_initializers_file_folder_path": ("",),
-    "ep.context_enable": ("", "0"),
-}
-"""The entries that change what is read or written. Any other tunes onnxruntime, or lets it approximate."""
+_HARMLESS_VALUES = {"session.load_model_format": ("", "ONNX"), "ep.context_enable": ("", "0")}
+"""The entries that ask for other formats. Most others tune onnxruntime, or let it approximate."""
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +54,8 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
     _dims: dict[str, int] = field(default_factory=dict, repr=False)
     _initializers: dict[str, Any] = field(default_factory=dict, repr=False)
+    _external: dict[str, Any] = field(default_factory=dict, repr=False)
+    _files: dict[str, memoryview] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         if value not in _HARMLESS_VALUES.get(key, (value,)):
@@ -80,11 +77,15 @@ class SessionOptions:
     def add_external_initializers(self, names: list[str], values: list[Any]) -> None:
         if len(names) != len(values):
             raise BadValue(f"Got {len(names)} names and {len(values)} values. Give one value for each name.")
-        for name, value in zip(names, values, strict=True):
-            self.add_initializer(name, value)
+        self._external.update((name, value.numpy()) for name, value in zip(names, values, strict=True))
 
-    def add_external_initializers_from_files_in_memory(self, *args: Any) -> None:
-        _refuse("External data in memory", "Give the path of the model, with its data files beside it.")
+    def add_external_initializers_from_files_in_memory(
+        self, names: list[str], buffers: list[Any], lengths: list[int]
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            raise BadValue("Give one buffer and one length for each file's name.")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = memoryview(buffer).cast("B")[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
         _refuse(f"The library of custom ops {path}", "Define its ops in Python, with graphrt.lowering.")

@@ -5,12 +5,56 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from graphrt.onnxruntime.exceptions import BadValue
 from graphrt.runtime.devices import resolve
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 Providers = dict[str, dict[str, str]]
 """Each provider in use with its options, the preferred one first."""
+
+
+_DEVICE_TYPES = {"cpu": (0, 0), "cuda": (1, 0x10DE), "gpu": (1, 0)}  # The code of the type, and that of the vendor.
+
+
+class OrtDevice:
+    """Names a device. It has the methods of both of onnxruntime's classes of this name."""
+
+    def __init__(self, device_type: int, mem_type: int, *vendor_and_id: int) -> None:
+        self._type, self._memory = device_type, mem_type
+        self._vendor, self._id = (0, *vendor_and_id)[-2:]
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> "OrtDevice":
+        if ort_device_name not in _DEVICE_TYPES:
+            raise BadValue(f"Unsupported device type: {ort_device_name}. Use one of {list(_DEVICE_TYPES)}.")
+        code, usual = _DEVICE_TYPES[ort_device_name]
+        return OrtDevice(code, 0, usual if vendor_id < 0 else int(vendor_id), device_id)
+
+    @staticmethod
+    def cpu() -> int:
+        return 0
+
+    @staticmethod
+    def cuda() -> int:
+        return 1
+
+    def device_id(self) -> int:
+        return self._id
+
+    def device_type(self) -> int:
+        return self._type
+
+    def vendor_id(self) -> int:
+        return self._vendor
+
+    def mem_type(self) -> int:
+        return self._memory
+
+    def _get_c_device(self) -> "OrtDevice":
+        return self
+
+    gpu, default_memory, device_vendor_id, device_mem_type = cuda, cpu, vendor_id, mem_type
 
 
 def get_all_providers() -> list[str]:

@@ -4,28 +4,30 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphrt import Model  # From the top, which loads the plugins.
-from graphrt.convert.load import is_onnx_name, read_model
+from graphrt.convert.load import is_onnx_name
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Program
-from graphrt.onnxruntime import exceptions
+from graphrt.onnxruntime import exceptions, real
 from graphrt.onnxruntime.binding import IOBinding, OrtValue
-from graphrt.onnxruntime.description import ModelMetadata, NodeArg, metadata_of, node_args, with_sizes
-from graphrt.onnxruntime.exceptions import BadCall, BadType, BadValue, Fail, InvalidArgument, OpFailed, load_failure
+from graphrt.onnxruntime.description import ModelMetadata, NodeArg, metadata_of, node_args
+from graphrt.onnxruntime.exceptions import BadCall, BadType, BadValue, Fail, InvalidArgument, OpFailed
 from graphrt.onnxruntime.feeds import accepted
-from graphrt.onnxruntime.options import RunOptions, SessionOptions
+from graphrt.onnxruntime.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from graphrt.onnxruntime.providers import Providers, chosen, device_for
+from graphrt.onnxruntime.reading import read, without_seeds
 from graphrt.runtime.inputs import check_inputs
 from graphrt.runtime.run import MOST_THREADS
 
 Names = Sequence[str] | None
 _seed: int | None = None
+_PROCESS_SEED = int.from_bytes(os.urandom(4))
 
 
 def set_seed(seed: int) -> None:
@@ -46,6 +48,7 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        disabled_optimizers: Sequence[str] | None = None,
         **tuning: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
@@ -55,16 +58,20 @@ class InferenceSession:
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
         in_use = chosen(providers, provider_options)
-        program, params = _read(source, options)
-        self._place(program, params, in_use)
-        self._inputs_meta, self._outputs_meta, self._overridable_initializers = node_args(program)
+        program, params = read(source, options)
+        unseeded, own_seeds = without_seeds(program)
+        self._place(unseeded, params, in_use)
+        folds = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._inputs_meta, self._outputs_meta, self._overridable_initializers = node_args(program, folds)
         self._types = dict(program.inputs + program.overrides)
         self._required = {name for name, type_ in program.inputs if not type_.optional}
         self._scalars = [name for name, type_ in self._types.items() if type_.shape == () and not type_.sequence]
         self._dtypes = {name: DTYPES[t.dtype] for name, t in self._types.items() if t.dtype and t.dtype != "string"}
-        self._seeds = None if _seed is None else itertools.count(_seed << 32)
-        if options.optimized_model_filepath:
-            _save(self._model, options.optimized_model_filepath)
+        self._seeds = _seeds_for(own_seeds)
+        if options.optimized_model_filepath and real.serves_a_tool():
+            real.write_optimized(source, options, disabled_optimizers or ())
+        elif options.optimized_model_filepath:
+            _save(Model(program, params, "cpu"), options)
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -180,6 +187,9 @@ class InferenceSession:
         self._providers, self._provider_options = list(providers), providers
 
     def _accepted(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        feed = {name: value for name, value in feed.items() if value is not None}
+        if absent := self._required - feed.keys():
+            raise Fail(f"Missing Input: {min(absent)}. Its value is None, and the model needs it.")
         if unknown := [name for name in feed if name not in self._types]:
             raise InvalidArgument(f"Invalid input name: {unknown[0]}. The model has: {list(self._types)}.")
         return {name: accepted(name, value, self._types[name]) for name, value in feed.items()}
@@ -197,21 +207,18 @@ class InferenceSession:
         return self._lenient
 
 
-def _read(source: str | bytes, options: SessionOptions) -> tuple[Program, dict[str, Any]]:
-    try:
-        program, params = read_model(source)
-    except GraphrtError as error:
-        raise load_failure(source, error) from error
-    if unknown := options._initializers.keys() - params.keys():
-        raise exceptions.NotImplemented(
-            f"The initializer {min(unknown)!r} cannot be replaced, since it is not one of the model's weights. "
-            "`graphrt inspect` lists them."
-        )
-    return with_sizes(program, options._dims) if options._dims else program, params | options._initializers
+def _seeds_for(own: Sequence[int | None]) -> Iterator[int] | None:
+    """The seed of each run, in a session whose random ops have these seeds. Every session starts them anew."""
+    if _seed is not None:
+        return itertools.count(_seed << 32)
+    if all(seed is None for seed in own):
+        return None
+    return itertools.count(hash(tuple(_PROCESS_SEED if seed is None else seed for seed in own)) % 2**31 << 32)
 
 
-def _save(model: Model, path: str) -> None:
-    if not is_onnx_name(path):
+def _save(model: Model, options: SessionOptions) -> None:
+    path = options.optimized_model_filepath
+    if not is_onnx_name(path) or options._entries.get("session.save_model_format") == "ORT":
         raise exceptions.NotImplemented(f"optimized_model_filepath is {path}, but only ONNX is written. Use .onnx.")
     model.save(path)
 

@@ -164,3 +164,13 @@ def test_a_model_given_as_a_checkpoint_and_the_reverse(tmp_path):
         graphrt.load_combine(tmp_path / "m.grt")
     with pytest.raises(GraphrtError, match="is a checkpoint.*graphrt.load_combine"):
         graphrt.load_program(next(Path(tmp_path).glob("*.safetensors")))
+
+
+@pytest.mark.parametrize(
+    ("root", "message"),
+    [('net name="g"', "an OpenVINO model"), ('PMML version="4"', "a PMML model"), ("other", "an XML file")],
+)
+def test_an_xml_model_is_not_called_a_web_page(tmp_path, root, message):
+    (tmp_path / "model.xml").write_text(f'<?xml version="1.0"?>\n<!-- Saved. -->\n<{root}/>')
+    with pytest.raises(GraphrtError, match=message):
+        graphrt.load(tmp_path / "model.xml")

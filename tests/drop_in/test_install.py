@@ -57,6 +57,32 @@ def test_a_module_runs_where_onnxruntime_is_not_installed(tmp_path):
     assert done.stdout == "__main__ CPUExecutionProvider ['-x']\n", done.stderr
 
 
+TOOLS = """
+import numpy as np, onnx, onnx.parser
+from onnxruntime import quantization, datasets
+import onnxruntime.backend as backend
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+model = onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 17]> g (float[1,1,4,4] x) => (float[1,2] y)
+<float[2,1,1,1] w = {1, 2}, float[2] s = {2, 3}, float[2] v = {1, 4}> {
+    c = Conv(x, w)  n = BatchNormalization(c, s, s, s, v)  f = Flatten(n)  y = MatMul(f, head)
+}''')
+model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(64, dtype="f").reshape(32, 2), "head"))
+onnx.save(model, "in.onnx")
+quantization.quant_pre_process("in.onnx", "out.onnx", skip_symbolic_shape=True)
+quantizer = MatMulNBitsQuantizer(onnx.load("out.onnx"), block_size=16)
+quantizer.process()
+print(datasets.__name__, backend.__name__, onnx.printer.to_text(quantizer.model.model))
+"""
+
+
+def test_the_tools_give_what_they_give_on_onnxruntime(tmp_path):
+    (tmp_path / "script.py").write_text(TOOLS)
+    theirs, ours = (python(*first, "script.py", cwd=tmp_path) for first in ([], ["-m", "graphrt.onnxruntime"]))
+    assert "MatMulNBits" in theirs.stdout and "BatchNorm" not in theirs.stdout, theirs.stderr
+    assert ours.stdout == theirs.stdout, ours.stderr
+
+
 def test_installing_late_warns_once_and_importing_alone_changes_nothing():
     code = """if True:
         import graphrt.onnxruntime, onnxruntime as before

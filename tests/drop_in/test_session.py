@@ -78,6 +78,18 @@ def test_names_types_and_shapes(graph):
     same(lambda ort: described(session(ort, graph)))
 
 
+def test_without_optimisation_a_computed_dim_keeps_its_name():
+    graph = """g(float[N,32] x) => (float[N,R,8] y, float[A,B] z) <int64[1] a = {0}, int64[1] b = {1}, int64[2] c = {-1, 8}>
+    {shape = Shape(x) front = Slice(shape, a, b) to = Concat<axis = 0>(front, c) y = Reshape(x, to) z = Neg(x)}"""
+
+    def use(ort):
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return described(session(ort, graph, options))
+
+    same(use)
+
+
 def test_a_placeholder_stays_a_string_even_in_a_grt(tmp_path):
     model = proto("g(float[?,3,H,W] x) => (float[?,3,H,W] y) {y = Neg(x)}")
     for value in (model.graph.input[0], model.graph.output[0]):
@@ -113,6 +125,7 @@ def test_output_names(names):
         {"k": np.ones((3, 2), np.longlong)},
         {"k": [1.5]},
         {"x": [[1, 2]]},
+        {"absent": None},
         {"x": [np.ones(2)]},
         {"x": np.zeros((0, 2), np.float32)},
         {"x": np.arange(8, dtype=np.float32).reshape(2, 4).T[::-1]},
@@ -130,7 +143,9 @@ def test_what_is_not_taken(feed):
 
 
 def test_overrides_sequences_and_optionals():
-    same(lambda ort: [session(ort, OVERRIDABLE).run(None, {"x": X[0]} | more) for more in ({}, {"b": X[0]})])
+    same(
+        lambda ort: [session(ort, OVERRIDABLE).run(None, {"x": X[0]} | more) for more in ({}, {"b": X[0]}, {"b": None})]
+    )
     feeds = {}, {"o": None}, {"o": X[0]}
     same(lambda ort: [session(ort, CONTAINERS).run(None, {"s": [X[0], X[0, :1]]} | more) for more in feeds])
 
@@ -157,6 +172,7 @@ def stopped(ort):
     [
         lambda ort: session(ort).run(["y"], {"x": X}),
         lambda ort: session(ort).run(None, {"x": X, "k": K, "other": K}),
+        lambda ort: session(ort).run(None, {"x": None, "k": K}),
         lambda ort: session(ort).run(["x"], {"x": X, "k": K}),
         lambda ort: session(ort).run("y", {"x": X, "k": K}),
         lambda ort: session(ort, "g(float[N] a, float[M] b) => (float[] y) {y = Add(a, b)}").run(
@@ -247,6 +263,36 @@ def test_or_refused_by_name(change, named):
         session(ours, WEIGHTED, options)
 
 
+@pytest.mark.parametrize("way", ["values", "files", "folder"])
+def test_external_data_for_a_model_in_memory(way, tmp_path):
+    model = proto("g(float[N,2] x) => (float[] y) {p = MatMul(x, w) y = Reshape(p, to)}")
+    arrays = {"w": np.float32([[1, 2], [3, 4]]), "to": np.array([2, 1])}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="data.bin", size_threshold=0)
+    data = (tmp_path / "data.bin").read_bytes()
+
+    def use(ort):
+        options, values = ort.SessionOptions(), [ort.OrtValue.ortvalue_from_numpy(x) for x in arrays.values()]
+        if way == "values":
+            options.add_external_initializers(list(arrays), values)
+        elif way == "files":
+            options.add_external_initializers_from_files_in_memory(["data.bin"], [data], [len(data)])
+        else:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+        return ort.InferenceSession((tmp_path / "m.onnx").read_bytes(), options).run(None, {"x": X})
+
+    assert use(ours)[0].tolist() == [[-5], [-6]]
+
+
+def test_an_op_with_a_seed_moves_on_and_each_session_starts_anew():
+    def use(ort):
+        noise = "g(float[N,2] x) => (float[N,2] y) {y = RandomNormalLike<seed = 1.0>(x)}"
+        draws = [[plain(s.run(None, {"x": X})) for _ in "12"] for s in (session(ort, noise), session(ort, noise))]
+        return draws[0] == draws[1], draws[0][0] == draws[0][1]
+
+    same(use)
+
+
 def test_a_seed_repeats_a_sessions_draws(monkeypatch):
     monkeypatch.setattr(ours.session, "_seed", None)
     ours.set_seed(0)
@@ -301,6 +347,25 @@ def test_ort_values():
 
     same(use)
     same_failure(lambda ort: ort.OrtValue.ortvalue_from_numpy(X, "cuda"))
+
+
+@pytest.mark.parametrize("arguments", [("cpu", 0), ("cuda", 1), ("gpu", 2, 0x1002)])
+def test_devices(arguments):
+    methods = "device_id", "device_type", "device_vendor_id", "device_mem_type"
+    same(lambda ort: [getattr(ort.OrtDevice.make(*arguments), name)() for name in methods])
+
+
+def test_the_next_run_refills_a_bound_output():
+    def use(ort):
+        binding, held = (opened := session(ort, WEIGHTED)).io_binding(), []
+        binding.bind_output("y")
+        for x in (X, 2 * X):
+            binding.bind_cpu_input("x", x)
+            opened.run_with_iobinding(binding)
+            held.append((binding.get_outputs()[0], binding.copy_outputs_to_cpu()))
+        return [(value.numpy().copy(), copies) for value, copies in held]
+
+    same(use)
 
 
 def test_io_binding_reads_and_writes_the_callers_memory():

@@ -136,7 +136,7 @@ def extent_of(tensor: onnx.TensorProto, source_file: Path | None) -> Extent:
         raise GraphrtError(f"Its external data is {length:,} bytes long, but its shape and type take {size:,}.")
     if not stat.S_ISREG(status.st_mode):
         raise GraphrtError(f"Its weights file {str(path)!r} is not a regular file.")
-    if status.st_size < 2**20 and kind_of(head := read_head(path)) in ("lfs", "html"):
+    if status.st_size < 2**20 and kind_of(head := read_head(path)) in ("lfs", "html", "xml"):
         raise wrong_kind(path, head, "a weights file")
     if not 0 <= offset <= status.st_size - length:
         raise GraphrtError(
