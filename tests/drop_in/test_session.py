@@ -79,7 +79,8 @@ def test_names_types_and_shapes(graph):
 
 
 def test_without_optimisation_a_computed_dim_keeps_its_name():
-    graph = """g(float[N,32] x) => (float[N,R,8] y, float[A,B] z) <int64[1] a = {0}, int64[1] b = {1}, int64[2] c = {-1, 8}>
+    graph = """g(float[N,32] x) => (float[N,R,8] y, float[A,B] z)
+    <int64[1] a = {0}, int64[1] b = {1}, int64[2] c = {-1, 8}>
     {shape = Shape(x) front = Slice(shape, a, b) to = Concat<axis = 0>(front, c) y = Reshape(x, to) z = Neg(x)}"""
 
     def use(ort):
