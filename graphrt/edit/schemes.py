@@ -73,7 +73,8 @@ def paddle_steps(flow: Flow, op: Op) -> tuple[str, str] | None:
             return None
         steps, exact = _source(flow, cast.inputs[0]), ""
     total = flow.producer(steps, "add")
-    if scaling := flow.producer((total and paddle_unrounded(flow, total)) or exact, "mul"):
+    exact = (total and paddle_unrounded(flow, total)) or exact
+    if scaling := flow.producer(finite.inputs[0] if (finite := flow.producer(exact, "clip")) else exact, "mul"):
         return steps, scaling.inputs[1]
     return (steps, "") if steps in flow.params else None
 

@@ -19,7 +19,16 @@ _MOVES = {
     *("gather_elements", "split_heads"),
 }
 """These give the same in either width, so they take their operands as they are. So a table of weights stays narrow."""
-_CONVERSIONS = {"cast", "cast_like", "saturating_cast", "bitcast", "quantize", "dynamic_quantize", "pack"}
+_CONVERSIONS = {
+    "cast",
+    "cast_like",
+    "saturating_cast",
+    "bitcast",
+    "quantize",
+    "dynamic_quantize",
+    "pack",
+    "finite_limit",
+}
 _MIX_FLOATS = {"pow", "batch_norm", "group_norm", "layer_norm", "rms_norm", "linear_attention"}
 """Any other op is left to judge for itself whether floats of two dtypes are an error."""
 

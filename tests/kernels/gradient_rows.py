@@ -290,7 +290,7 @@ _WITHOUT = {
     "It works on strings, categories or maps.": """find swap_labels zip_map look_up string_concat string_split
         full_match normalize_strings tokenize count_terms murmur_hash decode_image""",
     "It reads only shapes, attributes and static operands.": """constant none range cosine_window mel_filters
-        prior_boxes random_uniform random_normal""",
+        finite_limit prior_boxes random_uniform random_normal""",
     "It draws integers.": "random_categorical",
     "It selects detections on the host.": "matrix_nms region_proposals",
     "Its only float operands are quantisation scales, and it computes in float32.": "integer_matmul dequantize_packed",

@@ -1,14 +1,16 @@
 """The forms that ops take for a GPU, checked on the CPU: what they lower to, and what they compute."""
 
+import functools
 import re
 
 import jax
 import numpy as np
 import pytest
 
-from graphrt.kernels.arrays import on_numpy
+from graphrt.kernels.arrays import division, on_numpy
 from graphrt.kernels.layers import attention
 from graphrt.kernels.quantized import quantize
+from graphrt.kernels.tensors import index
 
 rng = np.random.default_rng(0)
 
@@ -53,3 +55,34 @@ def test_an_integer_convolution_rounds_an_inexact_sum(monkeypatch):
     monkeypatch.setattr(quantize, "conv", lambda *operands, **attrs: exact(*operands, **attrs) - 0.01)
     with on_numpy():
         assert quantize.integer_conv(np.int8([[[3]]]), np.int8([[[5]]])).item() == 15
+
+
+@pytest.mark.parametrize("ulps", [-2, -1, 1, 2])
+def test_an_approximate_quotient_is_corrected(ulps):
+    y = np.concatenate([np.arange(1, 5000), rng.normal(size=5000) * 10.0 ** rng.integers(-9, 9, 5000)]).astype("f")
+    x = np.concatenate([(np.arange(4999) % 255 + 0.5) * y[:4999], rng.normal(size=5000)]).astype("f")
+    rough = ((x / y).view(np.int32) + ulps).view(np.float32)
+    np.testing.assert_array_equal(jax.jit(division.corrected)(rough, x, y), x / y)
+
+
+def test_correcting_leaves_what_is_not_finite_or_tiny():
+    x, y = np.meshgrid(*[np.float32([0, -0.0, 1e-30, 1, 3e38, np.inf, np.nan])] * 2)
+    rough = np.asarray(jax.numpy.divide(x, y))
+    np.testing.assert_array_equal(np.asarray(division.corrected(rough, x, y)).view("i"), rough.view("i"))
+
+
+def test_a_quotient_is_corrected_only_off_the_cpu_and_never_uses_a_reciprocal():
+    x = np.arange(1, 2000, dtype=np.float32) * 41
+    for platform in ("cuda", "cpu"):
+        assert ("bitcast" in lowered(division.quotient, x, x, platform=platform)) == (platform == "cuda")
+    np.testing.assert_array_equal(jax.jit(lambda x: division.quotient(x, np.float32(41)))(x), np.arange(1, 2000))
+
+
+def test_a_scatter_for_a_gpu_writes_each_place_once():
+    rows, columns, updates = rng.integers(-3, 3, 40), rng.integers(0, 2, 40), rng.normal(size=(40, 5)).astype("f")
+    want = np.zeros((3, 2, 5), "f")
+    for row, column, update in zip(rows, columns, updates, strict=True):
+        want[row, column] = update
+    scatter = functools.partial(index.last_updates, jax.numpy.zeros_like(want), (rows, columns))
+    np.testing.assert_array_equal(scatter(updates), want)
+    assert "maximum" in lowered(index.scatter_nd, want, np.stack([rows, columns], 1), updates, platform="cuda")

@@ -19,7 +19,9 @@ class Place:
 
     def set(self, values: Any, *, mode: str = "") -> np.ndarray:
         y = np.array(self._x, order="C")
-        y[self._index] = values
+        index = self._index if isinstance(self._index, tuple) else (self._index,)
+        # NumPy follows its operands' order in memory, but where an index repeats, the last update must win.
+        y[tuple(map(_row_major, index))] = _row_major(values)
         return y
 
     def add(self, values: Any, *, mode: str = "") -> np.ndarray:
@@ -38,3 +40,7 @@ class Place:
         y = np.array(self._x, order="C")
         ufunc.at(y, self._index, np.broadcast_to(np.asarray(values, y.dtype), y[self._index].shape))
         return y
+
+
+def _row_major(item: Any) -> Any:
+    return np.asarray(item, order="C") if isinstance(item, np.ndarray) else item

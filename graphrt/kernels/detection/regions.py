@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.kernels.arrays import lax, transformed, xp
+from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array, Context, Host, NeedsValue
 from graphrt.kernels.checks import require
 from graphrt.kernels.operands import widened
@@ -61,7 +62,7 @@ def _align(
     pixels = xp.moveaxis(widened(x), 1, -1)
     corners = widened(boxes)[:, xp.array([1, 0, 3, 2])] * scale - (0.5 if aligned else 0)
     starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    cells = (extents if aligned else xp.maximum(extents, 1)) / xp.array(size, corners.dtype)
+    cells = quotient(extents if aligned else xp.maximum(extents, 1), xp.array(size, corners.dtype))
     counts = xp.full_like(cells, samples) if samples else xp.ceil(cells)
 
     def neighbours(axis: int, sample: Any) -> list[tuple[Array, Array]]:
@@ -98,7 +99,7 @@ def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], sca
     def covered(first: Array, last: Array, cells: int, length: int) -> Array:
         """Which pixels each cell covers along one axis: [cells, length]."""
         span = xp.maximum(last - first + 1, 1)
-        cell = span / xp.where(xp.isnan(span), span, cells)  # XLA would multiply by a constant's rounded reciprocal.
+        cell = quotient(span, xp.asarray(cells, span.dtype))
         edges = xp.arange(cells + 1, dtype=first.dtype)[:, None] * cell
         pixel = xp.arange(length, dtype=first.dtype) - first
         return (pixel >= xp.floor(edges[:-1])) & (pixel < xp.ceil(edges[1:]))

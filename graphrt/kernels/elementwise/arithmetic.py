@@ -6,6 +6,7 @@ from typing import Any
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
 from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
+from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array
 from graphrt.kernels.checks import require
 from graphrt.kernels.table import op
@@ -92,12 +93,6 @@ def _divisor(y: Array) -> Array:
     return y
 
 
-# JAX's own slopes square an operand first, which overflows or vanishes in float32 while the true slope is finite.
-@with_slopes(lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
-def _quotient(x: Array, y: Array) -> Array:
-    return x / y
-
-
 def _over_radius(values: Array, x: Array, y: Array) -> Array:
     radius = xp.hypot(x, y)
     return xp.where(radius == 0, 0, values / xp.where(radius == 0, 1, radius))
@@ -116,7 +111,7 @@ def atan2(x: Array, y: Array) -> Array:
 def div(x: Array, y: Array) -> Array:
     """Integers round toward zero."""
     if not is_integer(x.dtype):
-        return _quotient(x, y)
+        return quotient(x, y)
     return (x - xp.fmod(x, _divisor(y))) // y
 
 

@@ -72,6 +72,13 @@ def _cast_in_xla(x: Array, target: np.dtype) -> Array:
 
 
 @op(folds=True)
+def finite_limit(like: Shaped, *, lowest: bool = False) -> Array:
+    """The largest finite number of the dtype of `like`, or the `lowest`."""
+    limits = (ml_dtypes.iinfo if is_integer(like.dtype) else ml_dtypes.finfo)(like.dtype)
+    return xp.asarray(np.asarray(limits.min if lowest else limits.max, like.dtype))
+
+
+@op(folds=True)
 def cast_like(x: Array, like: Shaped) -> Array:
     return cast(x, dtype=dtype_name(like.dtype))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphrt.ir import is_float, is_inexact, is_integer
 from graphrt.kernels.arrays import lax, nn, with_slopes, xp
+from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array
 from graphrt.kernels.elementwise.arithmetic import at_least, at_most
 from graphrt.kernels.operands import widened
@@ -39,13 +40,19 @@ _folding("bitwise_not", "invert")
 for _name in ("sign", "floor", "ceil", "trunc", "logical_not", "isnan", "isinf", "isfinite", "real", "imag", "conj"):
     _folding(_name)
 for _name in (
-    *("exp", "expm1", "log", "log1p", "log2", "log10", "reciprocal"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
     _in_float(_name, xp)
 for _name in ("rsqrt", "erf", "lgamma", "digamma"):
     _in_float(_name, lax)
 _in_float("erfinv", lax, "erf_inv")
+
+
+@op
+def reciprocal(x: Array) -> Array:
+    wide = widened(x) if is_inexact(x.dtype) else x.astype(float)
+    return xp.astype(quotient(xp.ones((), wide.dtype), wide), x.dtype)
 
 
 @with_slopes(lambda tangent, root, _: tangent * xp.where(root == 0, 0, 0.5 / xp.where(root == 0, 1, root)))

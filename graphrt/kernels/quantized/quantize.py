@@ -9,7 +9,8 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
-from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
+from graphrt.kernels.arrays import lax, with_slopes, xp
+from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array, DType, Ints, Shaped
 from graphrt.kernels.elementwise.cast import cast_like
 from graphrt.kernels.layers.conv import conv
@@ -56,11 +57,6 @@ def spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
     return xp.broadcast_to(values, shape)
 
 
-def _divided(x: Array, scale: Array) -> Array:
-    """A true division. XLA would multiply by the reciprocal of a broadcast, which moves ties to the wrong side."""
-    return x / (scale if ON_NUMPY.get() else xp.where(xp.isnan(x), x, scale))
-
-
 @op
 def quantize(
     x: Array,
@@ -78,7 +74,7 @@ def quantize(
     if dtype and dtype_for(dtype) != target:
         raise GraphrtError(f"The result should be {dtype}, but the zero point is {target}.")
     inner = dtype_for(precision) if precision else np.float32
-    y = widened(_divided(x.astype(inner), spread(scale.astype(inner), x.shape, axis, block_size)))
+    y = widened(quotient(x.astype(inner), spread(scale.astype(inner), x.shape, axis, block_size)))
     y = xp.round(y) if is_integer(target) else y
     if zero is not None:
         y = y + spread(zero.astype(y.dtype), x.shape, axis, block_size)
@@ -104,8 +100,8 @@ def dequantize(
 def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     """`x` as uint8, with the scale and zero point that cover its range and 0."""
     low, high = xp.min(x, initial=0), xp.max(x, initial=0)
-    scale = xp.where(high == low, 1, _divided(high - low, xp.asarray(255, x.dtype)))
-    zero = xp.astype(xp.round(xp.clip(-low / scale, 0, 255)), np.uint8)
+    scale = xp.where(high == low, 1, quotient(high - low, xp.asarray(255, x.dtype)))
+    zero = xp.astype(xp.round(xp.clip(quotient(-low, scale), 0, 255)), np.uint8)
     return quantize(x, scale, zero), scale, zero
 
 

@@ -64,8 +64,22 @@ def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: Reduct
         return (total / count if is_float(x.dtype) else total // count).astype(x.dtype)
     if reduction == "mul" and is_float(x.dtype) and not ON_NUMPY.get():
         return x * _scattered_product(x, index, updates)
+    if reduction == "none" and not ON_NUMPY.get():
+        return jax.lax.platform_dependent(
+            cpu=lambda: place.set(updates, mode="drop"), default=lambda: last_updates(x, index, updates)
+        )
     method: Any = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}
     return method[reduction](updates, mode="drop")
+
+
+def last_updates(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """Where an index repeats, a CPU keeps the last update and a GPU any one. So all but the last are dropped."""
+    if not index:
+        return x.at[index].set(updates)
+    index = xp.broadcast_arrays(*index)
+    turns = xp.arange(index[0].size, dtype=np.int32).reshape(index[0].shape)
+    last = xp.zeros(x.shape[: len(index)], np.int32).at[*index].max(turns)
+    return x.at[xp.where(last[*index] == turns, index[0], len(x)), *index[1:]].set(updates, mode="drop")
 
 
 def _scattered_product(x: Array, index: tuple[Array, ...], updates: Array) -> Array:

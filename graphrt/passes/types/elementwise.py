@@ -217,6 +217,13 @@ def cast_like(x: Fact, like: Fact, **_: Any) -> Fact:
     return cast(x, dtype=like.dtype)
 
 
+@rule()
+def finite_limit(like: Fact, *, lowest: bool) -> Fact:
+    if like.dtype not in ("float16", "float32", "float64"):
+        return Fact(like.dtype, ())
+    return Fact(like.dtype, (), (float(np.finfo(like.dtype).max) * (-1 if lowest else 1),))
+
+
 @rule("_graft")
 def graft(x: Fact, _: Fact) -> Fact:
     return Fact(x.dtype, x.shape)

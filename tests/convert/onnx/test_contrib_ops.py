@@ -1,7 +1,6 @@
 """onnxruntime's own ops, and those that left the standard, input by input against onnxruntime."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,7 +200,6 @@ QUANTIZED = [
         for choice in ((4, 0, False), (8, 0, False), (4, 0, True), (4, 16, False), (4, 16, True))
     ),
     n_bits(codes(3, 3, 8), None, shuffled),
-    n_bits(codes(3, 3, 8), codes(6), shuffled),
     n_bits(codes(3, 3, 8), normal(9) + 8, shuffled),
     n_bits(codes(3, 0, 8), None, None),
     case("ms.QLinearWhere", image > 0, codes(6, 7), s, z, codes(3, 1, 1), f32(0.07), u8(9), f32(0.13), u8(100)),
@@ -270,8 +268,3 @@ def test_attention_normalises_each_head_first():
     want = onnxruntime_outputs(*one_node(name, [*(x.reshape(1, 3, -1) for x in scaled), *inputs[2:]], **options))
     model, feed = one_node(name, [*inputs[:14], *weights], **options)
     np.testing.assert_allclose(graphrt.load(model).run(feed)["out0"], want[0], atol=2e-5)
-
-
-def test_zero_points_that_are_ignored_get_a_warning():
-    with pytest.warns(UserWarning, match="packed zero points are ignored"):
-        graphrt.load(Path(__file__).parents[2] / "data" / "onnx" / "matmul_nbits_g_idx")

@@ -15,7 +15,6 @@ def read(path, prefix):
         return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
 
 
-@pytest.mark.filterwarnings("ignore:MatMulNBits")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_saved_case(case, tmp_path):
     graphrt.load(case).save(tmp_path / "m.grt")

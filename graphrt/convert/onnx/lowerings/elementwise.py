@@ -78,12 +78,15 @@ def is_inf(node: Node, x: str, *, detect_negative: int = 1, detect_positive: int
 
 @lowers("Clip")
 def clip_1(node: Node, x: str, *, min: float | None = None, max: float | None = None) -> str:
-    return node.b.op("clip", x, *(None if bound is None else node.b.scalar(bound, x) for bound in (min, max)))
+    return clip(node, x, *(None if bound is None else node.b.scalar(bound, x) for bound in (min, max)))
 
 
 @lowers("Clip", since=11)
 def clip(node: Node, x: str, low: str | None = None, high: str | None = None) -> str:
+    """A missing bound is the dtype's last finite number, and so clips an infinity."""
     node.untrainable(low, high)
+    like = low or high or x
+    low, high = low or node.b.op("finite_limit", like, lowest=True), high or node.b.op("finite_limit", like)
     return node.b.op("clip", x, low, high)
 
 

@@ -1,7 +1,6 @@
 """Layers with quantised weights, as onnxruntime's quantisers write them (com.microsoft)."""
 
 import itertools
-import warnings
 from typing import Any, Literal
 
 import numpy as np
@@ -42,26 +41,12 @@ def matmul_n_bits(
     else:  # Each column names its block. Codes of 0 with scales of 1 give the zero points, negated.
         blank, ones = (b.op("expand", b.scalar(n, like), b.op("shape", like)) for n, like in enumerate((codes, scales)))
         firsts = b.op("slice", b.op("dequantize_packed", blank, ones, zeros, **layout), [0], [K], [1], [block_size])
-        firsts = _as_in_onnxruntime(node, firsts, zeros) if zeros and bits == 4 else firsts
         groups = b.op("slice", groups, [0], [K])
         offsets, factors = (b.op("gather", b.op("reshape", v, [N, -1]), groups, axis=1) for v in (firsts, scales))
         steps = b.op("cast_like", b.op("unpack", b.op("reshape", codes, [N, -1]), K, radix=2**bits), scales)
         w = b.op("mul", b.op("add", steps, offsets), factors)
     y = b.op("matmul", x, w, transpose_b=True)
     return b.op("add", y, bias) if bias else y
-
-
-def _as_in_onnxruntime(node: Node, offsets: str, zeros: str) -> str:
-    """Beside g_idx, onnxruntime's CPU kernel reads float zero points, but takes packed ones to be 8."""
-    b, stored = node.b, node.peek(zeros)
-    if stored is not None and stored.dtype == np.uint8 and (stored != 0x88).any():
-        warnings.warn(
-            f"MatMulNBits node {b.origin!r} has g_idx, so its packed zero points are ignored, as onnxruntime does on "
-            "a CPU. To have them used, store them as floats.",
-            stacklevel=1,
-        )
-    are_floats = b.op("cast", b.scalar(0.5, zeros), dtype="bool")
-    return b.op("where", are_floats, offsets, b.scalar(-8, offsets))
 
 
 @lowers("com.microsoft.MatMulBnb4")

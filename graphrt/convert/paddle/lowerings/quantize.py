@@ -36,8 +36,10 @@ def _to_steps(
     low = -high if round_type else -high - 1 if low is None else low
     inverse = s.op("reciprocal", s.math("maximum", _along(s, scale, x, axis), 1e-30))
     exact = s.op("mul", s.math("mul", inverse, high), x)
-    rounded = s.op("round", exact, ties="away" if round_type else "even")
-    steps = s.straight_through(s.op("clip", rounded, s.like(low, x), s.like(high, x)), exact)
+    limits = s.op("finite_limit", scale, lowest=True), s.op("finite_limit", scale)
+    finite = s.op("clip", exact, *limits)  # Passing the gradient through an infinity would give NaN.
+    rounded = s.op("round", finite, ties="away" if round_type else "even")
+    steps = s.straight_through(s.op("clip", rounded, s.like(low, x), s.like(high, x)), finite)
     if s.dtype(x) == "float32" and low >= -128 and high <= 127:
         s.codes[steps] = exact if (low, high) == (-128, 127) else None
     s.types[steps] = s.type(x)

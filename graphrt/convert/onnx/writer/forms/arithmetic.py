@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 
+import ml_dtypes
+import numpy as np
+
 from graphrt.convert.onnx.writer.graph import Graph
 from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
-from graphrt.ir import DTYPES, is_float
+from graphrt.ir import DTYPES, is_float, is_integer
 
 _NODES = {name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater")} | {
     "grad_add": "Add",
@@ -128,6 +131,13 @@ def atan2(g: Graph, y: Value, x: Value, kind: str) -> Value:
 @writes("where")
 def where(g: Graph, condition: Value, x: Value, y: Value) -> Value:
     return g.node("Where", condition.cast("bool"), x, y)
+
+
+@writes("finite_limit")
+def finite_limit(g: Graph, like: Value, *, lowest: bool = False) -> Value:
+    dtype = DTYPES[like.dtype]
+    limits = (ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo)(dtype)
+    return g.constant(np.asarray(limits.min if lowest else limits.max, dtype))
 
 
 @writes("clip")
