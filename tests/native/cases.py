@@ -460,3 +460,39 @@ def trees(c):
     forest = random_forest(c.rng, c.size(40), features, targets, c.pick(1, targets, c.size(targets)))
     x = c.input([c.size(300), features])
     return c.b.op("tree_ensemble", x, **forest, aggregate=c.pick("sum", "mean", "min", "max"))
+
+
+def _boxes(c, *shape):
+    """On a coarse grid, so that many overlaps are equal to a threshold. Some are the wrong way round."""
+    corners = c.values([*shape, 4], scale=c.pick(1, 4))
+    if corners.shape[-1:] == (4,) and c.flip(0.7):
+        corners[..., 2:] = corners[..., :2] + np.abs(corners[..., 2:]) * 2
+    if c.wild and corners.size and c.flip(0.2):
+        corners.flat[c.rng.integers(corners.size)] = c.pick(np.nan, np.inf, 1e30)
+    return c.given(np.round(corners, c.pick(0, 3), out=corners))
+
+
+def _scores(c, *shape):
+    scores = c.values(shape)
+    scores[scores > 2.5] = c.pick(np.nan, np.inf)
+    return c.given(np.round(scores, c.pick(1, 4), out=scores))
+
+
+@family
+def non_max_suppression(c):
+    batch, classes, count = c.size(3), c.size(5), c.size(150)
+    limits = [c.number(0, 40), np.float32(c.pick(0, 0.25, 0.5, 0.7)), c.pick(None, np.float32(c.pick(-0.5, 0, 1, 9)))]
+    operands = _boxes(c, batch, count), _scores(c, batch, classes, count), *limits[: c.pick(1, 2, 3, 3, 3)]
+    return c.b.op("non_max_suppression", *operands, centered=c.flip())
+
+
+@family
+def multiclass_nms(c):
+    counts, classes = np.int32([c.size(150) for _ in range(c.size(3))]), c.size(5)
+    if c.flip():
+        operands = _boxes(c, len(counts), counts[0]), _scores(c, len(counts), classes, counts[0])
+    else:
+        operands = _boxes(c, counts.sum(), classes), _scores(c, counts.sum(), classes), c.pick(None, counts)
+    attrs = {"score_threshold": c.pick(-0.5, 0.1, 9.0), "iou_threshold": c.pick(0.25, 0.5, 0.8), "eta": c.pick(1, 0.9)}
+    attrs |= {name: c.pick(-1, c.number(0, 40)) for name in ("per_class", "per_image")}
+    return c.b.ops("multiclass_nms", *operands, **attrs, background=c.number(-1, 1), inclusive=c.flip(), outputs=4)

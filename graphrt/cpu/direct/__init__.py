@@ -4,6 +4,6 @@ from graphrt import native
 from graphrt.cpu.direct.binding import LATER, UNSUITABLE, Absorbing, Call
 
 if native.kernels:
-    from graphrt.cpu.direct import chains, decoding, moves, products, recurrences, reductions, trees  # noqa: F401
+    from graphrt.cpu.direct import chains, decoding, moves, products, recurrences, reductions, suppression, trees  # noqa: F401
 
 __all__ = ["LATER", "UNSUITABLE", "Absorbing", "Call"]

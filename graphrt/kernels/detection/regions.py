@@ -138,7 +138,7 @@ def non_max_suppression(
         low, high = first - second / 2, first + second / 2
     else:
         low, high = np.minimum(first, second), np.maximum(first, second)
-    most, overlap, floor = _number(limit, 0), _number(iou_threshold, 0), _number(score_threshold, -np.inf)
+    most, overlap, floor = suppression_limits(limit, iou_threshold, score_threshold)
     rows = []
     for image, label in np.argwhere((scores > floor).any(2)):
         candidates = np.flatnonzero(scores[image, label] > floor)
@@ -159,8 +159,10 @@ def _suppress(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: float
     return kept
 
 
-def _number(value: np.ndarray | None, default: float) -> float:
-    return default if value is None or value.size == 0 else value.item()
+def suppression_limits(*given: np.ndarray | None) -> list[float]:
+    """The last three operands of `non_max_suppression`, as numbers."""
+    pairs = itertools.zip_longest(given, (0, 0, -np.inf))
+    return [default if value is None or value.size == 0 else value.item() for value, default in pairs]
 
 
 def _check_images(x: Array, batch: Array) -> None:

@@ -42,12 +42,17 @@ def multiclass_nms(
     for box_indices, score_indices in _images(boxes, scores, counts):
         found = [np.zeros((0, 3), np.int32)]
         for label, ranked in _candidates(scores.ravel()[score_indices], score_threshold, per_class, background):
-            kept = ranked[_suppress(boxes.reshape(-1, 4)[box_indices[label, ranked]], iou_threshold, eta, inclusive)]
+            candidates = boxes.reshape(-1, 4)[box_indices[label, ranked]]
+            kept = ranked[_suppress(candidates, iou_threshold, eta, inclusive, per_image)]
             kept = np.sort(kept) if scores.ndim == 2 else kept
             found.append(np.stack([np.full(len(kept), label), box_indices[label, kept], score_indices[label, kept]], 1))
-        rows = np.concatenate(found)
-        images.append(rows[np.sort(_best(scores.ravel()[rows[:, 2]], per_image))])
-    return _columns(images)
+        images.append(np.concatenate(found))
+    return best_of_each_image(images, scores, per_image)
+
+
+def best_of_each_image(images: list[np.ndarray], scores: np.ndarray, limit: int) -> tuple[np.ndarray, ...]:
+    """The results of `multiclass_nms`, from each image's rows of (class, index of the box, index of the score)."""
+    return _columns([rows[np.sort(_best(scores.flat[rows[:, 2]], limit))] for rows in images])
 
 
 @op
@@ -145,6 +150,11 @@ def _checked(counts: np.ndarray | None, total: int) -> np.ndarray:
     return np.array([total]) if counts is None else counts
 
 
+def image_edges(counts: np.ndarray | None, total: int) -> Iterator[tuple[int, int]]:
+    """Where each image's boxes start and stop."""
+    return itertools.pairwise(itertools.accumulate(_checked(counts, total).tolist(), initial=0))
+
+
 def _images(
     boxes: np.ndarray, scores: np.ndarray, counts: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -153,8 +163,7 @@ def _images(
     if boxes.shape != ((*scores.shape, 4) if scores.ndim == 2 else (*scores.shape[::2], 4)):
         raise GraphrtError(f"Boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}.")
     if scores.ndim == 2:
-        edges = itertools.accumulate(_checked(counts, len(scores)).tolist(), initial=0)
-        yield from ((places[start:stop].T,) * 2 for start, stop in itertools.pairwise(edges))
+        yield from ((places[start:stop].T,) * 2 for start, stop in image_edges(counts, len(scores)))
     else:
         box_places = np.arange(boxes.size // 4).reshape(boxes.shape[:2])
         yield from ((np.broadcast_to(box, score.shape), score) for box, score in zip(box_places, places, strict=True))

@@ -31,6 +31,7 @@ void define_all(nb::module_& module) {
   define_reductions(module);
   define_recurrences(module);
   define_trees(module);
+  define_suppression(module);
 }
 
 }  // namespace graphrt

@@ -19,6 +19,7 @@ void define_views(nanobind::module_& module);
 void define_reductions(nanobind::module_& module);
 void define_recurrences(nanobind::module_& module);
 void define_trees(nanobind::module_& module);
+void define_suppression(nanobind::module_& module);
 void define_xla_handlers(nanobind::module_& module);
 
 }  // namespace graphrt

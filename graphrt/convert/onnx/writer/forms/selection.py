@@ -1,4 +1,4 @@
-"""Choosing among a detector's boxes, by Paddle's rules: loops over the images, and over the classes that score."""
+"""Choosing among a detector's boxes, by Paddle's rules."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ import numpy as np
 
 from graphrt.convert.onnx.writer import flow
 from graphrt.convert.onnx.writer.forms.boxes import apply_deltas, halves, joined
-from graphrt.convert.onnx.writer.forms.slices import places_in
 from graphrt.convert.onnx.writer.graph import Graph
 from graphrt.convert.onnx.writer.table import writes
 from graphrt.convert.onnx.writer.values import Value
@@ -50,24 +49,42 @@ def _overlap(a: Value, b: Value, inclusive: bool) -> Value:
     return shared / (shared > 0).choose(_area(a, inclusive) + _area(b, inclusive) - shared, 1)
 
 
-def _suppress(boxes: Value, threshold: float, eta: float, inclusive: bool, limit: int = -1) -> Value:
-    """Greedy suppression of boxes that come best first. Gives the places of those that stay."""
-    g, most = boxes.g, boxes.dim(0) if limit < 0 else boxes.g.vector(limit)
-    if not inclusive and 0 <= threshold <= 1 and (eta >= 1 or threshold <= 0.5):
+def _suppress(boxes: Value, present: Value, threshold: float, eta: float, inclusive: bool, limit: int) -> Value:
+    """Greedy suppression in each row of `boxes`, which come best first. Gives the (row, place) of those that stay.
+
+    Only those that are `present` count. ONNX's op does it wherever it gives the same result.
+    """
+    g = boxes.g
+    most = boxes.dim(1) if limit < 0 else g.vector(limit)
+
+    def by_op() -> list[Value]:
+        ranks = present.choose(-g.count(boxes.dim(1)).cast("float32"), -math.inf).unsqueeze(1)
         low, high = halves(boxes)
-        ranks = -g.count(boxes.dim(0)).cast("float32").unsqueeze(0, 1)
-        upright = joined(low, high.apply("maximum", low)).unsqueeze(0)
-        return g.op("non_max_suppression", upright, ranks, most, threshold).take(2, 1)
+        upright = joined(low, high + 1 if inclusive else high.apply("maximum", low))
+        return [g.op("non_max_suppression", upright, ranks, most, threshold, -1e30).take([0, 2], 1)]
 
     def step(_: Value, kept: Value, left: Value, worst: Value, bound: Value) -> list[Value]:
-        first, rest = left.cut(0, 0, 1), left.cut(0, 1)
-        worst = worst.cut(0, 1).apply("maximum", _overlap(boxes.take(first), boxes.take(rest), inclusive))
+        first = g.op("argmax", left.cast("int32"), axis=1, keepdims=True)
+        chosen = g.count(boxes.dim(1)).equals(first) & left
+        best = g.op("gather_nd", boxes, first, batch_dims=1).unsqueeze(1)
+        worst = worst.apply("maximum", _overlap(best, boxes, inclusive))
         bound = (bound > 0.5).choose(bound * eta, bound) if eta < 1 else bound
-        staying = _where(worst <= bound)
-        return [staying.dim(0) > 0, g.vector(kept, first), rest.take(staying), worst.take(staying), bound]
+        left = left & ~chosen & (worst <= bound)
+        return [left.reduce("any"), kept | chosen, left, worst, bound]
 
-    state = [g.vector(), g.count(boxes.dim(0)), boxes.like(0).expand(boxes.dim(0)), boxes.like(threshold)]
-    return flow.loop(g, most, boxes.dim(0) > 0, state, step)[0]
+    def by_loop() -> list[Value]:
+        """No shape changes from step to step, or OpenVINO would not read it."""
+        state = [present & ~present, present, boxes.like(0).expand(present.dims()), boxes.like([threshold])]
+        return [g.op("nonzero", flow.loop(g, most, present.reduce("any"), state, step)[0]).transpose(1, 0)]
+
+    if not 0 <= threshold <= 1 or (eta < 1 and threshold > 0.5) or (inclusive and not threshold):
+        return by_loop()[0]
+    if not inclusive:
+        return by_op()[0]
+    # Inclusive boxes less than a pixel apart do not overlap, but do once they are widened. Only thin ones can do so
+    # by more than the threshold.
+    thin = (boxes.take([2, 3], 2) - boxes.take([0, 1], 2) < (1 / threshold - 1) / 2 + 0.01).reduce("any", 2) & present
+    return flow.branch(thin.reduce("any"), by_loop, by_op)[0]
 
 
 def _decay(boxes: Value, sigma: float | None, inclusive: bool) -> Value:
@@ -81,53 +98,24 @@ def _decay(boxes: Value, sigma: float | None, inclusive: bool) -> Value:
     return (better & ~factors.apply("isnan")).choose(factors, 1).reduce("min", 1)
 
 
-def _detections(
-    boxes: Value,
-    scores: Value,
-    counts: Value | None,
-    limits: tuple[float, int, int],
-    per_class: Callable[[Value, Value], tuple[Value, Value]],
-    per_image: Callable[[Value], Value],
-) -> list[Value]:
-    """Each detection's class, box index and score index, the number in each image, and each detection's factor.
-
-    `limits` are the score threshold, the most candidates in a class, and the background's class. `per_class` maps
-    the ranked boxes and their places to the places that stay and their factors. `per_image` picks among the products.
-    """
-    g, (threshold, most, background) = boxes.g, limits
-    all_boxes, all_scores = boxes.reshape(-1, 4), scores.flat()
-    nothing = [g.constant(np.zeros((0, 3), np.int64)), scores.like([])]
+def _by_image_and_class(scores: Value, counts: Value | None) -> Value:
+    """Scores of [n, classes] as [images, classes, n], in which those of the other images never pass."""
+    g = scores.g
     counts = scores.dim(0) if counts is None else g.vector(counts)
+    ends, places = g.op("cumsum", counts, 0).unsqueeze(1, 2), g.count(scores.dim(0))
+    return ((places < ends) & (places >= ends - counts.unsqueeze(1, 2))).choose(scores.transpose(1, 0), -math.inf)
 
-    def image(number: Value) -> list[Value]:
-        if scores.rank == 2:  # Each class has boxes of its own.
-            start = g.op("cumsum", counts, 0, exclusive=True).take(number)
-            indices = places_in(scores).cut(0, start, start + counts.take(number)).transpose(1, 0)
-        else:
-            indices = places_in(scores.take(number)) + number * scores.dims(1).reduce("prod")
-        passing = all_scores.take(indices) > threshold
-        labels = _where(passing.reduce("any", 1) & ~g.count(scores.dim(1)).equals(background))
 
-        def of_class(place: Value) -> list[Value]:
-            label = labels.take(place)
-            own = indices.take(label)
+def _in_image(images: Value, batch: Value) -> Value:
+    """[images, detections], with 1 where the detection is in the image."""
+    return images.equals(images.g.count(batch).unsqueeze(1)).cast("int32")
 
-            def box_indices(places: Value) -> Value:
-                return own.take(places) if scores.rank == 2 else places + number * scores.dim(2)
 
-            candidates = _where(passing.take(label))
-            ranked = candidates.take(_best(all_scores.take(own.take(candidates)), most))
-            kept, factors = per_class(all_boxes.take(box_indices(ranked)), ranked)
-            return [g.op("stack", label.expand(kept.dims()), box_indices(kept), own.take(kept), axis=1), factors]
-
-        rows, factors = _collected(labels.dim(0) if most else g.vector(0), nothing, of_class)
-        chosen = per_image(all_scores.take(rows.take(2, 1)) * factors)
-        return [rows.take(chosen), factors.take(chosen), chosen.dims()]
-
-    rows, factors, totals = _collected(
-        counts.dim(0) if scores.rank == 2 else scores.dim(0), [*nothing, g.vector()], image
-    )
-    return [*(rows.take(column, 1).cast("int32") for column in range(3)), totals.cast("int32"), factors]
+def _best_of_each_image(images: Value, scores: Value, batch: Value, limit: int) -> Value:
+    order = _best(scores, -1)
+    inside = _in_image(images.take(order), batch)
+    ranks = (images.g.op("cumsum", inside, 1) * inside).reduce("sum", 0)
+    return _ascending(order.take(_where(ranks <= limit)))
 
 
 @writes("multiclass_nms")
@@ -145,12 +133,34 @@ def multiclass_nms(
     background: int,
     inclusive: bool,
 ) -> list[Value]:
-    def suppressed(ranked: Value, places: Value) -> tuple[Value, Value]:
-        kept = places.take(_suppress(ranked, iou_threshold, eta, inclusive))
-        return _ascending(kept) if scores.rank == 2 else kept, scores.like(1).expand(kept.dims())
-
-    limits = score_threshold, per_class, background
-    return _detections(boxes, scores, counts, limits, suppressed, lambda found: _ascending(_best(found, per_image)))[:4]
+    """Each class of each image that has candidates becomes one row, and all the rows are suppressed at once."""
+    table = scores if scores.rank == 3 else _by_image_and_class(scores, counts)
+    sizes = g.node("Shape", table)  # Never a constant, so that the file's head can be resized.
+    batch, classes, count = (sizes.cut(0, axis, axis + 1) for axis in range(3))
+    passing = (table > score_threshold).cast("float32").reduce("sum", 2)
+    rows = g.op("nonzero", (passing > 0) | g.count(classes).equals(0)).transpose(1, 0)  # So there is always one.
+    images, labels = rows.cut(1, 0, 1), rows.cut(1, 1)
+    width = g.vector(passing.reduce("max")).apply("maximum", 1).apply("minimum", count)
+    width = width.apply("minimum", per_class) if per_class > 0 else width
+    own = g.op("gather_nd", table, rows)
+    best, places = g.ops("top_k", (own > score_threshold).choose(own, -math.inf), width, outputs=2)
+    if scores.rank == 3:
+        box_indices, score_indices = images * count + places, (images * classes + labels) * count + places
+    else:
+        box_indices = score_indices = places * classes + labels
+    present = (best > score_threshold) & ~labels.equals(background)
+    candidates = boxes.reshape(-1, 4).take(box_indices)
+    kept = _suppress(candidates, present, iou_threshold, eta, inclusive, per_image if per_class else 0)
+    row = kept.take(0, 1)
+    flat = row * width + kept.take(1, 1)
+    if scores.rank == 2:  # These are listed by their places.
+        order = g.ops("sort", row * count + places.flat().take(flat), outputs=2)[1]
+        row, flat = row.take(order), flat.take(order)
+    if per_image >= 0:
+        chosen = _best_of_each_image(images.flat().take(row), best.flat().take(flat), batch, per_image)
+        row, flat = row.take(chosen), flat.take(chosen)
+    columns = labels.flat().take(row), box_indices.flat().take(flat), score_indices.flat().take(flat)
+    return [*(column.cast("int32") for column in columns), _in_image(images.flat().take(row), batch).reduce("sum", 1)]
 
 
 @writes("matrix_nms")
@@ -167,14 +177,30 @@ def matrix_nms(
     background: int,
     inclusive: bool,
 ) -> list[Value]:
-    def decayed(ranked: Value, places: Value) -> tuple[Value, Value]:
-        return places, scores.like(_decay(ranked, sigma, inclusive))
+    """It loops over the images, and over the classes that score."""
+    nothing = [g.constant(np.zeros((0, 3), np.int64)), scores.like([])]
 
-    def best(found: Value) -> Value:
-        order = _best(found, per_image)
-        return order.take(_where(found.take(order) > decayed_threshold))
+    def image(number: Value) -> list[Value]:
+        own_boxes, own_scores = boxes.take(number), scores.take(number)
+        passing = own_scores > score_threshold
+        labels = _where(passing.reduce("any", 1) & ~g.count(scores.dim(1)).equals(background))
 
-    return _detections(boxes, scores, None, (score_threshold, per_class, background), decayed, best)
+        def of_class(place: Value) -> list[Value]:
+            label = labels.take(place)
+            candidates = _where(passing.take(label))
+            ranked = candidates.take(_best(own_scores.take(label).take(candidates), per_class))
+            indices = (ranked + first * scores.dim(2) for first in (number, number * scores.dim(1) + label))
+            factors = scores.like(_decay(own_boxes.take(ranked), sigma, inclusive))
+            return [g.op("stack", label.expand(ranked.dims()), *indices, axis=1), factors]
+
+        rows, factors = _collected(labels.dim(0) if per_class else g.vector(0), nothing, of_class)
+        decayed = scores.flat().take(rows.take(2, 1)) * factors
+        order = _best(decayed, per_image)
+        chosen = order.take(_where(decayed.take(order) > decayed_threshold))
+        return [rows.take(chosen), factors.take(chosen), chosen.dims()]
+
+    rows, factors, totals = _collected(scores.dim(0), [*nothing, g.vector()], image)
+    return [*(rows.take(column, 1).cast("int32") for column in range(3)), totals.cast("int32"), factors]
 
 
 @writes("region_proposals")
@@ -206,7 +232,9 @@ def region_proposals(
         large = (sides + int(inclusive) >= max(min_size, 1)).reduce("all", 1)
         rows = joined(boxes, score.flat().take(order).unsqueeze(1)).take(_where(large))
         if iou_threshold > 0:
-            rows = rows.take(_suppress(rows.cut(1, 0, 4), iou_threshold, eta, inclusive, per_image or -1))
+            ranked = g.op("concat", rows.cut(1, 0, 4), rows.like(np.zeros((1, 4)))).unsqueeze(0)  # Never empty.
+            present = (g.count(ranked.dim(1)) < rows.dim(0)).unsqueeze(0)
+            rows = rows.take(_suppress(ranked, present, iou_threshold, eta, inclusive, per_image or -1).take(1, 1))
         count = rows.dim(0).apply("maximum", 1)
         return [g.op("concat", rows, rows.like(np.zeros((1, 5)))).cut(0, 0, count), count]
 
