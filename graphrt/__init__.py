@@ -13,7 +13,7 @@ from graphrt.errors import GraphrtError
 if TYPE_CHECKING:
     from graphrt.api import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [  # noqa: F405
     "Builder",
     "GraphrtError",

@@ -424,7 +424,7 @@ def test_a_subclass_can_copy_itself_by_its_path(tmp_path):
 
 
 def test_a_paddle_model(tmp_path):
-    from tools.paddle_check import recorded
+    from tools.check.paddle_ops import recorded
 
     folder = recorded.unpack(recorded.names()[0], tmp_path)
     with np.load(folder / "io_0.npz") as stored:

@@ -1,4 +1,4 @@
-"""A resized head goes back to Paddle. `make edit-check` has real Paddle run such files."""
+"""A resized head goes back to Paddle. `make check CHECK=paddle-heads` has real Paddle run such files."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from graphrt.convert import paddle
 from graphrt.edit import resize_head
 from tests.convert.paddle.files import arrays
 from tests.edit.models import close
-from tools.paddle_check import recorded
+from tools.check.paddle_ops import recorded
 
 KEEP = [1, 0, 1]
 

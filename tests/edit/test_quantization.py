@@ -10,7 +10,7 @@ from graphrt.edit import dequantize, quantize
 from graphrt.edit.schemes import QUANTIZED_OPS, scheme_of
 from tests.convert.onnx.graphs import normal, onnxruntime_outputs, parsed
 from tests.edit.models import close, convnet, labelled, perceptron, run, tied_language_model
-from tools.paddle_check import recorded
+from tools.check.paddle_ops import recorded
 
 IMAGES = {"x": normal(32, 3, 8, 8)}
 TOKENS = {"ids": np.arange(40).reshape(4, 10) % 20}

@@ -1,4 +1,4 @@
-"""Time forests of 500 trees beside onnxruntime: `make forest-bench`.
+"""Time forests of 500 trees beside onnxruntime.
 
 The sides take turns in blocks. A second onnxruntime shows the noise: a row counts if that reads 0.95 to 1.05.
 """

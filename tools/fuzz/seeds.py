@@ -1,4 +1,4 @@
-"""Valid files for each parser to start from: the tests', and those in $GRAPHRT_CORPUS and from `make paddle-check`."""
+"""Valid files for each parser to start from: the tests', and those in $GRAPHRT_CORPUS."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from graphrt.convert.paddle.weights import index_records
 from graphrt.ir import TensorType
 from tests.convert.onnx import test_classical_ops as ml
 
-FOLDERS = ["programs", "tests/data", "build/paddle-check", *filter(None, [os.environ.get("GRAPHRT_CORPUS")])]
+FOLDERS = ["programs", "tests/data", *filter(None, [os.environ.get("GRAPHRT_CORPUS")])]
 
 
 def seeds(parser: str) -> Iterator[bytes]:

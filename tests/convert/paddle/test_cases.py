@@ -6,7 +6,7 @@ import pytest
 
 import graphrt
 from tests.convert.paddle.files import DATA, FORMATS, arrays, pir_op, write_pir
-from tools.paddle_check.compare import difference, problems
+from tools.check.paddle_ops.compare import difference, problems
 
 
 @pytest.mark.parametrize("case", sorted(io.parent.name for io in DATA.glob("*/io_0.npz")))

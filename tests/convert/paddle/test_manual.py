@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools.paddle_check import document
+from tools.check.paddle_ops import document
 
 
 def test_read_text_prints_the_line_that_it_drew(corpus):
@@ -13,4 +13,4 @@ def test_read_text_prints_the_line_that_it_drew(corpus):
 
 
 def test_the_manual_lists_the_ops_that_the_code_supports():
-    assert document.PAGE.read_text() == document.page(), "Run python -m tools.paddle_check.document"
+    assert document.PAGE.read_text() == document.page(), "Run python -m tools.check.paddle_ops.document"

@@ -1,4 +1,4 @@
-"""Every lowering against the results that real Paddle gave. `make paddle-recorded` adds the compiled executor."""
+"""Every lowering against the results that real Paddle gave. tools/check adds the compiled executor."""
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ from graphrt.convert.paddle.importer import open_source
 from graphrt.convert.paddle.registry import PADDLE_LOWERINGS
 from graphrt.runtime.profile import profile
 from tests.convert.paddle.files import arrays, pir_op, write_pir
-from tools.paddle_check import recorded
-from tools.paddle_check.compare import problems
+from tools.check.paddle_ops import recorded
+from tools.check.paddle_ops.compare import problems
 
 # Paddle's CPU builds do not export these. Each shares its lowering with an op that has a case.
 UNRECORDED = {
@@ -41,7 +41,7 @@ def test_every_lowering_has_a_recorded_case(cases):
     missing = {
         format_: {op for op in table if (format_, op) not in seen} for format_, table in PADDLE_LOWERINGS.items()
     }
-    assert missing == UNRECORDED, "Add a case to tools/paddle_check/cases, and run make paddle-record CASES=NAME"
+    assert missing == UNRECORDED, "Add a case to tools/check/paddle_ops/cases, and run that check with --keep."
     assert {functions[key] for key in seen & functions.keys()} == set(functions.values())
 
 

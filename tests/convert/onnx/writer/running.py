@@ -3,7 +3,7 @@
 import onnx
 
 from graphrt.convert.load import as_onnx
-from tools.writer_check.cases import session_of
+from tools.check.writer.cases import session_of
 
 
 def written(program, params=None, opset=None):

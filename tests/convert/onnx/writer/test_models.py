@@ -10,8 +10,8 @@ from graphrt import GraphrtError
 from graphrt.convert.onnx.writer import model as writer
 from tests.convert.onnx.graphs import parsed
 from tests.convert.onnx.writer.running import op_types, run, written
-from tools.paddle_check import recorded
-from tools.writer_check.cases import graphrt_problem, problem_with
+from tools.check.paddle_ops import recorded
+from tools.check.writer.cases import graphrt_problem, problem_with
 
 W, BIAS = np.arange(600, dtype="float32").reshape(3, 200) / 100, np.ones(200, "float32")
 X = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -28,7 +28,7 @@ def dense():
 
 @pytest.mark.parametrize("name", [*PADDLE_CASES, "suppression_legacy"])
 def test_a_paddle_case_gives_paddles_results(name, tmp_path):
-    """`make writer-paddle` runs them all."""
+    """`make check CHECK="writer paddle"` runs them all."""
     assert graphrt_problem(recorded.unpack(name, tmp_path), tmp_path) == ""
 
 

@@ -1,0 +1,23 @@
+"""Every comparison with a peer, and the other checks that are too long for the tests: `make check CHECK="PART ..."`."""
+
+from tools import parts
+
+PARTS = {
+    "conformance": "conformance",
+    "ffi": "native/ffi.sh",
+    "install": "install.sh",
+    "kills": "kills",
+    "loops": "loops",
+    "models": "models",
+    "neon": "native/neon.sh",
+    "newest-jax": "newest_jax.sh",
+    "paddle": "paddle_ops",
+    "paddle-heads": "paddle_edits.heads",
+    "paddle-tuned": "paddle_edits.tuned",
+    "quantization": "quantization",
+    "round-trip": "writer.round_trip",
+    "sanitize": "native/sanitize.sh",
+    "writer": "writer.cases",
+}
+
+raise SystemExit(parts.run("tools.check", PARTS))
