@@ -7,7 +7,9 @@ result takes its gradient from there. Every value is still computed by its own o
 
 from collections.abc import Collection
 
-from graphrt.ir import Op, Program, is_inexact
+import numpy as np
+
+from graphrt.ir import Op, Program, Tensor, is_inexact
 from graphrt.passes.rewrite import Rewrite
 
 QUANTIZERS = frozenset({"quantize", "dynamic_quantize"})
@@ -24,7 +26,6 @@ _ON_CODES = {
     "where": slice(1, 3),
 }
 """Ops that take codes and floats alike, and which of their operands have the result's dtype."""
-_IN_FLOATS = {"integer_matmul": "_float_matmul", "integer_conv": "_float_conv"}
 
 
 def pass_through_rounding(program: Program, opaque: Collection[str]) -> Program:
@@ -53,9 +54,8 @@ class _Shadows(Rewrite):
             _, scale, zero = self.add_many(kind, 3, self.add("stop_gradient", op.inputs[0]))
             self.alias.update(dict.fromkeys(filter(None, op.outputs[1:2]), scale))
             self._shadow(result, self.add("_unrounded", result, operands[0], scale, zero, clips=False))
-        elif kind in _IN_FLOATS:
-            scaled = kind == "integer_matmul" and len(op.inputs) == 6 and all(op.inputs[4:])
-            (self._graft if scaled else self._shadow)(result, self.add(_IN_FLOATS[kind], *operands, **op.attrs))
+        elif kind in ("integer_matmul", "integer_conv"):
+            self._product(op, *(*operands, "", "", "", "")[:6])
         elif kind == "dequantize":
             self._graft(result, self.add(kind, *operands, **op.attrs))
         elif kind == "cast" and op.attrs["dtype"] != "bool":
@@ -68,6 +68,19 @@ class _Shadows(Rewrite):
             results = self.add_many(kind, len(op.outputs), *operands, **op.attrs)
             for name, like in zip(op.outputs[: 1 if kind == "top_k" else None], results, strict=False):
                 self._shadow(name, like)
+
+    def _product(self, op: Op, x: str, w: str, x_zero: str, w_zero: str, *rest: str) -> None:
+        """An integer product is the float product of its dequantised operands. `rest` is a bias, or two scales."""
+        is_conv, scaled = op.kind == "integer_conv", all(rest)
+        scales = rest if scaled else [self.add("constant", value=Tensor.of(np.float32(1)))] * 2
+        x = self.add("dequantize", x, scales[0], x_zero, axis=-2, dtype="float32")
+        w = self.add("dequantize", w, scales[1], w_zero, axis=0 if is_conv else -1, dtype="float32")
+        y = (
+            self.add("conv", x, w, rest[0] and self._float(rest[0]), **op.attrs)
+            if is_conv
+            else self.add("matmul", x, w)
+        )
+        (self._graft if scaled else self._shadow)(op.outputs[0], y)
 
     def _float(self, name: str) -> str:
         return self.add("cast", name, dtype="float32")

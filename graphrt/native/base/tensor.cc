@@ -1,8 +1,11 @@
 #include "base/tensor.h"
 
 #include <cstdlib>
+#include <stdexcept>
 
 namespace graphrt {
+
+void refuse_overflow() { throw std::length_error("A native kernel was given more dims, rows or steps than it holds."); }
 
 Dims Dims::filled(int count, Index value) {
   Dims dims;

@@ -19,6 +19,14 @@ enum class Type { kFloat32, kUint8, kInt8, kInt32 };
 
 constexpr Index size_of(Type type) { return type == Type::kUint8 || type == Type::kInt8 ? 1 : 4; }
 
+// What is kept on the stack has a fixed capacity. The entries decline more, and this stands behind them: it raises
+// ValueError in Python, and fails the call under XLA.
+[[noreturn]] void refuse_overflow();
+INLINE void check_room(Index count, Index capacity) {
+  if (count > capacity) [[unlikely]]
+    refuse_overflow();
+}
+
 // A shape, strides, or a list of axes.
 class Dims {
  public:
@@ -30,7 +38,7 @@ class Dims {
   static Dims filled(int count, Index value);
 
   int rank() const { return rank_; }
-  void push(Index item) { items_[rank_++] = item; }
+  void push(Index item) { check_room(rank_ + 1, kMaxRank), items_[rank_++] = item; }
   Index& operator[](Index axis) { return items_[axis]; }
   Index operator[](Index axis) const { return items_[axis]; }
   Index& from_end(int place) { return items_[rank_ - place]; }  // 1 is the last.

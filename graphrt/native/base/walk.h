@@ -17,6 +17,7 @@ class Walk {
 
   // The columns are the innermost axis of `order`. Axes merge wherever all the tensors' strides allow it.
   Walk(const Order& order, std::span<const Tensor> tensors) : count_(static_cast<int>(tensors.size())) {
+    check_room(count_, kMostTensors);
     for (int i = order.rank() - 1; i >= 0; i--) {
       const Index axis = order[i], size = tensors[0].shape[axis];
       if (size == 1) continue;

@@ -54,6 +54,7 @@ void attend_queries(const Attention& attention, Index head, Index first, Index c
   const Index columns = round_up(k.columns, kLanes), pitch = columns + kLanes;
   float *scores = room.reserve(count * pitch), inverses[kMostBlockRows];
   const float* rows[kMostBlockRows];
+  check_room(count, kMostBlockRows);
   const Matrix q = matrix_of(attention.q, head);
   const Index begin = std::min(span_of(attention, head, first).begin, keys - 1) / kPanel * kPanel;
   multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns}, begin,

@@ -80,29 +80,15 @@ struct QuadDot {
   }
 };
 
-// Four terms a lane without VNNI. It adds pairs of products in 16 bits, so it is only for weights that cannot saturate
-// those, such as the 7-bit ones that quantisers write for this purpose.
-struct SmallQuadDot : QuadDot {
+// Without VNNI: eight terms a lane, from two vectors of quads, in three multiplications where pairs take four. It adds
+// four products in 16 bits: terms 0 and 1 of both quads, and terms 2 and 3. So of each such four, the positive weights
+// may sum to kRoom at most, and so may the negative ones.
+struct OctetDot : QuadDot {
 #if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
   static constexpr bool kExists = true;
-
-  static INLINE void add(IntVec& sums, IntVec x, IntVec w) {
-    static constexpr IntVec kOnes = IntVec{} + 0x10001;
-    IntVec products;
-    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sums), "=&v"(products)
-        : "v"(x), "v"(w), "m"(kOnes));
-  }
 #else
   static constexpr bool kExists = false;
 #endif
-  static constexpr int kLargest = 64;
-};
-
-// Eight terms a lane, from two vectors of quads, in three multiplications where the others take four. It adds four
-// products in 16 bits: terms 0 and 1 of both quads, and terms 2 and 3. So of each such four, the positive weights may
-// sum to kRoom at most, and so may the negative ones.
-struct OctetDot : SmallQuadDot {
   static constexpr int kRoom = 128;
 
   static INLINE void add(IntVec& sums, IntVec x, IntVec w, IntVec next_x, IntVec next_w) {

@@ -150,6 +150,7 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
                const Order& order) {
   Tensor views[kMostSteps + 2];
   Buffer copies[kMostSteps + 2];
+  check_room(steps.size(), kMostSteps);
   size_t count = 0;
   auto add_view = [&](Held held) { copies[count] = std::move(held.buffer), views[count++] = held; };
   add_view(Held(y));

@@ -134,6 +134,7 @@ void multiply(const Rows& rows, const Panels& b, Index first, Index last, const 
 void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index first, Index last, const float* bias,
               float* c, Index c_stride) {
   const float* starts[kMostBlockRows];
+  check_room(rows, kMostBlockRows);
   for (Index row = 0; row < rows; row++) starts[row] = a + row * a_stride;
   multiply({starts, rows, 1, b.depth}, b, first, last, bias, c, c_stride);
 }
