@@ -5,10 +5,10 @@ The names in `__all__` are the whole public API. They load on first use, with th
 """
 
 import importlib
-import threading
 from typing import TYPE_CHECKING, Any
 
 from graphrt.errors import GraphrtError
+from graphrt.forks import Lock
 
 if TYPE_CHECKING:
     from graphrt.api import *  # noqa: F403
@@ -38,7 +38,7 @@ __all__ = [  # noqa: F405
     "train",
 ]
 
-_loading = threading.RLock()  # Other threads wait for the plugins; the plugins themselves get the names at once.
+_loading = Lock()  # Other threads wait for the plugins; the plugins themselves get the names at once.
 _plugins_started = False
 
 
@@ -47,7 +47,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'graphrt' has no attribute {name!r}")
     api = importlib.import_module("graphrt.api")
-    with _loading:
+    with _loading():
         if not _plugins_started:
             _plugins_started = True
             importlib.import_module("graphrt.plugins").load_plugins()

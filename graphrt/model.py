@@ -52,6 +52,7 @@ class Model:
         self._threads = checked_threads(threads)
         self._padding = {"buckets": buckets, "pad_values": pad_values}
         self._buckets = Buckets(program, buckets or {}, pad_values or {}) if buckets or pad_values else None
+        self._plans: dict[Any, Plan] = {}
         self._weights = Weights(program, {} if params is None else params, self._options.device)
         self.params: dict[str, Any] = dict(self._weights.values)
         self.metadata: dict[str, str] = dict(program.metadata)
@@ -107,7 +108,7 @@ class Model:
         `seed` is an integer or a JAX random key.
         """
         require_mapping(params, "params")
-        plan = plan_for(self._program, inputs, fetch, self._options, training=True)
+        plan = plan_for(self._program, inputs, fetch, self._options, training=True, kept=self._plans)
         own = self._current_weights().values
         if strangers := sorted(map(str, params.keys() - own.keys())):
             raise GraphrtError(
@@ -150,7 +151,7 @@ class Model:
     def _run(
         self, inputs: Any, fetch: Any, seed: Any, folder: Any, keep_on_device: bool, watch: bool
     ) -> dict[str, Any]:
-        plan = plan_for(self._program, inputs, fetch, self._options, training=False)
+        plan = plan_for(self._program, inputs, fetch, self._options, training=False, kept=self._plans)
         values = check_inputs(plan.source.inputs, inputs)
         padded, changes = self._buckets.pad(values) if self._buckets else (values, None)
         if not plan.direct:
@@ -173,7 +174,7 @@ class Model:
     def _current_weights(self) -> Weights:
         weights = self._weights
         if not weights.holds(self.params):
-            with weights.changing:
+            with weights.changing():
                 if not (weights := self._weights).holds(self.params):
                     weights = self._weights = weights.succeeded_by(self.params)
         return weights

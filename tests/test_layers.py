@@ -1,6 +1,7 @@
 """Imports point down the list of layers, and nothing reaches into JAX's private parts or its configuration."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
     *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "api", "plugins", "training", "edit", "model"),
-    *("convert", "runtime", "passes", "cpu", "kernels", "native", "formats", "ir", "extras", "errors"),
+    *("convert", "runtime", "passes", "cpu", "kernels", "native", "formats", "ir", "forks", "extras", "errors"),
 ]
 
 
@@ -34,6 +35,7 @@ def test_imports_point_down(layer):
     assert paths
     for path in paths:
         assert "config.update" not in path.read_text(), path
+        assert layer == "forks" or not re.search(r"threading\.R?Lock", path.read_text()), f"{path}: use forks.Lock"
         for module in imports(path):
             assert not module.startswith(("jax._", "paddle", "torch", "onnxruntime")), f"{path} imports {module}"
             if module.split(".")[0] == "graphrt":

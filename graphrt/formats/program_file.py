@@ -12,6 +12,7 @@ from graphrt.errors import GraphrtError
 from graphrt.formats.durable import drafting, folder_lock, refuse_replacing, target_of
 from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, read_head, reading, too_new, wrong_kind
 from graphrt.ir import DTYPES, Input, Op, Output, Param, Program, Tensor, TensorType, dtype_name, verify
+from graphrt.ir.program import PRIVATE
 from graphrt.ir.verify import MAX_NESTING, MAX_OPS, MAX_RANK
 
 VERSION = 1
@@ -163,6 +164,7 @@ def _unpack(data: bytes) -> Any:
 
 
 def _pack_program(program: Program) -> dict[str, Any]:
+    about = [pair for pair in program.about if pair != PRIVATE]
     return {
         "inputs": [(name, _pack_type(type_)) for name, type_ in program.inputs],
         "params": [(name, _pack_type(type_), bool(trainable)) for name, type_, trainable in program.params],
@@ -172,7 +174,7 @@ def _pack_program(program: Program) -> dict[str, Any]:
         ],
         "outputs": [(name, value, _pack_type(type_)) for name, value, type_ in program.outputs],
         "overrides": [(name, _pack_type(type_)) for name, type_ in program.overrides],
-        **{key: pairs for key, pairs in (("metadata", program.metadata), ("about", program.about)) if pairs},
+        **{key: pairs for key, pairs in (("metadata", program.metadata), ("about", about)) if pairs},
     }
 
 

@@ -2,14 +2,14 @@
 
 A mapping of the user's own file would change with that file, and crash the process if it were cut short. So the bytes
 are copied to a temporary file that has no name, and that is mapped. Its pages count as the process's memory only from
-when they are read until `let_go`. Where there is no disk with room for it, the weights are read into memory.
+when they are read until `let_go`. Where there is no disk with room for it, the weights are read into memory. Those of a
+model that was given as bytes stay there, since it may have been decrypted.
 """
 
 import mmap
 import os
 import shutil
 import tempfile
-import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from graphrt.forks import Lock
 from graphrt.formats.buffers import ALIGNMENT, aligned_empty, freeze, frozen_copy, vouch_for
 
 SMALLEST_MODEL = 16 * 2**20
@@ -49,7 +50,7 @@ class Shelf:
     """Where one model's tensors are put while it is read. Several threads may fill it."""
 
     def __init__(self, is_open: bool = True) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._bytes: Any = None  # All of the latest file.
         self._used = self._total = 0
         self._is_open = is_open
@@ -78,7 +79,7 @@ class Shelf:
     def _room(self, length: int, source_size: int) -> np.ndarray | None:
         if not self._is_open or length < _SMALLEST_TENSOR:
             return None
-        with self._lock:
+        with self._lock():
             self._total += length
             if self._bytes is None and max(self._total, source_size) < SMALLEST_MODEL:
                 return None

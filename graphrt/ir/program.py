@@ -17,6 +17,8 @@ from graphrt.ir import strings
 from graphrt.ir.dtypes import DTYPES, dtype_name
 from graphrt.ir.printer import format_program
 
+PRIVATE = ("read_from", "memory")  # An entry of `Program.about` that is never saved.
+
 Dim = int | str | None
 """A size, the name of a dynamic size (equal names must get equal sizes), or None for any size."""
 
@@ -184,6 +186,11 @@ class Program:
     def arguments(self) -> tuple[str, ...]:
         """The names of the inputs, then those of the parameters."""
         return tuple(item.name for item in self.inputs) + tuple(item.name for item in self.params)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it came from bytes, as a decrypted model does. Nothing of it is then written unless the user asks."""
+        return PRIVATE in self.about
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Program:
         """This program with `metadata` in place of its own."""

@@ -1,7 +1,6 @@
 """The kernel table: (op, target, dtype, layout) -> function."""
 
 import inspect
-import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin, overload
 
 from graphrt.errors import GraphrtError
+from graphrt.forks import Lock
 from graphrt.ir import dtype_name
 from graphrt.ir.schema import REQUIRED, SIGNATURES, Attribute, Operand, Role, Signature, signature_of
 from graphrt.kernels.base import Context, Layout
@@ -52,7 +52,7 @@ class Kernel:
 
 
 KERNELS: dict[str, dict[Key, Kernel]] = {}
-_lock = threading.RLock()
+_lock = Lock()
 _generation = 0
 
 
@@ -94,7 +94,7 @@ def op(
     def define(function: F) -> F:
         kind = name or function.__name__.rstrip("_")
         operands, attributes, context = _read_signature(function)
-        with _lock:
+        with _lock():
             if kind in SIGNATURES:
                 raise GraphrtError(
                     f"The op {kind!r} exists already. Choose another name, or add a kernel with @graphrt.kernel."
@@ -146,7 +146,7 @@ def _registering(op: str, key: Key) -> Callable[[F], F]:
         parameters = inspect.signature(function).parameters
         takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
         attributes = frozenset(name for name in signature.attributes if takes_all or name in parameters)
-        with _lock:
+        with _lock():
             if key in KERNELS[op]:
                 raise GraphrtError(
                     f"The op {op!r} has a kernel for {key} already: {KERNELS[op][key].name}. "
@@ -170,7 +170,7 @@ def candidates(op: str, targets: Sequence[str], dtype: str, layout: str) -> list
 @contextmanager
 def transaction() -> Iterator[None]:
     """Keep the ops and kernels registered inside only if the block ends without an exception."""
-    with _lock:
+    with _lock():
         before = dict(KERNELS)
         try:
             yield

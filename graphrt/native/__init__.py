@@ -6,15 +6,14 @@ was installed without a compiler; the other functions here then do what they can
 
 import functools
 import importlib
-import math
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.native.cores import usable_cores
 
 
 def _runnable() -> list[str]:
@@ -30,19 +29,6 @@ def _chosen(runnable: list[str]) -> str:
     if wanted not in (*runnable, "none") and not (wanted == "wide" and "avx2" in runnable):  # The tests' build.
         raise GraphrtError(f"GRAPHRT_ISA is {wanted!r}, but here it can only be: {', '.join([*runnable, 'none'])}.")
     return wanted
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if its container's CPU quota is lower."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # Control groups 2 and 1.
-        try:
-            quota, period = (int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split())
-        except (OSError, ValueError):  # No such group, or the quota is "max".
-            continue
-        if quota > 0:
-            cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 RUNNABLE = _runnable()

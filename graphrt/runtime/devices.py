@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from graphrt.errors import GraphrtError
+from graphrt.forks import claim_jax
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.table import ANY
 
@@ -32,6 +33,7 @@ class Device:
     @functools.cached_property
     def sharding(self) -> Sharding:
         """Where a whole copy of a value goes."""
+        claim_jax()
         return self.place_of_copies or make_single_device_sharding(jax.local_devices(backend="cpu")[0])
 
     @property
@@ -173,6 +175,7 @@ def _gpu_failure() -> str | None:
 
 
 def _local(platform: str) -> list[Any]:
+    claim_jax()
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError as error:
@@ -189,10 +192,15 @@ def _is_zipped(value: Any) -> bool:
     return type(value) is list and bool(value) and all(type(item) is dict for item in value)
 
 
+def _is_on_one_cpu(array: Any) -> bool:
+    return [device.platform for device in array.devices()] == ["cpu"]
+
+
 def put(array: Any, sharding: Sharding) -> jax.Array:
     """`array` under `sharding`. Across processes, each passes the same host array and keeps only its own part."""
     if holds_text(array):
         return array
+    claim_jax()
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)
     whole = np.asarray(array)
@@ -209,6 +217,8 @@ def detached(values: dict[str, Any]) -> dict[str, Any]:
 
 def to_host(array: Any) -> np.ndarray:
     """The whole of `array` in this process. If it is split over processes, all of them must call this."""
+    if hasattr(array, "is_ready") and not (array.is_ready() and _is_on_one_cpu(array)):
+        claim_jax()
     if not (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated):
         from jax.experimental.multihost_utils import process_allgather
 

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from graphrt.errors import GraphrtError
-from graphrt.runtime.forks import claim_jax
+from graphrt.forks import claim_jax
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from graphrt.forks import claim_jax
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.kernels.checks import collecting
 from graphrt.kernels.table import Kernel
@@ -75,6 +76,7 @@ def _first_kernel(op: Op, types: Mapping[str, TensorType], targets: Sequence[str
 
 def _traced(program: Program, arguments: dict[str, TensorType], targets: tuple[str, ...]) -> dict[str, TensorType]:
     """Whatever follows a shape that depends on data is left out."""
+    claim_jax()
     types = {}
 
     def visit(env: Env) -> None:

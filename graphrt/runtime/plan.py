@@ -32,6 +32,7 @@ from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import names_in, refuse_unknown, require_mapping, seed_data, untraced
 from graphrt.runtime.lru import LRU
+from graphrt.runtime.sharing import Sharing
 
 PLANS = 64
 PRECISIONS = ("float32", "tf32", "bfloat16")
@@ -80,7 +81,7 @@ class Plan:
         self.program = self.source if self.direct else _optimized(self.source, options, self._opaque, training, False)
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
-        self.compiler = Compiler(options.device, options.precision, persistent=not self.custom)
+        self.compiler = Compiler(options.device, options.precision, persistent=not (self.custom or program.is_private))
         self.watch = RecompileWatch(self.source.inputs)
         self.derived: LRU[Any] = LRU(16)  # Gradient programs and jitted functions made from this plan.
 
@@ -93,11 +94,14 @@ class Plan:
         return True
 
     @collection_paused()
-    def bind(self, params: Env, observer: Any = None) -> BoundProgram:
-        """The program with these parameters, for the direct executor. It is optimised for the scalars among them."""
+    def bind(self, params: Env, observer: Any = None, shared: dict[str, Any] | None = None) -> BoundProgram:
+        """The program with these parameters, for the direct executor. It is optimised for the scalars among them.
+
+        `shared` keeps what is packed and folded, for the other plans that are bound to the same parameters.
+        """
         scalars = {name: Tensor.of(untraced(name, params[name])) for name in self._scalars}
         program = self.derived.get(tuple(scalars.values()), self._optimized_for, scalars)
-        return BoundProgram(program, params, self._settings(observer))
+        return BoundProgram(program, params, self._settings(observer), shared)
 
     def _settings(self, observer: Any = None) -> Settings:
         return Settings(self.compiler, frozenset(kernel.op for kernel in self.custom), observer)
@@ -114,7 +118,7 @@ class Plan:
         prepare, main = hoist(self.program)
         return Driver(prepare, self.compiler), Driver(main, self.compiler)
 
-    def prepare(self, params: Env) -> Env:
+    def prepare(self, params: Env, shared: dict[str, Any] | None = None) -> Env:
         """What `run` needs of the parameters: some as they are, some folded and packed."""
         prepare, main = self.drivers
         values = {param.name: params[param.name] for param in main.program.params}
@@ -123,7 +127,9 @@ class Plan:
                 results = [*BoundProgram(prepare.program, params, self._settings()).run({}, None, None, None).values()]
             else:
                 results = prepare.run(dict(params))
-            values.update(zip(prepare.output_names, self.options.device.place(results), strict=True))
+            sharing = Sharing(prepare.program, shared)
+            for name, placed in zip(prepare.output_names, self.options.device.place(results), strict=True):
+                values[name] = sharing.value(name, placed)
         return values
 
     def run(self, driver: Driver, inputs: Env, weights: Env, seed: int | None, folder: Any, watch: bool = True) -> Env:
@@ -142,17 +148,28 @@ _plans: LRU[Plan] = LRU(PLANS)
 
 
 def plan_for(
-    program: Program, inputs: Mapping[str, Any], fetch: Sequence[str] | str | None, options: Options, training: bool
+    program: Program,
+    inputs: Mapping[str, Any],
+    fetch: Sequence[str] | str | None,
+    options: Options,
+    training: bool,
+    kept: dict[Any, Plan] | None = None,
 ) -> Plan:
-    """The shared plan for a call with these inputs, whose names it checks."""
+    """The shared plan for a call with these inputs, whose names it checks.
+
+    The last `PLANS` are kept in any case. `kept` is where a model keeps its own for as long as it lives.
+    """
     if type(inputs) is not dict or type(program) is not Program:
         require_mapping(inputs, "inputs")
         verify(program)
     fed = frozenset(item.name for item in program.overrides if item.name in inputs) if program.overrides else ()
     names = None if fetch is None else names_in(fetch, "fetch")
-    key = program.digest, names, fed, training, options.key
-    while not (plan := _plans.get(key, Plan, program, names, fed, training, options)).is_current():
-        _plans.drop(key)
+    kept = {} if kept is None else kept
+    if (plan := kept.get(call := (names, fed, training))) is None or not plan.is_current():
+        key = program.digest, program.is_private, call, options.key
+        while not (plan := _plans.get(key, Plan, program, *call, options)).is_current():
+            _plans.drop(key)
+        kept[call] = plan
     if not plan.input_names.issuperset(inputs):
         refuse_unknown("input", inputs, [item.name for item in program.inputs + program.overrides])
     return plan

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.forks import claim_jax
 from graphrt.ir import Builder, Program
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import NeedsValue, Value
@@ -107,6 +108,7 @@ def run_program_grad(
 
 def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any]:
     """The plan as a pure JAX function of checked arguments, under the caller's x64 flag and transforms."""
+    claim_jax()
     args = [(inputs if name in inputs else params)[name] for name in plan.program.arguments]
     if isinstance(seed, jax.Array):
         seed = jax.random.key_data(seed) if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) else seed

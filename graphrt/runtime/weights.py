@@ -2,13 +2,13 @@
 
 import itertools
 import operator
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from graphrt.forks import Lock
 from graphrt.formats.buffers import frozen_copy, is_frozen
 from graphrt.ir import Program
 from graphrt.runtime.checkpoints import MAPPED
@@ -17,8 +17,6 @@ from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping, untraced
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.plan import Plan
-
-PREPARED_COPIES = 4
 
 
 class Weights:
@@ -35,12 +33,13 @@ class Weights:
         self._names, self._arrays = list(self.values), list(self.values.values())
         self._donatable = [array for array in self._arrays if isinstance(array, jax.Array)]
         self._program, self._device = program, device
-        self.changing: threading.RLock = previous.changing if previous else threading.RLock()
+        self.changing: Lock = previous.changing if previous else Lock()
         self._placed: Env = {}
         if previous is not None:
             moved = dict(previous._placed).items()
             self._placed = {name: array for name, array in moved if previous.values[name] is self.values[name]}
-        self._prepared: LRU[Any] = LRU(PREPARED_COPIES)
+        self._prepared: LRU[Any] = LRU(None)
+        self._shared: dict[str, Any] = {}
 
     def holds(self, params: Mapping[str, Any]) -> bool:
         """Whether `params` is still these very arrays, and none has been deleted."""
@@ -71,11 +70,12 @@ class Weights:
         return self._prepared.get(plan, self._prepare, plan)
 
     def _prepare(self, plan: Plan) -> Any:
+        shared = self._shared if len(self._prepared) else None  # Most models have one plan, and need not pay for it.
         if plan.direct:
-            return plan.bind(self.values)
+            return plan.bind(self.values, shared=shared)
         names = [param.name for param in plan.program.params]
         placed = {n: self._placed[n] if n in self._placed else self._device.place(self.values[n]) for n in names}
-        prepared = plan.prepare(placed)
+        prepared = plan.prepare(placed, shared)
         self._placed.update((name, array) for name, array in placed.items() if name in prepared)
         return prepared
 

@@ -10,6 +10,7 @@ import numpy as np
 from graphrt.edit.schemes import scheme_of
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
+from graphrt.forks import claim_jax
 from graphrt.formats.reading import PathLike, as_path
 from graphrt.model import Model
 from graphrt.runtime.compiled.trace import semantics
@@ -62,6 +63,7 @@ def train(
 
     The file `checkpoint` is written every `checkpoint_every` steps and at the end; if it exists, the run resumes.
     """
+    claim_jax()
     counts = {"steps": steps, "lora": lora, "epoch_steps": epoch_steps, "patience": patience}
     _check_arguments(model, loss, optimizer, counts | {"checkpoint_every": checkpoint_every or 0})
     if scheme := scheme_of(model.program):

@@ -4,11 +4,11 @@ import array
 import pickle
 import shutil
 import tempfile
-import threading
 import weakref
 from typing import Any
 
 from graphrt.errors import GraphrtError
+from graphrt.forks import Lock
 
 
 class Spool:
@@ -17,14 +17,14 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array.array("q", [0])
-        self._lock = threading.Lock()
+        self._lock = Lock()
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> Any:
-        with self._lock:
+        with self._lock():
             self._file.seek(self._ends[index])
             data = self._file.read(self._ends[index + 1] - self._ends[index])
         return pickle.loads(data)
@@ -37,7 +37,7 @@ class Spool:
     def append(self, item: Any) -> int:
         """Add `item`, and return its index."""
         data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-        with self._lock:
+        with self._lock():
             try:
                 self._file.seek(self._ends[-1])
                 self._file.write(data)

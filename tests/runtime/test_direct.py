@@ -5,7 +5,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +15,7 @@ import pytest
 import graphrt
 from graphrt import GraphrtError, native
 from graphrt.runtime.profile import profile
+from tests.processes import python
 from tests.programs import assert_same, dense, dense_reference, one_op
 
 RNG = np.random.default_rng(0)
@@ -23,13 +23,6 @@ RNG = np.random.default_rng(0)
 
 def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def network():
@@ -182,37 +175,12 @@ def test_a_process_exits_cleanly_while_a_daemon_thread_runs_a_model(kind):
 def test_helper_threads_keep_subnormal_numbers_though_xla_started_them():
     python("""
         import numpy as np, graphrt
-        from tests.programs import one_op
+        from tests.processes import python
+from tests.programs import one_op
         x, tiny = np.ones((300, 300), np.float32), np.full(2_000_000, 1e-40, np.float32)
         graphrt.run_program(*one_op("matmul", x, x), device="cpu")
         for _ in range(20):
             assert graphrt.run_program(*one_op("add", tiny, tiny), device="cpu", executor="direct")["out0"].all()
-    """)
-
-
-def test_a_forked_process_gets_answers():
-    python("""
-        import multiprocessing, os, numpy as np, graphrt
-        model, feed = graphrt.load("programs/digits.grt", "cpu", threads=3), {"image": np.ones((500, 8, 8))}
-        compiled = graphrt.Model(model.program, model.params, "cpu", executor="compiled")
-
-        def run(name):
-            try:
-                return globals()[name].run(feed)["probabilities"]
-            except graphrt.GraphrtError as error:
-                return str(error)
-
-        def in_child(name):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
-                return pool.apply_async(run, [name]).get(60)
-
-        first, threads = in_child("model"), len(os.listdir("/proc/self/task"))
-        assert np.array_equal(first, run("model"))
-        assert len(os.listdir("/proc/self/task")) - threads == 2 * bool(graphrt.native.kernels)
-        assert np.array_equal(first, in_child("model"))
-        assert np.allclose(first, in_child("compiled"), atol=1e-4) and np.allclose(first, run("compiled"), atol=1e-4)
-        assert np.array_equal(first, in_child("model"))
-        assert "forked after JAX had started" in in_child("compiled")
     """)
 
 

@@ -132,9 +132,22 @@ def test_plans_share_packed_weights_and_free_them(tmp_path, weights):
     assert (len(_SHARED), len(os.listdir("/proc/self/fd"))) == (before, descriptors)
 
 
+def test_nothing_of_a_model_in_memory_reaches_the_disk(tmp_path, weights, monkeypatch):
+    monkeypatch.setenv("GRAPHRT_CACHE", str(tmp_path))
+    monkeypatch.setattr(shelf, "_new_file", lambda _: pytest.fail("A file was made"))
+    data = write(tmp_path, weights, "bytes")
+    assert_right(graphrt.load(data, "cpu"), weights)
+    model = graphrt.load(onnx.load_from_string(data), "cpu", executor="compiled")
+    model.run({"ids": IDS}, ["x"])
+    assert not list(tmp_path.rglob("*.*"))
+    graphrt.save_program(model.program, tmp_path / "m.grt")
+    graphrt.run_program(graphrt.load_program(tmp_path / "m.grt"), {"ids": IDS}, model.params, "cpu", fetch=["x"])
+    assert list(tmp_path.rglob("*.segment"))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forking_and_pickling(tmp_path, weights):
-    model, want = shelved(write(tmp_path, weights, "bytes")), expected(weights)
+    model, want = shelved(write(tmp_path, weights, "inline")), expected(weights)
     if not (child := os.fork()):
         try:
             os._exit(int(not np.allclose(model.run({"ids": IDS})["y"], want, atol=1e-5)))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import graphrt
+from graphrt import native
 from graphrt.convert.load import read_model
-from graphrt.runtime import weights
+from graphrt.runtime import lru, plan, weights
 from tests.convert.paddle.files import DATA
 
 FEED = {"x": np.ones(1024, np.float32)}
@@ -116,3 +117,31 @@ def test_runs_in_other_threads_undo_no_assignment(model):
         for thread in threads:
             thread.join()
         sys.setswitchinterval(interval)
+
+
+def layers(count, executor="direct"):
+    b, rng = graphrt.Builder(), np.random.default_rng(0)
+    y, params = b.input("x", [1, 16], "float32"), {f"w{n}": rng.standard_normal((16, 16)) / 4 for n in range(count)}
+    for n, name in enumerate(params):
+        y = b.op("tanh", b.op("matmul", y, b.op("neg", b.param(name, [16, 16], "float32"))), name=f"h{n}")
+    b.output("y", y)
+    return graphrt.Model(b.build(), params, executor=executor)
+
+
+def test_a_live_model_prepares_nothing_twice(monkeypatch):
+    monkeypatch.setattr(plan, "_plans", lru.LRU(2))
+    calls = [(model, [f"h{n}"]) for model in (layers(8), layers(9), layers(10)) for n in range(8)]
+    first = [model.run({"x": np.ones((1, 16))}, fetch) for model, fetch in calls]
+    monkeypatch.setattr(weights.Weights, "_prepare", lambda *_: pytest.fail("It was prepared again"))
+    np.testing.assert_equal([model.run({"x": np.ones((1, 16))}, fetch) for model, fetch in calls], first)
+
+
+@pytest.mark.parametrize("executor", ["direct", "compiled"])
+def test_fetch_lists_share_what_is_packed_and_only_that(executor):
+    model, want = layers(4, executor), np.ones((1, 16))
+    for n in range(4):
+        want = np.tanh(want @ -model.params[f"w{n}"])
+        np.testing.assert_allclose(model.run({"x": np.ones((1, 16))}, [f"h{n}"])[f"h{n}"], want, atol=1e-5)
+    _, *later = model._weights._prepared._items.values()
+    kept = [[step.call for step in item._tape._steps] if executor == "direct" else item.values() for item in later]
+    assert not native.kernels or len({id(item) for items in kept for item in items}) == len(kept[-1])

@@ -26,10 +26,10 @@ class Conversion:
     functions: Functions
     nodes: Nodes
     taken: set[str]
+    shelf: Shelf
     stored: dict[str, Stored] = field(default_factory=dict)
     views: dict[str, Stored] = field(default_factory=dict)  # The stored tensors, and reshaped or cast copies of them.
     holders: dict[int, Stored] = field(default_factory=dict)  # By the identity of the message that holds the tensor.
-    shelf: Shelf = field(default_factory=Shelf)
     _repeats: Counter[str] = field(default_factory=Counter)
 
     def add(self, holder: Any, tensor: Stored) -> None:

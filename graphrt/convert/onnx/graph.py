@@ -20,6 +20,7 @@ from graphrt.convert.onnx.types import declared_type, input_type
 from graphrt.convert.onnx.weights import Stored
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
+from graphrt.formats.shelf import Shelf
 from graphrt.ir import Input, Output, Program
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def lower_model(proto: onnx.ModelProto, source_file: Path | None) -> tuple[Progr
     names = [item.name for item in (*graph.input, *graph.initializer)]
     names += [item.values.name for item in graph.sparse_initializer]
     names += [name for node in nodes.of(graph) for name in node.outputs]
-    model = Conversion(source_file, functions, nodes, set(names))
+    model = Conversion(source_file, functions, nodes, set(names), Shelf(is_open=source_file is not None))
     b = Emitter(model)
     scope = Scope({}, survey.opsets_of(proto), {}, names={name: name for name in names})
     _store_initializers(model, graph, scope)

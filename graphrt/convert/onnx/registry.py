@@ -14,7 +14,6 @@ depends on them is the kernel's job.
 
 import importlib
 import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -23,6 +22,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.forks import Lock
 from graphrt.ir import Builder, Program
 from graphrt.ir.schema import check_for
 
@@ -129,7 +129,7 @@ FAMILIES = (
 
 ONNX_LOWERINGS: dict[str, list[Lowering]] = {}
 """Op type -> its lowerings, oldest first."""
-_importing = threading.Lock()
+_importing = Lock()
 
 
 def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
@@ -149,7 +149,7 @@ def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
 
 @lru_cache(1024)
 def lowering_for(op_type: str, opset: int) -> Lowering | None:
-    with _importing:
+    with _importing():
         for family in FAMILIES:
             if op_type not in ONNX_LOWERINGS:
                 importlib.import_module(f"{__package__}.lowerings.{family}")

@@ -26,14 +26,8 @@ constexpr size_t kMostIdle = size_t{2} << 30;  // Beyond this, a block's pages g
 // pages that were ever touched stay close to the most that were needed at once.
 class Arena {
  public:
-  Arena() {
-    around_forks([] { instance().mutex_.lock(); }, unlock, unlock);
-  }
-
-  static Arena& instance() {
-    static Arena* arena = new Arena;  // Arrays may outlive static destructors.
-    return *arena;
-  }
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
 
   char* take(size_t bytes) {
     std::lock_guard lock(mutex_);
@@ -67,8 +61,6 @@ class Arena {
   }
 
  private:
-  static void unlock() { instance().mutex_.unlock(); }
-
   bool map_region(size_t bytes) {
     const size_t size = std::max<size_t>(kRegion, round_up(bytes, kHugePage));
     char* region = map_pages(size);
@@ -113,6 +105,12 @@ class Arena {
   size_t idle_ = 0;  // Freed since the last discard, and not taken again.
 };
 
+// Made as the module loads, so before any fork, and never destroyed, since arrays may outlive static destructors.
+Arena* const arena = [] {
+  around_forks([] { arena->lock(); }, [] { arena->unlock(); }, [] { arena->unlock(); });
+  return new Arena;
+}();
+
 // A block's size is stored just before it.
 size_t& size_of(void* block) { return static_cast<size_t*>(block)[-1]; }
 size_t span_of(size_t bytes) { return round_up(bytes, kLine) + kLine; }
@@ -122,7 +120,7 @@ size_t span_of(size_t bytes) { return round_up(bytes, kLine) + kLine; }
 void* allocate(size_t bytes) noexcept {
   if (bytes >= kTooLarge) return nullptr;
   const bool small = bytes < kSmallest;
-  char* start = small ? static_cast<char*>(std::malloc(bytes + kSmallHeader)) : Arena::instance().take(span_of(bytes));
+  char* start = small ? static_cast<char*>(std::malloc(bytes + kSmallHeader)) : arena->take(span_of(bytes));
   if (!start) return nullptr;
   void* block = start + (small ? kSmallHeader : kLine);
   size_of(block) = bytes;
@@ -141,10 +139,10 @@ void* reallocate(void* block, size_t bytes) noexcept {
 void release(void* block) noexcept {
   if (!block) return;
   if (size_of(block) < kSmallest) return std::free(static_cast<char*>(block) - kSmallHeader);
-  Arena::instance().give(static_cast<char*>(block) - kLine, span_of(size_of(block)));
+  arena->give(static_cast<char*>(block) - kLine, span_of(size_of(block)));
 }
 
-void trim() noexcept { Arena::instance().trim(); }
+void trim() noexcept { arena->trim(); }
 
 Buffer::Buffer(Index count, Index itemsize) {
   if (count < 0 || static_cast<size_t>(count) >= kTooLarge) throw std::bad_alloc();

@@ -65,6 +65,8 @@ Processor detect() {
 }
 #endif
 
+[[maybe_unused]] const Processor& at_load = processor();  // No fork can then fall in the middle of the first call.
+
 }  // namespace
 
 const Processor& processor() {

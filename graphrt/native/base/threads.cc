@@ -31,14 +31,6 @@ struct State {
 
 class Pool {
  public:
-  static Pool& instance() {
-    static Pool* pool = [] {
-      around_forks(nullptr, nullptr, [] { pool = new Pool; });  // A child has none of the threads.
-      return new Pool;
-    }();
-    return *pool;
-  }
-
   bool try_run(Index count, int width, void (*task)(const void*, Index), const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
     width_ = hire(width - 1) + 1, task_ = task, context_ = context;
@@ -152,6 +144,12 @@ class Pool {
   Seat seats_[kMostThreads];
 };
 
+// Made as the module loads, since a child that was forked in the middle of a first use would wait for it for ever.
+Pool* pool = [] {
+  around_forks(nullptr, nullptr, [] { pool = new Pool; });  // A child has none of the threads.
+  return new Pool;
+}();
+
 }  // namespace
 
 void use_threads(int count) { chosen_threads = std::clamp(count, 0, kMostThreads); }
@@ -160,7 +158,7 @@ void rest_soon() { resting = true; }
 int thread_count() { return inside_job ? 1 : chosen_threads ? chosen_threads : default_threads.load(); }
 
 void run_job(Index count, void (*task)(const void*, Index), const void* context) {
-  if (Pool::instance().try_run(count, static_cast<int>(std::min<Index>(count, thread_count())), task, context)) return;
+  if (pool->try_run(count, static_cast<int>(std::min<Index>(count, thread_count())), task, context)) return;
   for (Index i = 0; i < count; i++) task(context, i);
 }
 

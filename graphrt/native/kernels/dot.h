@@ -151,9 +151,6 @@ INLINE void widen_codes(const uint8_t* from, uint8_t flip, typename Dot::Input* 
   }
 }
 
-inline bool has_quad_dot() {
-  static const bool available = QuadDot::available();
-  return available;
-}
+inline bool has_quad_dot() { return QuadDot::available(); }
 
 }  // namespace graphrt

@@ -36,14 +36,16 @@ def _surroundings() -> contextvars.Context:
 class BoundProgram:
     """Several threads may run it at once."""
 
-    def __init__(self, program: Program, params: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(
+        self, program: Program, params: Mapping[str, Any], settings: Settings, shared: dict[str, Any] | None = None
+    ) -> None:
         native.warn_if_missing()
         self._context = _surroundings()
         self._inputs = [item.name for item in program.inputs]
         self._outputs = [item.name for item in program.outputs]
         self._random = any(map(is_random, program.ops))
         weights = {param.name: _read_only(param.name, params[param.name]) for param in program.params}
-        self._tape = self._context.copy().run(Tape, program, weights, settings)
+        self._tape = self._context.copy().run(Tape, program, weights, settings, shared)
         weakref.finalize(self, native.trim_pool).atexit = False
 
     def run(self, inputs: Mapping[str, Value], seed: int | None, folder: Any, threads: int | None) -> dict[str, Any]:

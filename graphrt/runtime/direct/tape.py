@@ -28,6 +28,7 @@ from graphrt.runtime.direct.context import DirectContext
 from graphrt.runtime.direct.jitted import jitted_where_needed
 from graphrt.runtime.direct.memo import by_identity, by_shape
 from graphrt.runtime.dispatch import as_result, failure
+from graphrt.runtime.sharing import Sharing, is_pure
 
 _GENERIC = Key()
 _SMALL = 256  # Bytes.
@@ -64,11 +65,13 @@ _ABSENT, _UNUSED = -1, -2  # The last two slots: one is always None, and nothing
 class Tape:
     """`fixed` holds the arguments that are the same in every run. A run gets the others, or all, by position."""
 
-    def __init__(self, program: Program, fixed: Mapping[str, Value], settings: Settings) -> None:
+    def __init__(
+        self, program: Program, fixed: Mapping[str, Value], settings: Settings, shared: dict[str, Any] | None = None
+    ) -> None:
         self._program, self._fixed, self._settings = program, fixed, settings
         self._template: list[Value] = [fixed.get(name) for name in program.arguments]
         self._steps: list[Step] = []
-        self._bind()
+        self._bind(Sharing(program, shared))
 
     def run(self, args: Sequence[Value]) -> Sequence[Value]:
         slots = self._template.copy()
@@ -87,7 +90,7 @@ class Tape:
                 slots[slot] = None
         return self._outputs(slots)
 
-    def _bind(self) -> None:
+    def _bind(self, sharing: Sharing) -> None:
         program, known = self._program, dict(self._fixed)
         slots = {name: slot for slot, name in enumerate(program.arguments)} | {"": _ABSENT}
         reads = Counter(name for op in program.ops for name in op.inputs)
@@ -97,21 +100,21 @@ class Tape:
         def slot_of(name: str) -> int:
             if name not in slots:
                 slots[name] = len(self._template)
-                self._template.append(known.get(name))
+                self._template.append(sharing.value(name, known.get(name)))
             return slots[name]
 
         for op in program.ops:
             operands = [known.get(name, LATER) if name else None for name in op.inputs]
             dead: list[int] = []
-            if _is_pure(op) and not any(operand is LATER for operand in operands):
+            if is_pure(op) and not any(operand is LATER for operand in operands):
                 known.update(self._fold(op, operands))
             else:
                 wanted = max((index + 1 for index, name in enumerate(op.outputs) if name and reads[name]), default=0)
-                call, names, instead = self._choose(op, operands, wanted)
+                call, names, instead = self._choose(op, operands, wanted, sharing)
                 if op.kind in ("shape", "size") and op.kind not in self._settings.custom:
                     call = by_shape(call)
                     from_shapes.update(op.outputs)
-                elif _is_pure(op) and wanted == 1 and all(not n or n in from_shapes or n in known for n in names):
+                elif is_pure(op) and wanted == 1 and all(not n or n in from_shapes or n in known for n in names):
                     call = by_identity(_either(call, instead) if instead else call)
                     from_shapes.update(op.outputs)
                 results = tuple(slot_of(name) if name and reads[name] else _UNUSED for name in op.outputs[:wanted])
@@ -137,10 +140,12 @@ class Tape:
             raise _named(op, operands, error) from error
         return {name: _frozen(result) for name, result in zip(op.outputs, results, strict=True) if name}
 
-    def _choose(self, op: Op, operands: list[Value], wanted: int) -> tuple[Call, Sequence[str], Call | None]:
+    def _choose(
+        self, op: Op, operands: list[Value], wanted: int, sharing: Sharing
+    ) -> tuple[Call, Sequence[str], Call | None]:
         """The op's kernel, the operands that it takes at run time, and what stands in when it declines."""
         names, instead = op.inputs, None
-        call = None if op.kind in self._settings.custom else _native(op, operands)
+        call = None if op.kind in self._settings.custom else sharing.kernel(op, _native, op, operands)
         if call is None:
             call = self._body(op, operands)
         elif isinstance(call, Absorbing):
@@ -176,7 +181,7 @@ class Tape:
         def bound() -> tuple[Call, list[Value]]:
             values = dict(small)
             if names:
-                pure = tuple(filter(_is_pure, program.ops))  # `prune` would keep those with effects.
+                pure = tuple(filter(is_pure, program.ops))  # `prune` would keep those with effects.
                 needed = prune(replace(program, ops=pure, outputs=tuple(Output(name, name) for name in names)))
                 values.update(zip(names, Tape(needed, fixed, settings).run([]), strict=True))
             operands = [values.get(name, LATER) if name else None for name in op.inputs]
@@ -191,11 +196,6 @@ class Tape:
                 raise _named(op, operands, error) from error
 
         return instead
-
-
-def _is_pure(op: Op) -> bool:
-    signature = SIGNATURES[op.kind]
-    return op.kind == "_fused" or not (signature.context or signature.effects)
 
 
 def _native(op: Op, operands: list[Value]) -> Any:
