@@ -17,6 +17,7 @@ PARTS = {
     "quantization": "quantization",
     "round-trip": "writer.round_trip",
     "sanitize": "native/sanitize.sh",
+    "threads": "native/threads.sh",
     "writer": "writer.cases",
 }
 
