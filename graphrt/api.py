@@ -1,6 +1,5 @@
 """The public names, which `graphrt` hands out on first use."""
 
-import graphrt.cpu  # noqa: F401  Registers the built-in ops.
 import graphrt.edit as edit  # noqa: F401
 from graphrt.convert.custom import lowering as lowering
 from graphrt.convert.load import export_weights as export_weights

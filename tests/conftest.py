@@ -9,8 +9,6 @@ import pytest
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 os.environ.setdefault("GRAPHRT_CACHE", "off")
 
-import graphrt.cpu  # noqa: F401  Registers the ops.
-
 
 def pytest_itemcollected(item):
     if "corpus" in item.fixturenames:
@@ -36,10 +34,11 @@ def corpus():
 def registries():
     """Forget the ops, kernels, devices and lowerings that a test registers."""
     from graphrt.convert.custom import USER_LOWERINGS
-    from graphrt.ir.schema import SIGNATURES
+    from graphrt.ir.schema import SIGNATURES, every_signature
     from graphrt.kernels.table import KERNELS, _changed
     from graphrt.runtime.devices import REGISTERED
 
+    every_signature()
     saved = [(registry, dict(registry)) for registry in (USER_LOWERINGS, SIGNATURES, KERNELS, REGISTERED)]
     yield
     for registry, content in saved:

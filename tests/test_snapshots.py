@@ -19,5 +19,9 @@ def test_the_op_signatures():
     assert reference.op_signatures() == (DATA / "op_signatures.txt").read_text().splitlines()
 
 
+def test_the_catalogue_lists_the_ops_that_exist():
+    assert reference.catalogue() == (reference.ROOT / "graphrt" / "ir" / "catalogue.py").read_text()
+
+
 def test_the_manual_lists_the_ops_that_exist():
     assert reference.ops_page() == (reference.ROOT / "docs" / "ops.md").read_text()

@@ -1,15 +1,16 @@
-"""Write docs/ops.md from the code. With --snapshot, also record the public API and op signatures for the tests."""
+"""Write docs/ops.md and the catalogue of ops. With --snapshot, also record the public API and op signatures."""
 
+import importlib
 import inspect
 import itertools
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import graphrt
-import graphrt.cpu
 from graphrt.ir.schema import SIGNATURES, Signature
 from graphrt.kernels.table import KERNELS, Key
 
@@ -26,15 +27,31 @@ the shape and dtype are read.
 
 def stored_ops() -> dict[str, Signature]:
     """The built-in ops that a file can hold. Those that start with an underscore exist only after the passes."""
-    built_in = [name for name, table in KERNELS.items() if Key() in table and table[Key()].builtin]
-    return {name: SIGNATURES[name] for name in sorted(built_in) if not name.startswith("_")}
+    return {name: SIGNATURES[name] for name in sorted(homes()) if not name.startswith("_")}
+
+
+def homes() -> dict[str, str]:
+    """The module of each built-in op, found by importing all that might hold one."""
+    for package in ("kernels", "cpu"):
+        for path in sorted((ROOT / "graphrt" / package).rglob("[a-z]*.py")):
+            importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    found = {name: table[Key()].function.__module__ for name, table in KERNELS.items() if Key() in table}
+    return {name: module for name, module in found.items() if module.startswith("graphrt.")}
+
+
+def catalogue() -> str:
+    lines = ['"""Where each built-in op is defined. `python -m tools.reference` writes this file."""\n', "FAMILIES = {"]
+    for module, pairs in itertools.groupby(sorted((home, name) for name, home in homes().items()), lambda p: p[0]):
+        rows = textwrap.wrap(" ".join(name for _, name in pairs), 108, drop_whitespace=False)
+        if len(line := f'    "{module}": "{"".join(rows)}",') <= 120:
+            lines.append(line)
+        else:
+            lines += [f'    "{module}": (', *(f'        "{row}"' for row in rows), "    ),"]
+    return "\n".join([*lines, "}\n"])
 
 
 def ops_page() -> str:
-    def module(name: str) -> str:
-        return KERNELS[name][Key()].function.__module__
-
-    lines = [INTRODUCTION]
+    lines, module = [INTRODUCTION], homes().__getitem__
     for family, names in itertools.groupby(sorted(stored_ops(), key=module), module):
         lines += [f"## {': '.join(family.split('.')[2:]).capitalize()}\n", _summary(sys.modules[family]) + "\n"]
         lines += ["| op | notes |", "| --- | --- |"]
@@ -69,6 +86,7 @@ def _parameters(function: Any) -> str:
 
 if __name__ == "__main__":
     (ROOT / "docs" / "ops.md").write_text(ops_page())
+    (ROOT / "graphrt" / "ir" / "catalogue.py").write_text(catalogue())
     if "--snapshot" in sys.argv:
         for name, lines in [("op_signatures", op_signatures()), ("public_api", public_api())]:
             (ROOT / "tests" / "data" / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))

@@ -10,11 +10,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from graphrt.ir.schema import signature_of
+    import graphrt.cpu.direct  # noqa: F401  Registers the native kernels.
+    from graphrt.ir.schema import every_signature, signature_of
     from graphrt.kernels.table import KERNELS
 
     if args.op is not None:
         show(f"{signature_of(args.op)}\n")
-    kinds = sorted(KERNELS) if args.op is None else [args.op]
+    kinds = sorted(every_signature()) if args.op is None else [args.op]
     rows = [(kind, *key, kernel.name) for kind in kinds for key, kernel in KERNELS[kind].items()]
     show_table([("op", "target", "dtype", "layout", "function"), *rows])

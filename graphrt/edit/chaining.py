@@ -7,9 +7,9 @@ from typing import Any
 from graphrt.edit.draft import CLASS_METADATA, derived, dim_names, named_values, nearest, unused_name, without
 from graphrt.errors import GraphrtError
 from graphrt.ir import Dim, Output, Program, TensorType
+from graphrt.ir.inference import infer_types
 from graphrt.model import Model
 from graphrt.passes.prune import prune
-from graphrt.passes.types import infer_types
 
 
 def chain(first: Model | Program, second: Model | Program, wiring: Mapping[str, str] | None = None) -> Model:

@@ -1,8 +1,10 @@
 """Element types. A program names them with the strings below."""
 
+import functools
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphrt.errors import GraphrtError
@@ -12,25 +14,58 @@ _NARROW = (
     "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn "
     "int4 uint4 int2 uint2"
 )
+_KNOWN = dict.fromkeys([*_NUMPY.split(), *_NARROW.split(), "string"])
+_NAMES = {np.dtype(name): name for name in _NUMPY.split()} | {np.dtype(object): "string"}  # `dtype.name` is slow.
 
-DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in _NUMPY.split()} | {
-    name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW.split()
-}
-DTYPES["string"] = np.dtype(object)
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` takes microseconds.
+
+@functools.cache
+def _dtype(name: str) -> np.dtype:
+    if name not in _KNOWN:
+        raise KeyError(name)
+    if name in _NARROW.split():
+        _NAMES[np.dtype(getattr(import_module("ml_dtypes"), name))] = name
+    return np.dtype(object if name == "string" else name)
+
+
+class _DTypes(Mapping[str, np.dtype]):
+    """Looking up one that NumPy lacks imports ml_dtypes. Going through the names does not."""
+
+    __getitem__ = staticmethod(_dtype)  # type: ignore[assignment]
+
+    def __contains__(self, name: object) -> bool:
+        return name in _KNOWN
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_KNOWN)
+
+    def __len__(self) -> int:
+        return len(_KNOWN)
+
+
+DTYPES: Mapping[str, np.dtype] = _DTypes()
 
 
 def dtype_name(dtype: Any) -> str:
     """The program's name for `dtype`, which may be a name, a NumPy dtype or a scalar type."""
     if isinstance(dtype, str):
-        if dtype in DTYPES:
+        if dtype in _KNOWN:
             return dtype
     elif dtype is not None:
         try:
-            return _NAMES.get(dtype) or _NAMES[np.dtype(dtype).newbyteorder("=")]
+            if name := _NAMES.get(dtype):
+                return name
+            native = np.dtype(dtype).newbyteorder("=")
+            return _NAMES.get(native) or _NAMES[_dtype(native.name)]
         except (KeyError, TypeError):
             pass
     raise GraphrtError(f"{dtype!r} is not a supported dtype. Use one of: {', '.join(DTYPES)}.")
+
+
+def limits(dtype: Any) -> Any:
+    """NumPy's `iinfo` or `finfo`, for the narrow types too."""
+    name = dtype_name(dtype)
+    library = import_module("ml_dtypes") if name in _NARROW.split() else np
+    return (library.iinfo if is_integer(name) else library.finfo)(DTYPES[name])
 
 
 def is_float(dtype: Any) -> bool:

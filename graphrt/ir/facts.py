@@ -1,20 +1,24 @@
-"""What is known about one value, and the table of rules that say what follows for an op's results."""
+"""What is known about one value, and what the ops' type rules are written with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from graphrt.ir import Dim, TensorType
-from graphrt.ir.sizes import Size, Symbol, stretched
+from graphrt.ir.dtypes import DTYPES, dtype_name
+from graphrt.ir.sizes import Size, Symbol, is_natural, stretched
 
 MOST_VALUES = 64
 """The elements of a larger tensor are not followed."""
 
 Shape = Any
 """A tuple of sizes, or None if even the rank is open."""
-F = TypeVar("F", bound=Callable[..., Any])
+INTEGERS = {"int32": 2**31, "int64": 2**63}
+FLOATS = {"float16": (6.2e-5, 65504.0), "float32": (1.2e-38, 3.4e38), "float64": (2.3e-308, 1.7e308)}
+"""The dtypes whose elements are followed, besides bool, with the ranges in which all executors agree."""
 
 
 @dataclass(slots=True)
@@ -46,24 +50,52 @@ class Fact:
             return self.values
         return None if (count := self.count) is None or count > MOST_VALUES else (None,) * count
 
+    @property
+    def single(self) -> Any:
+        """The only element, or None."""
+        return self.values[0] if self.values and len(self.values) == 1 else None
+
+    @property
+    def sizes(self) -> Shape:
+        """The shape that the elements list, with None for an entry that may be negative."""
+        items = self.elements
+        return None if items is None else tuple(n if type(n) is not float and is_natural(n) else None for n in items)
+
+    @property
+    def first_size(self) -> Size:
+        return (self.sizes or (None,))[0]
+
+    def dim(self, axis: int) -> Size:
+        return None if self.shape is None else self.shape[axis]
+
 
 UNKNOWN = Fact()
 
-RULES: dict[str, Callable[..., Any]] = {}
+
+def like_first(x: Fact) -> Fact:
+    """The type rule of an op whose result has the dtype and the shape of its first operand."""
+    return Fact(x.dtype, x.shape)
 
 
-def rule(*kinds: str) -> Callable[[F], F]:
-    """Register the rule for the ops `kinds`, or for the op that the function is named after.
+def common_dtype(parts: Iterable[Fact]) -> str | None:
+    """Unpacking fails if there are several, as the op does."""
+    (dtype,) = {part.dtype for part in parts} - {None} or {None}
+    return dtype
 
-    It gets a fact for each operand, or None for an omitted one, and all attributes. It gives a fact for each result,
-    in which a size may be None. Where the op itself would fail, the rule may say anything, or raise.
-    """
 
-    def register(function: F) -> F:
-        RULES.update(dict.fromkeys(kinds or [function.__name__.rstrip("_")], function))
-        return function
-
-    return register
+def fitted(number: Any, dtype: str | None) -> Any:
+    """`number` as an element of `dtype`, or None if that is not certain."""
+    if type(number) is Symbol:
+        return number if dtype in INTEGERS else None
+    if number is None or number != number:
+        return None
+    if dtype == "bool":
+        return bool(number) if number == 0 or abs(number) > 1e-4 else None
+    if dtype in INTEGERS:
+        return int(number) if -INTEGERS[dtype] <= number < INTEGERS[dtype] else None
+    if dtype in FLOATS and (abs(number) in (0, math.inf) or FLOATS[dtype][0] <= abs(number) <= FLOATS[dtype][1]):
+        return None if type(number) is int and abs(number) > 2**53 else float(DTYPES[dtype].type(number))
+    return None
 
 
 def open_dims(shape: Shape) -> Shape:
@@ -87,15 +119,6 @@ def inserted(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis:])
 
 
-def dim(x: Fact, axis: int) -> Size:
-    return None if x.shape is None else x.shape[axis]
-
-
-def single(x: Fact) -> Any:
-    """The only element of `x`, or None."""
-    return x.values[0] if x.values and len(x.values) == 1 else None
-
-
 def broadcast(a: Shape, b: Shape) -> Shape:
     if a is None or b is None:
         return None
@@ -107,7 +130,7 @@ def broadcast(a: Shape, b: Shape) -> Shape:
     return (*a[:extra], *map(stretched, a[extra:], b))
 
 
-def widened(dtype: str | None) -> str | None:
+def computed_in(dtype: str | None) -> str | None:
     """The dtype that a float is computed in."""
     return None if dtype is None or "float" not in dtype else "float64" if dtype == "float64" else "float32"
 
@@ -143,6 +166,14 @@ def from_type(type_: TensorType) -> Fact:
     fact = Fact(type_.dtype, shape)
     fact = Fact(holder="sequence", item=fact) if type_.sequence else fact
     return Fact(holder="optional", item=fact) if type_.optional else fact
+
+
+def fact_of(value: Any, role: str = "array") -> Any:
+    """What a rule is told of an operand in a run."""
+    if not hasattr(value, "shape"):
+        return None if value is None else UNKNOWN
+    values = tuple(value.ravel().tolist()) if role == "static" and value.size <= MOST_VALUES else None
+    return Fact(dtype_name(value.dtype), tuple(n if type(n) is int else None for n in value.shape), values)
 
 
 def to_type(fact: Fact) -> TensorType:

@@ -1,50 +1,61 @@
-"""The sweep over a program's ops, and through its control flow."""
+"""Type inference: each value's dtype, rank and known dims, found in one sweep without running anything.
+
+What it says holds in every run that succeeds. What is not certain is left open.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import DTYPES, Op, Output, Program, TensorType
-from graphrt.ir.facts import RULES, UNKNOWN, Fact, dim, either, from_type, settled, single, to_type
+from graphrt.ir import DTYPES, Op, Program, TensorType
+from graphrt.ir.claims import Held
+from graphrt.ir.facts import UNKNOWN, Fact, either, from_type, settled, to_type
 from graphrt.ir.schema import SIGNATURES
-from graphrt.ir.sizes import Size, Symbol
 
 _MOST_ROUNDS = 4  # Of guessing a loop's state.
 _MOST_NESTED_LOOPS = 3  # Each multiplies the work by its rounds, so deeper ones get an open state at once.
-_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, GraphrtError)
+MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, GraphrtError)
 
 
-def infer(program: Program, opaque: Collection[str] = ()) -> Inference:
-    """What is known about the values of a whole program. Nothing is about the results of the ops in `opaque`.
+def infer(program: Program, held: Held | None = None) -> Inference:
+    """What is known about the values of a whole program. Of an op that is `held`, that is no result's elements.
 
     The inputs' declared types are taken as true, since a run checks them. A sub-program's are not: use `inner`.
     """
     arguments = [from_type(item.type) for items in (program.inputs, program.params) for item in items]
-    return Inference(program, arguments, opaque, 0)
+    return Inference(program, arguments, held, 0)
 
 
-def results_of(kind: str, attrs: Mapping[str, Any], args: list[Any]) -> Sequence[Fact]:
-    """The facts of the first results of an op without a sub-program. It may add to `args`."""
-    if kind not in RULES:
-        return ()
+def infer_types(program: Program) -> dict[str, TensorType]:
+    return infer(program).types
+
+
+def results_of(kind: str, attrs: Mapping[str, Any], args: Sequence[Any], inner: Inner | None = None) -> Sequence[Fact]:
+    """The facts of an op's first results. That of an omitted operand is None. An op with sub-programs needs `inner`."""
     signature = SIGNATURES[kind]
-    if (omitted := len(signature.operands) - len(args)) > 0:
-        args += [None] * (omitted - signature.operands[-1].variadic)
-    try:
-        results = RULES[kind](*args, **{**signature.defaults, **attrs})
-    except _MISFITS:  # The op would fail too, and its own message is the better one.
+    if signature.types is None or (signature.has_programs and inner is None):
         return ()
-    return (results,) if type(results) is Fact else results
+    try:
+        results = signature.ask(signature.types, args, attrs, *(inner,) if inner else ())
+    except MISFITS:  # The op would fail too, and its own message is the better one.
+        return ()
+    results = (results,) if type(results) is Fact else results
+    return results if signature.builtin else [either(fact, fact) for fact in results]  # Which drops the elements.
+
+
+def key_dtype(attrs: Mapping[str, Any], args: Sequence[Fact | None]) -> str | None:
+    """The dtype by which an op's kernel is chosen: that of its first tensor, or else its attribute."""
+    return next((arg.dtype for arg in args if arg and arg.holder != "sequence"), attrs.get("dtype"))
 
 
 class Inference:
-    def __init__(self, program: Program, arguments: Sequence[Fact], opaque: Collection[str], depth: int) -> None:
-        self.program, self._opaque, self._depth = program, opaque, depth
+    def __init__(self, program: Program, arguments: Sequence[Fact], held: Held | None, depth: int) -> None:
+        self.program, self._held, self._depth = program, held, depth
         if len(arguments) != len(program.arguments):
             arguments = [UNKNOWN] * len(program.arguments)
         self.facts: dict[str, Fact] = dict(zip(program.arguments, map(settled, arguments), strict=True))
@@ -69,12 +80,13 @@ class Inference:
     def inner(self, op: Op, attribute: str) -> Inference:
         """What is known inside the sub-program that `op`, one of this program's own Op objects, has as `attribute`."""
         if (id(op), attribute) not in self._inner:
-            self._call(op, attribute, ())
+            Inner(self, op).call(attribute, ())
         return self._inner[id(op), attribute]
 
     @cached_property
     def _constants(self) -> dict[str, Op]:
-        ops = (op for op in self.program.ops if op.kind == "constant" and op.kind not in self._opaque)
+        is_held = self._held and self._held("constant", None, "nchw")
+        ops = (op for op in self.program.ops if op.kind == "constant" and not is_held)
         return {name: op for op in ops for name in op.outputs if name not in self._overrides}
 
     def _sweep(self) -> None:
@@ -88,100 +100,35 @@ class Inference:
             facts.pop("", None)
 
     def _results(self, op: Op, args: list[Any]) -> Sequence[Fact]:
-        if op.kind in self._opaque:
-            return ()
-        if op.kind not in _CONTROL:
-            return results_of(op.kind, op.attrs, args)
-        try:
-            return _CONTROL[op.kind](self, op, args + [None] * (2 - len(args)) * (op.kind == "loop"))
-        except _MISFITS:
-            return ()
+        is_held = self._held and self._held(op.kind, key_dtype(op.attrs, args), op.attrs.get("layout", "nchw"))
+        if op.subprograms:  # A user's kernel may call them with anything.
+            return () if is_held else results_of(op.kind, op.attrs, args, Inner(self, op))
+        results = results_of(op.kind, op.attrs, args)
+        return [either(fact, fact) for fact in results] if is_held else results
 
-    def _call(self, op: Op, attribute: str, args: Sequence[Fact | None], loops: int = 0) -> list[Fact]:
-        program = op.attrs[attribute]
+
+class Inner:
+    """What the type rule of an op with sub-programs gets first, to look into them."""
+
+    def __init__(self, outer: Inference, op: Op) -> None:
+        self._outer, self._op = outer, op
+
+    def call(self, attribute: str, args: Sequence[Fact | None], loops: int = 0) -> list[Fact]:
+        outer, program = self._outer, self._op.attrs[attribute]
         arguments = [arg or Fact(holder="optional") for arg in args]
-        inner = self._inner[id(op), attribute] = Inference(program, arguments, self._opaque, self._depth + loops)
+        inner = outer._inner[id(self._op), attribute] = Inference(program, arguments, outer._held, outer._depth + loops)
         return [inner.facts[output.value] for output in program.outputs]
 
-    def _if(self, op: Op, args: list[Any]) -> list[Fact]:
-        then, otherwise = self._call(op, "then", args[1:]), self._call(op, "otherwise", args[1:])
-        if type(condition := single(args[0])) in (bool, int):
-            return then if condition else otherwise
-        return list(map(either, then, otherwise))
-
-    def _loop(self, op: Op, args: list[Any]) -> list[Fact]:
-        (count, condition, *rest), carried = args, op.attrs["carried"]
-        first = [Fact("int64", ()), Fact("bool", ())]
-        state, more = self._repeat(op, first, rest[:carried], rest[carried:], skipped=1)
-        limit = None if count is None else single(count)
-        has_steps = (count is None or (type(limit) is int and limit > 0)) and (
-            condition is None or single(condition) is True
-        )
-        steps = limit if condition is None and (has_steps or (type(limit) is Symbol and limit.natural)) else None
-        declared = op.attrs["body"].outputs[carried + 1 :]
-        return [*state, *(_stacked(*pair, steps, has_steps) for pair in zip(more, declared, strict=True))]
-
-    def _scan(self, op: Op, args: list[Any]) -> list[Fact]:
-        carried, end = op.attrs["carried"], op.attrs["carried"] + op.attrs["scanned"]
-        rows = [Fact(x.dtype, x.shape and x.shape[1:]) for x in args[carried:end]]
-        state, more = self._repeat(op, [], args[:carried], rows + args[end:], skipped=0)
-        steps, declared = dim(args[carried], 0), op.attrs["body"].outputs[carried:]
-        has_steps = type(steps) is int and steps > 0
-        return [*state, *(_stacked(*pair, steps, has_steps) for pair in zip(more, declared, strict=True))]
-
-    def _repeat(
-        self, op: Op, before: list[Fact], state: list[Fact], after: list[Fact], skipped: int
+    def repeat(
+        self, before: Sequence[Fact], state: Sequence[Fact], after: Sequence[Fact], skipped: int
     ) -> tuple[list[Fact], list[Fact]]:
-        """What holds for a loop's state before and after every step, and for the body's further results."""
-        state = [either(fact, fact) for fact in state]
-        for _ in range(_MOST_ROUNDS if self._depth < _MOST_NESTED_LOOPS else 0):
-            results = self._call(op, "body", [*before, *state, *after], loops=1)[skipped:]
-            wider = [either(fact, results[index]) for index, fact in enumerate(state)]
-            if wider == state:
-                return state, results[len(state) :]
-            state = wider
-        state = [UNKNOWN] * len(state)
-        return state, self._call(op, "body", [*before, *state, *after], loops=1)[skipped + len(state) :]
-
-    def _sequence_map(self, op: Op, args: list[Any]) -> list[Fact]:
-        mapped = op.attrs["mapped"]
-        items = [arg.item or UNKNOWN if arg.holder == "sequence" else _tensor(arg) for arg in args[:mapped]]
-        results = self._call(op, "body", items + args[mapped:])
-        return [Fact(holder="sequence", item=Fact(fact.dtype, _fixed_dims(fact))) for fact in results]
-
-    def _run_program(self, op: Op, args: list[Any]) -> list[Fact]:
-        return self._call(op, "program", args)
-
-    def _run_program_grad(self, op: Op, args: list[Any]) -> list[Fact]:
-        names = op.attrs["program"].arguments
-        self._call(op, "program", [either(arg, arg) for arg in args[: len(names)]])
-        given = dict(zip(names, args, strict=False))
-        return [either(given[name], given[name]) for name in op.attrs.get("wrt") or ()]
-
-
-_CONTROL: dict[str, Callable[[Inference, Op, list[Any]], list[Fact]]] = {
-    "if": Inference._if,
-    "loop": Inference._loop,
-    "scan": Inference._scan,
-    "sequence_map": Inference._sequence_map,
-    "run_program": Inference._run_program,
-    "run_program_grad": Inference._run_program_grad,
-}
-
-
-def _tensor(fact: Fact) -> Fact:
-    return UNKNOWN if fact.holder else fact
-
-
-def _fixed_dims(fact: Fact) -> tuple[Size, ...] | None:
-    """A symbol that was made inside a body stands for another size at each step."""
-    return None if fact.shape is None else tuple(n if type(n) is int else None for n in fact.shape)
-
-
-def _stacked(row: Fact, declared: Output, steps: Size, has_steps: bool) -> Fact:
-    """Without a step, the result has the body's declared type, with 0 for each dynamic dim."""
-    fact = Fact(row.dtype, None if row.shape is None else (steps, *row.shape))
-    if has_steps:
-        return fact
-    dims = (n if isinstance(n, int) else 0 for n in declared.type.shape or ())
-    return either(fact, Fact(declared.type.dtype or "float32", (steps, *dims)))
+        """What holds for the state of the loop `body` before and after every step, and for its further results."""
+        guess = [either(fact, fact) for fact in state]
+        for _ in range(_MOST_ROUNDS if self._outer._depth < _MOST_NESTED_LOOPS else 0):
+            results = self.call("body", [*before, *guess, *after], loops=1)[skipped:]
+            wider = [either(fact, results[index]) for index, fact in enumerate(guess)]
+            if wider == guess:
+                return guess, results[len(guess) :]
+            guess = wider
+        guess = [UNKNOWN] * len(guess)
+        return guess, self.call("body", [*before, *guess, *after], loops=1)[skipped + len(guess) :]

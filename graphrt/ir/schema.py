@@ -1,22 +1,38 @@
-"""Op signatures: what the verifier, the passes and the planner know about each op.
+"""Op signatures: all that the verifier, the passes and the edits know about each op.
 
-The kernel table fills `SIGNATURES` as ops are defined.
+An op states these facts where it is defined, and `tests/kernels/test_facts.py` holds each against its body.
 """
 
-import difflib
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from operator import call
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin
 
 from graphrt.errors import GraphrtError
-from graphrt.ir.program import Op
+from graphrt.ir.catalogue import FAMILIES
+from graphrt.ir.program import Op, Program
 
 Role = Literal["array", "static", "host", "shaped"]
 REQUIRED = inspect.Parameter.empty
+Operands = str | bool
+"""Some operands of an op: their names, with spaces between, or True for all that are ordinary arrays."""
+Rule = Callable[..., Any]
+"""A function of as many of an op's operands as it takes, and of the attributes that it names."""
+
+
+class Call(Protocol):
+    """An op, or a node that stands for one."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def inputs(self) -> Sequence[str]: ...
+    @property
+    def attrs(self) -> Mapping[str, Any]: ...
 
 
 class Operand(NamedTuple):
@@ -33,15 +49,72 @@ class Attribute(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """An op that leaves a fact out gets the safe treatment."""
+
     name: str
     operands: tuple[Operand, ...]
     attributes: Mapping[str, Attribute]
     context: bool = False  # The kernel's first argument is a Context.
+    builtin: bool = False  # Else a user has defined it.
     folds: bool = False  # Small constant operands are worked on at once, with NumPy, rather than compiled.
     effects: bool = False  # The op touches files: it is never dropped or reordered with another such op.
     random: bool = False  # The result depends on the seed of the run.
     jax_only: bool = False  # The built-in kernel does not work on NumPy arrays.
     validate: Callable[..., None] | None = None  # Takes all attributes, and refuses those that do not fit together.
+    types: Rule | None = None  # From the operands' facts to the results'. It may raise where the op would fail.
+    elementwise: bool = False  # The arrays broadcast, and each element of the result depends on the same one of each.
+    reshapes: bool = False  # The result has the first operand's elements, in their order.
+    moves: Operands = False  # All results only copy elements of these, and their values do not decide which.
+    picks: Operands = False  # The first result only copies elements of these, and their order decides which.
+    only_if: Rule | None = None  # Takes the operands' names, and says whether `moves` and `picks` hold.
+    continuous: Operands = False  # A small change of these changes the results a little.
+    singular: bool = False  # The slope can be infinite or NaN at finite operands.
+    bounds: tuple[float, float] | None = None  # The result lies between them.
+    reduces: bool = False  # It combines the elements along the axes in its second operand, and takes `keepdims`.
+    spatial: bool = False  # The first operand and the result have a batch, channels and space, placed by `layout`.
+    pools: bool = False  # It is spatial, has no weights, and keeps the channels apart.
+    product: bool = False  # It sums products of its first two operands.
+    quantized: bool = False  # It reads or gives codes.
+    converts: bool = False  # It changes how numbers are stored, so the first operand's own dtype matters.
+    mixes_floats: bool = False  # Its operands may be floats of several dtypes.
+    passes_on: Rule | None = None  # The place from which on operands are the last arguments of its sub-programs.
+
+    @property
+    def casts(self) -> bool:
+        """Whether the result has the first operand's numbers, as well as its dtype holds them."""
+        return self.converts and self.elementwise
+
+    def ask(self, rule: Rule, operands: Sequence[Any], attrs: Mapping[str, Any], *first: Any) -> Any:
+        """Call one of this op's rules. An omitted operand is None."""
+        count, names = self._takes.get(rule) or self._takes.setdefault(rule, self._read(rule))
+        given = (*first, *operands, *self._omitted[len(operands) :])[:count]
+        if not names:
+            return rule(*given)
+        return rule(*given, **{name: attrs[name] if name in attrs else self.defaults[name] for name in names})
+
+    def places(self, chosen: Operands, count: int) -> list[int]:
+        """Where those operands are, among `count`."""
+        if isinstance(chosen, bool):
+            return [at for at, role in enumerate(self.roles(count)) if role == "array"] if chosen else []
+        return [at for at in range(count) if self.operands[min(at, len(self.operands) - 1)].name in chosen.split()]
+
+    def _read(self, rule: Rule) -> tuple[int | None, tuple[str, ...]]:
+        code = rule.__code__  # `inspect.signature` would take longer than most rules' work on a whole model.
+        named = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+        names = tuple(name for name in self.attributes if name in named or code.co_flags & inspect.CO_VARKEYWORDS)
+        return None if code.co_flags & inspect.CO_VARARGS else code.co_argcount, names
+
+    @cached_property
+    def _takes(self) -> dict[Rule, tuple[int | None, tuple[str, ...]]]:
+        return {}
+
+    @cached_property
+    def _omitted(self) -> tuple[None, ...]:
+        return tuple(None for operand in self.operands if not operand.variadic)
+
+    @cached_property
+    def has_programs(self) -> bool:
+        return any(item.annotation is Program for item in self.attributes.values())
 
     def roles(self, count: int) -> tuple[Role, ...]:
         """The role of each of `count` operands."""
@@ -78,22 +151,80 @@ class Signature:
         return f"{self.name}({', '.join(operands)}{'; ' * bool(attrs)}{', '.join(attrs)})"
 
 
-SIGNATURES: dict[str, Signature] = {}
+HOMES = {kind: module for module, kinds in FAMILIES.items() for kind in kinds.split()}
+"""The module that defines each built-in op."""
+STAGED: dict[str, Signature] = {}
+"""The ops of `HOMES`, from the moment that they are defined. Another thread may still be importing their module."""
+
+
+class _Signatures(dict[str, Signature]):
+    def __missing__(self, kind: str) -> Signature:
+        """Import the op's family. One that the catalogue does not list yet may be in any of the same sort."""
+        if kind in HOMES:
+            import_module(HOMES[kind])
+            return self.setdefault(kind, STAGED[kind])
+        for other in HOMES:
+            if other.startswith("_") == str(kind).startswith("_"):
+                self[other]
+        if kind not in self:
+            raise KeyError(kind)
+        return self[kind]
+
+
+SIGNATURES = _Signatures()
+"""Looking an op up imports its family. `in`, `get` and iteration see only those that have been looked up."""
+
+
+def every_signature() -> dict[str, Signature]:
+    return {kind: SIGNATURES[kind] for kind in HOMES} | SIGNATURES
 
 
 def signature_of(kind: str) -> Signature:
-    if kind not in SIGNATURES:
+    try:
+        return SIGNATURES[kind]
+    except KeyError:
+        import difflib
+
         close = difflib.get_close_matches(str(kind), SIGNATURES, n=1)
         advice = f"Did you mean {close[0]!r}? Otherwise install" if close else "Install"
         raise GraphrtError(
             f"There is no op named {kind!r}. {advice} the plugin that provides it, or define it with @graphrt.op."
-        )
-    return SIGNATURES[kind]
+        ) from None
 
 
-def attributes_of(op: Op) -> dict[str, Any]:
+def attributes_of(op: Call) -> dict[str, Any]:
     """The op's attributes, with the defaults filled in."""
     return {**SIGNATURES[op.kind].defaults, **op.attrs}
+
+
+def moved(op: Call) -> list[int]:
+    """The places of the operands whose elements the op only copies. Any elementwise function commutes with it."""
+    signature = SIGNATURES[op.kind]
+    return _present(op, signature.moves or signature.reshapes, signature.only_if)
+
+
+def picked(op: Call) -> list[int]:
+    """Those, or the ones that its first result chooses from by their order. An increasing function commutes with it."""
+    signature = SIGNATURES[op.kind]
+    return _present(op, signature.picks or signature.moves or signature.reshapes, signature.only_if)
+
+
+def continuous_in(op: Call) -> list[int]:
+    """The places of the operands of which a small change changes the results a little."""
+    return _present(op, SIGNATURES[op.kind].continuous) or picked(op)
+
+
+def first_passed_on(op: Call) -> int:
+    """From this operand on, all go to the op's sub-programs as they are, as their last arguments."""
+    signature = SIGNATURES[op.kind]
+    return signature.ask(signature.passes_on, (), op.attrs) if signature.passes_on else len(op.inputs)
+
+
+def _present(op: Call, chosen: Operands, condition: Rule | None = None) -> list[int]:
+    signature = SIGNATURES[op.kind]
+    if not chosen or (condition and not signature.ask(condition, op.inputs, op.attrs)):
+        return []
+    return [at for at in signature.places(chosen, len(op.inputs)) if op.inputs[at]]
 
 
 def has_effects(op: Op) -> bool:

@@ -36,6 +36,11 @@ def is_natural(n: Size) -> bool:
     return n.natural if type(n) is Symbol else n is not None and n >= 0
 
 
+def differ(a: Size, b: Size) -> bool:
+    """Whether they surely do."""
+    return type(a) is type(b) is int and a != b
+
+
 def derived(*recipe: Any, natural: bool = True) -> Size:
     """A size that `recipe` decides, so that the same recipe gives the same symbol."""
     return None if None in recipe else _derived(recipe, natural)

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypeAlias
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Program
 
-Array: TypeAlias = jax.Array
-"""An ordinary operand. It is a NumPy array while `ON_NUMPY` is set."""
+if TYPE_CHECKING:
+    import jax
+
+    Array: TypeAlias = jax.Array
+    """An ordinary operand. It is a NumPy array while `ON_NUMPY` is set."""
+    DType: TypeAlias = str
+else:
+    Array, DType = type("Array", (), {}), Literal[tuple(DTYPES)]
 Value: TypeAlias = Any
 """An operand that may also be a sequence (a list of arrays) or an empty optional (None)."""
 Static: TypeAlias = Annotated[np.ndarray, "static"]
@@ -26,10 +31,6 @@ Shaped: TypeAlias = Annotated[Any, "shaped"]
 Ints: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = Literal["nchw", "nhwc"]
 """Channels first or channels last, for any number of spatial dims."""
-if TYPE_CHECKING:
-    DType: TypeAlias = str
-else:
-    DType = Literal[tuple(DTYPES)]
 
 
 FOLD_LIMIT = 1 << 16

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.kernels.arrays import jax, xp
 from graphrt.kernels.base import Array
 
 
@@ -25,8 +24,8 @@ class Checks:
 
     def code(self) -> Array:
         """The first failure, since later ones may only follow from it."""
-        codes = jnp.stack([jnp.zeros((), jnp.int32), *self.codes])
-        return codes[jnp.argmax(codes > 0)]
+        codes = xp.stack([xp.zeros((), xp.int32), *self.codes])
+        return codes[xp.argmax(codes > 0)]
 
 
 CHECKS: ContextVar[Checks | None] = ContextVar("checks", default=None)
@@ -43,12 +42,12 @@ def collecting(checks: Checks | None) -> Iterator[None]:
 
 def require(ok: Any, message: str) -> None:
     """Fail the run unless all of `ok` is true. Under the caller's transforms nothing can be raised, so nothing is."""
-    if not isinstance(ok, jax.core.Tracer):
+    if isinstance(ok, np.ndarray | np.generic | bool) or not isinstance(ok, jax.core.Tracer):
         if np.count_nonzero(ok := np.asarray(ok)) < ok.size:
             raise GraphrtError(message)
     elif (checks := CHECKS.get()) is not None:
         checks.messages.append(f"{checks.where}: {message}")
-        checks.codes.append(jnp.where(jnp.all(ok), 0, len(checks.messages)).astype(jnp.int32))
+        checks.codes.append(xp.where(xp.all(ok), 0, len(checks.messages)).astype(xp.int32))
 
 
 def with_checks(function: Callable[..., Any]) -> Callable[..., tuple[Any, Array]]:
@@ -57,7 +56,7 @@ def with_checks(function: Callable[..., Any]) -> Callable[..., tuple[Any, Array]
     def checked(*args: Any) -> tuple[Any, Array]:
         outer = CHECKS.get()
         if outer is None:
-            return function(*args), jnp.zeros((), jnp.int32)
+            return function(*args), xp.zeros((), xp.int32)
         inner = Checks(outer.messages)
         inner.where = outer.where
         with collecting(inner):
@@ -68,4 +67,4 @@ def with_checks(function: Callable[..., Any]) -> Callable[..., tuple[Any, Array]
 
 def report(codes: Array) -> None:
     if (checks := CHECKS.get()) is not None and checks.messages:
-        checks.codes.append(jnp.max(codes, initial=0))
+        checks.codes.append(xp.max(codes, initial=0))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, dtype_name, is_float
 from graphrt.ir.strings import holds_text
-from graphrt.kernels.arrays import ON_NUMPY
+from graphrt.kernels.arrays import ON_NUMPY, jax
 from graphrt.kernels.base import Array, NeedsValue, Value
 
 
@@ -45,7 +43,7 @@ def on_device(value: Value) -> Value:
             "and JAX's 64-bit mode is off. Call `apply` inside `with jax.enable_x64():`, "
             "or use `run`, which is always exact."
         )
-    return jnp.asarray(narrowed)
+    return jax.numpy.asarray(narrowed)
 
 
 def ints(value: np.ndarray) -> list[int]:

@@ -66,7 +66,7 @@ def node_args(program: Program, folds: bool) -> tuple[list[NodeArg], list[NodeAr
 
     @functools.cache
     def inferred() -> Mapping[str, TensorType]:
-        from graphrt.passes.types import infer_types
+        from graphrt.ir.inference import infer_types
 
         return infer_types(program if folds else _without_shapes(program))
 

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from graphrt.ir import Dim, Op, Program, TensorType
+from graphrt.ir.inference import infer_types
 from graphrt.ir.schema import SIGNATURES, has_effects, is_random
-from graphrt.passes.types import infer_types
 
 _SAME_ELEMENTS = frozenset({"identity", "cast", "cast_like", "reshape", "squeeze", "unsqueeze"})
 _LONGEST_SHAPE = 32

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from graphrt.ir import Op, Program
+from graphrt.ir.inference import Inference, infer
 from graphrt.passes.fusion import activations, attention, decoders, norms
 from graphrt.passes.fusion.blocks import use_block_products
 from graphrt.passes.fusion.graph import Graph
@@ -12,7 +13,6 @@ from graphrt.passes.fusion.integers import use_integer_products
 from graphrt.passes.fusion.patterns import apply_fusions
 from graphrt.passes.fusion.siblings import merge_siblings
 from graphrt.passes.fusion.tidy import tidy
-from graphrt.passes.types import Inference, infer
 
 _FUSIONS = (*norms.FUSIONS, *activations.FUSIONS, *attention.FUSIONS)
 

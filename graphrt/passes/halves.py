@@ -6,10 +6,9 @@ from typing import Any
 
 from graphrt.ir import Op, Program
 from graphrt.ir.facts import Fact
-from graphrt.ir.inference import results_of
+from graphrt.ir.inference import Inference, infer, results_of
 from graphrt.ir.schema import SIGNATURES
 from graphrt.passes.rewrite import Rewrite
-from graphrt.passes.types import Inference, infer
 
 HALVES = ("float16", "bfloat16")
 

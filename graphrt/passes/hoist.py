@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from graphrt.ir import Input, Op, Output, Program, TensorType
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.schema import SIGNATURES, first_passed_on
 from graphrt.passes.prune import prune
 
 _VIEWS = frozenset({"identity", "reshape", "squeeze", "unsqueeze", "flatten", "expand"})  # Free; hoisting would copy.
@@ -36,17 +36,6 @@ def hoist(program: Program) -> tuple[Program, Program]:
     pure = tuple(op for op in program.ops if not fixed.isdisjoint(op.outputs))
     outputs = tuple(Output(name, name) for name in hoisted if name in used)
     return prune(Program((), program.params, pure, outputs)), rest
-
-
-def first_passed_on(op: Op) -> int:
-    """From this operand on, all go to the op's sub-programs as they are, as their last arguments."""
-    if op.kind == "loop":
-        return 2 + op.attrs["carried"]
-    if op.kind == "scan":
-        return op.attrs["carried"] + op.attrs["scanned"]
-    if op.kind == "sequence_map":
-        return op.attrs["mapped"]
-    return {"if": 1, "run_program": 0, "_fused": 0}.get(op.kind, len(op.inputs))
 
 
 def fixed_arguments(op: Op, inner: Program, fixed: Container[str]) -> set[str]:

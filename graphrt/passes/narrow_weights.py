@@ -6,13 +6,13 @@ from dataclasses import replace
 from graphrt.cpu.emitted.epilogue import FLOAT_PRODUCTS
 from graphrt.ir import Input, Op, Program
 from graphrt.ir.facts import Shape
+from graphrt.ir.inference import Inference, infer
 from graphrt.ir.schema import SIGNATURES
 from graphrt.passes.epilogues import fused
 from graphrt.passes.halves import HALVES, has_halves
 from graphrt.passes.hoist import fixed_arguments
 from graphrt.passes.prune import prune
 from graphrt.passes.rewrite import Rewrite
-from graphrt.passes.types import Inference, infer
 
 _LEAST_ROUNDED = 64  # Inputs and outputs. A narrower product waits for memory, so rounding would add only error.
 

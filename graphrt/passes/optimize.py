@@ -6,13 +6,13 @@ from functools import partial
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program, verify
+from graphrt.ir.inference import infer
 from graphrt.passes.epilogues import attach_epilogues
 from graphrt.passes.fuse import fuse
 from graphrt.passes.layout import keep_channels_last
 from graphrt.passes.narrow_weights import narrow_weights
 from graphrt.passes.products import lower_products, use_twins
 from graphrt.passes.prune import prune
-from graphrt.passes.types import infer
 
 
 def optimize(

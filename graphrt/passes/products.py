@@ -11,10 +11,10 @@ from typing import Any
 
 from graphrt.cpu.ffi.rows import TWINS
 from graphrt.ir import Op, Program, TensorType
+from graphrt.ir.inference import Inference
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.rewrite import Rewrite
-from graphrt.passes.types import Inference
 
 _FEW_WEIGHTS = 1 << 16  # A scaled copy of these costs less than another argument in each call.
 _ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}

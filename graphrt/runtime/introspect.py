@@ -9,12 +9,12 @@ import jax
 
 from graphrt.forks import claim_jax
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name, verify
+from graphrt.ir.inference import infer_types
 from graphrt.kernels.checks import collecting
 from graphrt.kernels.table import Kernel
 from graphrt.passes.fuse import fuse
 from graphrt.passes.prune import feeding
 from graphrt.passes.scalars import scalar_names, with_constants
-from graphrt.passes.types import infer_types
 from graphrt.runtime.compiled.trace import TracingContext, semantics, trace_ops
 from graphrt.runtime.devices import DeviceLike, resolve
 from graphrt.runtime.dispatch import Env, kernels_for

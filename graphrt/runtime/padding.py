@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from graphrt.ir import Input, Program, TensorType
+from graphrt.ir.inference import infer
 from graphrt.ir.schema import SIGNATURES
 from graphrt.ir.sizes import Symbol
-from graphrt.passes.types import infer
 from graphrt.runtime.devices import Device
 from graphrt.runtime.exact import exact
 from graphrt.runtime.introspect import describe

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, Tensor, verify
+from graphrt.ir.claims import Claims
 from graphrt.ir.garbage import collection_paused
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import Value
@@ -77,7 +78,7 @@ class Plan:
         self.source = feeding(program, fed)
         self.source = prune(self.source if fetch is None else fetching(self.source, fetch))
         custom = custom_kernels(options.device)
-        self._opaque = frozenset(kernel.op for kernel in custom)
+        self._opaque = Claims((kernel.op, *kernel.key[1:]) for kernel in custom)
         self.program = self.source if self.direct else _optimized(self.source, options, self._opaque, training, False)
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
@@ -205,7 +206,7 @@ def custom_kernels(device: Device) -> list[Kernel]:
     return [kernel for kernel in kernels if not kernel.builtin and kernel.key.target in (*device.targets, "any")]
 
 
-def _optimized(program: Program, options: Options, opaque: frozenset[str], training: bool, direct: bool) -> Program:
+def _optimized(program: Program, options: Options, opaque: Any, training: bool, direct: bool) -> Program:
     targets = options.device.targets
     if len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
         return program

@@ -10,6 +10,7 @@ import pytest
 
 from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.arrays import lax, on_numpy, rng, windows, xp
+from graphrt.kernels.layers.conv import conv
 from graphrt.kernels.table import KERNELS, Key
 from tests.kernels.gradient_rows import ROWS, fixed
 from tests.kernels.sweep.rows import normal, ort
@@ -101,7 +102,7 @@ def test_a_convolution_may_be_cut_into_pieces(groups, limit, monkeypatch):
     monkeypatch.setattr(windows, "_PATCH_ELEMENTS", limit)
     x, w = normal(2, 6, 13, 19 if limit > 100 else 70), normal(12, 6 // groups, 3, 3)
     with on_numpy():
-        got = KERNELS["conv"][Key()].function(x, w, groups=groups, pads=(1, 1, 1, 1))
+        got = conv(x, w, groups=groups, pads=(1, 1, 1, 1))
     np.testing.assert_allclose(got, ort("Conv", x, w, group=groups, pads=(1, 1, 1, 1)), atol=2e-5)
 
 

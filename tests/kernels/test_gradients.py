@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import graphrt
-from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.table import KERNELS
+from graphrt.ir.schema import every_signature
 from tests.kernels.gradient_rows import EDGES, NO_GRADIENT, ROWS, TIES, fixed
 
 STEP = 1e-7  # Where the second derivative jumps, as in softsign at 0, the difference is off by about this.
@@ -49,7 +48,7 @@ def differentiate(program, inputs):
 
 
 def test_every_op_has_a_row_or_a_reason():
-    builtin = {kind for kind in SIGNATURES if any(kernel.builtin for kernel in KERNELS[kind].values())}
+    builtin = {kind for kind, signature in every_signature().items() if signature.builtin}
     public = {kind for kind in builtin if not kind.startswith("_")}  # The others are reached through REWRITTEN.
     covered = {row.kind for row in ROWS}
     assert public - covered - NO_GRADIENT.keys() == set(), "Add a row or a reason to gradient_rows.py."

@@ -13,7 +13,7 @@ import pytest
 
 import graphrt
 from graphrt.ir import Op, is_inexact
-from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.ir.schema import SIGNATURES, attributes_of, every_signature
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
 from tests.kernels.sweep import classical, control, detection, elementwise, quantized, rows, sequences, tensors, windows
@@ -99,7 +99,7 @@ def test_a_family_of_ops(family, size, executor, tmp_path):
 
 def test_every_op_has_a_row():
     swept = {row.kind for family, sizes in FAMILIES.items() for row in rows_of(family, sizes[0])}
-    assert {kind for kind in KERNELS if not kind.startswith("_")} == swept
+    assert {kind for kind in every_signature() if not kind.startswith("_")} == swept
 
 
 def awkward(value):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from graphrt import GraphrtError, native
-from graphrt.kernels.table import KERNELS
+from graphrt.ir.schema import every_signature
 from graphrt.runtime.devices import resolve
 from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.plan import Options, Plan
@@ -41,7 +41,7 @@ def on_native_kernels(case, threads):
 
 def on_numpy(case):
     plan = Plan(case.program, None, (), False, Options(resolve("cpu"), optimize=False))
-    settings = Settings(plan.compiler, custom=frozenset(KERNELS))  # No native kernel takes such an op.
+    settings = Settings(plan.compiler, custom=frozenset(every_signature()))  # No native kernel takes such an op.
     return BoundProgram(plan.program, case.params, settings).run(case.inputs, 0, None, 1)
 
 

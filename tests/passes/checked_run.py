@@ -4,11 +4,12 @@ from collections import Counter
 
 import numpy as np
 
+from graphrt.ir import dtype_name
+from graphrt.ir.inference import infer
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.ir.sizes import Symbol
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
-from graphrt.passes.types import infer
 
 
 class CheckedRun:
@@ -17,7 +18,7 @@ class CheckedRun:
     mode, folder = "host", None
 
     def __init__(self, program, values):
-        self.tally, self.stack = Counter(), []
+        self.tally, self.stack, self.operands = Counter(), [], []
         with on_numpy(), np.errstate(all="ignore"):
             self.results = self.run(infer(program), [values.get(name) for name in program.arguments], {})
 
@@ -38,8 +39,10 @@ class CheckedRun:
             check(name, inference.facts[name], value, sizes)
         for op in inference.program.ops:
             self.stack.append((inference, op, sizes))
-            operands = [self] * SIGNATURES[op.kind].context + [env.get(name) for name in op.inputs]
-            results = KERNELS[op.kind][Key()](operands, attributes_of(op))
+            self.operands.append([env.get(name) for name in op.inputs])
+            context = [self] * SIGNATURES[op.kind].context
+            results = KERNELS[op.kind][Key()](context + self.operands[-1], attributes_of(op))
+            self.operands.pop()
             self.stack.pop()
             for name, value in zip(op.outputs, results if isinstance(results, tuple) else [results], strict=False):
                 if name:
@@ -65,7 +68,7 @@ def check(where, fact, value, sizes):
         for item in items:
             check(where, fact.item, item, sizes)
         return
-    assert fact.dtype is None or fact.dtype == value.dtype.name, (where, fact, value.dtype)
+    assert fact.dtype is None or fact.dtype == dtype_name(value.dtype), (where, fact, value.dtype)
     if fact.shape is not None:
         assert len(fact.shape) == value.ndim, (where, fact, value.shape)
         assert all(map(agrees, fact.shape, value.shape, [sizes] * value.ndim)), (where, fact, value.shape, sizes)

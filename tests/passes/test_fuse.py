@@ -9,6 +9,7 @@ import pytest
 
 import graphrt
 from graphrt.ir import Input, TensorType, verify
+from graphrt.ir.claims import Claims
 from graphrt.passes.fuse import fuse
 from graphrt.runtime.introspect import count_fusions
 from tests.passes import formulas
@@ -112,8 +113,8 @@ def test_ops_with_a_users_kernel_are_neither_matched_nor_added(kind, formula):
     w = written(formula)
     before = kinds(w.b.build())
     for opaque in {kind, *before, "reshape", "where", "transpose"}:
-        assert kinds(fused_from(w, opaque={opaque}))[opaque] == before[opaque]
-    fused_from(w, opaque={"constant"})
+        assert kinds(fused_from(w, opaque=Claims.on(opaque)))[opaque] == before[opaque]
+    fused_from(w, opaque=Claims.on("constant"))
 
 
 def test_a_masked_score_that_is_not_finite_stays_hidden():

@@ -10,6 +10,7 @@ import pytest
 
 import graphrt
 from graphrt.ir import Input, TensorType
+from graphrt.ir.claims import Claims
 from graphrt.passes.hoist import hoist
 from graphrt.passes.optimize import optimize
 from tests.passes.random_programs import RandomProgram
@@ -79,7 +80,7 @@ def test_codes_between_convolutions_stay_channels_last(axis):
 
 def test_ops_with_a_users_kernel_are_left_as_they_were():
     program, inputs, params = network()
-    opaque = {"batch_norm", "max_pool", "add", "matmul"}
+    opaque = Claims.on("batch_norm", "max_pool", "add", "matmul")
     changed = optimize(program, target="cpu", opaque=opaque)
     before, after = ([(op.kind, op.attrs) for op in item.ops if op.kind in opaque] for item in (program, changed))
     assert before == after

@@ -7,10 +7,9 @@ import pytest
 
 import graphrt
 from graphrt.ir import Input, TensorType
-from graphrt.ir.facts import RULES, Fact
-from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.table import KERNELS
-from graphrt.passes.types import infer, infer_types
+from graphrt.ir.facts import like_first
+from graphrt.ir.inference import infer, infer_types
+from graphrt.ir.schema import SIGNATURES, every_signature
 from tests.kernels.gradient_rows import ROWS
 from tests.kernels.test_gradients import build
 from tests.passes.checked_run import CheckedRun
@@ -32,9 +31,8 @@ def assert_sound(program, values):
 
 
 def test_every_public_op_has_a_rule():
-    builtin = {kind for kind in SIGNATURES if any(kernel.builtin for kernel in KERNELS[kind].values())}
-    missing = {kind for kind in builtin if not kind.startswith("_")} - RULES.keys() - CONTROL
-    assert missing == {"save_combine", "load_combine"}, "Add a rule in graphrt/passes/types/."
+    missing = {kind for kind, item in every_signature().items() if not item.types and kind[0] != "_"}
+    assert missing == {"save_combine", "load_combine"}, "Give the op `types`."
 
 
 def test_each_ops_dtype_and_rank_is_found():
@@ -61,7 +59,7 @@ def test_saved_models(corpus, name):
 
 
 def test_a_wrong_rule_is_noticed(monkeypatch):
-    monkeypatch.setitem(RULES, "transpose", lambda x, perm: Fact(x.dtype, x.shape))
+    monkeypatch.setitem(SIGNATURES, "transpose", replace(SIGNATURES["transpose"], types=like_first))
     b = graphrt.Builder()
     b.output("y", b.op("transpose", b.input("x", ["a", "b"], "float32")))
     with pytest.raises(AssertionError):
@@ -114,9 +112,9 @@ def test_what_cannot_be_known_is_left_open(registries):
     graphrt.op(name="mystery")(lambda x: x)
     b = graphrt.Builder()
     x = b.input("x", [2, 3], "float32")
-    values = [b.op("mystery", x), b.op("relu", x), b.op("transpose", x, perm=[0, 5]), b.op("gather", x, 0, axis=7)]
-    types = infer_types(b.build(), opaque={"relu"})
-    assert [types[name] for name in values] == [TensorType()] * 4
+    values = [b.op("mystery", x), b.op("transpose", x, perm=[0, 5]), b.op("gather", x, 0, axis=7)]
+    types = infer_types(b.build())
+    assert [types[name] for name in values] == [TensorType()] * 3
 
 
 def test_a_constant_that_may_be_fed_is_not_known():

@@ -6,7 +6,6 @@ from graphrt.extras import require
 
 require("google.protobuf.descriptor_pb2", extra="convert")
 
-import graphrt.kernels  # noqa: E402, F401  Defines the ops that lowerings emit.
 from graphrt.convert.onnx.importer import import_onnx  # noqa: E402
 
 __all__ = ["export_weights", "import_onnx"]

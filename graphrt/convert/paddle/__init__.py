@@ -1,6 +1,5 @@
 """Paddle inference models and state dicts. Reading and writing them does not need Paddle."""
 
-import graphrt.kernels  # noqa: F401  Defines the ops that lowerings emit.
 from graphrt.convert.paddle.export import export_weights
 from graphrt.convert.paddle.importer import import_paddle
 from graphrt.convert.paddle.state_dict import read_state_dict

@@ -3,7 +3,8 @@
 Its row of the table is called once per op, with the op's attributes and an item for each operand: the array if it is a
 constant, None if it is omitted, and else LATER. It returns None if it does not suit them. Otherwise it returns what
 each run calls with all the operands, which may in turn return NotImplemented. The op's body then takes over, so it
-alone words the errors and knows the rare cases.
+alone words the errors and knows the rare cases. A row imports what it needs of an op's family when it is called, so
+that only the families that a program names are ever imported.
 """
 
 import functools

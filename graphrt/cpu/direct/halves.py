@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.cpu.direct.binding import Call, Operand
-from graphrt.ir import DTYPES
+from graphrt.ir import DTYPES, dtype_name
 from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 
@@ -16,15 +16,13 @@ def format_of(weights: str) -> Any:
     return kernels.rounded_format() if weights == "rounded" else kernels.Format[weights]
 
 
+@functools.cache
 def _caster(half: str, widens: bool) -> Call:
     return functools.partial(kernels.cast_halves, format_of(half), np.zeros(1, DTYPES[half]), widens)
 
 
-_WIDENERS = {DTYPES[half]: _caster(half, True) for half in ("float16", "bfloat16")}
-
-
 def _widen(x: np.ndarray) -> Any:
-    return widen(x) if (widen := _WIDENERS.get(x.dtype)) else NotImplemented
+    return _caster(name, True)(x) if (name := dtype_name(x.dtype)) in ("float16", "bfloat16") else NotImplemented
 
 
 def as_float32(w: np.ndarray, weights: str) -> np.ndarray:

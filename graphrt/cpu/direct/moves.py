@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.cpu.direct.binding import LATER, Call, Operand, planned
-from graphrt.kernels.images.resize import stages
 from graphrt.kernels.table import ANY, KERNELS, Key, native_kernel
-from graphrt.kernels.tensors.shape import pad_widths
 from graphrt.native import kernels
 
 _BORDERS = ("constant", "reflect", "edge", "wrap")
@@ -52,6 +50,8 @@ def gather(x: Operand, indices: Operand, *, axis: int) -> Call | None:
 
 @native_kernel("pad")
 def pad(x: Operand, pads: Operand, value: Operand = None, axes: Operand = None, *, mode: str) -> Call | None:
+    from graphrt.kernels.tensors.slices import pad_widths
+
     if value is LATER:
         return None
     fill = 0.0 if value is None or not value.size else float(value.astype(np.float32).item())
@@ -65,6 +65,8 @@ def pad(x: Operand, pads: Operand, value: Operand = None, axes: Operand = None, 
 
 @native_kernel("resize")
 def resize(*_: Operand, **attrs: Any) -> Call | None:
+    from graphrt.kernels.images.resize import stages
+
     if attrs["coordinates"] == "tf_crop_and_resize":
         return None
     del attrs["extrapolation"]

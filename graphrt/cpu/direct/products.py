@@ -26,7 +26,6 @@ from graphrt.cpu.direct.matrices import packed
 from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
 from graphrt.ir import Program
 from graphrt.ir.schema import attributes_of
-from graphrt.kernels.layers.conv import transpose_geometry
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 
@@ -68,6 +67,8 @@ def _conv(
 def _conv_transpose(
     operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
 ) -> Call | None:
+    from graphrt.kernels.layers.conv import transpose_geometry
+
     def bind(w: np.ndarray, bias: np.ndarray | None = None, size: np.ndarray | None = None) -> Call:
         grouped, geometry = geometry_of(as_float32(w, weights), attrs, transposed=True)
         ending = ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim, weights == "float32")

@@ -7,8 +7,7 @@ import numpy as np
 
 from graphrt.cpu.direct.binding import LATER, Call, Operand, channels_first, planned
 from graphrt.cpu.direct.chains import Step, chain_of
-from graphrt.kernels.layers.pool import window_counts
-from graphrt.kernels.layers.window import Window, place_window
+from graphrt.kernels.layers.window import Window, place_window, window_counts
 from graphrt.kernels.operands import ints
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels

@@ -8,13 +8,12 @@ import numpy as np
 from graphrt import native
 from graphrt.cpu.direct.binding import UNSUITABLE, Call, Operand
 from graphrt.kernels.arrays import xp
-from graphrt.kernels.classical.trees import Forest, finished, working_dtype
 from graphrt.kernels.table import native_kernel
 
 _AGGREGATES = {"sum": 0, "mean": 0, "min": 1, "max": 2}
 
 
-def packed(forest: Forest, real: np.dtype, aggregate: str) -> Any:
+def packed(forest: Any, real: np.dtype, aggregate: str) -> Any:
     """The C++ forest, for rows of the dtype `real`."""
     forest = forest._replace(thresholds=forest.thresholds.astype(real), leaves=forest.leaves.astype(real, copy=False))
     kind = native.kernels.Forest64 if real == np.float64 else native.kernels.Forest32
@@ -23,6 +22,8 @@ def packed(forest: Forest, real: np.dtype, aggregate: str) -> Any:
 
 @native_kernel("tree_ensemble", "any")
 def tree_ensemble(_: Operand, *, aggregate: str, dtype: str | None, **tables: Any) -> Call:
+    from graphrt.kernels.classical.trees import Forest, finished, working_dtype
+
     forest = Forest.of(tables)
 
     @functools.cache

@@ -3,9 +3,7 @@
 import itertools
 
 from graphrt.ir import Op, Program
-from graphrt.kernels.base import Array, Context, Value
-from graphrt.kernels.elementwise.arithmetic import add
-from graphrt.kernels.quantized.quantize import dequantize
+from graphrt.kernels.base import Context, Value
 from graphrt.kernels.table import op
 
 INTEGER_PRODUCTS = frozenset({"integer_conv", "integer_matmul"})
@@ -25,7 +23,7 @@ MOST_STEPS = 10
 """A batch norm counts as three."""
 
 
-@op
+@op(passes_on=lambda: 0)
 def _fused(
     ctx: Context, *args: Value, body: Program, inner: bool = False, weights: str = "float32"
 ) -> tuple[Value, ...]:
@@ -40,8 +38,3 @@ def _fused(
 def links_of(body: Program, weights: str) -> list[Op]:
     """The ops of a `_fused` op's body, without those casts."""
     return list(itertools.dropwhile(lambda item: weights != "float32" and item.kind == "cast", body.ops))
-
-
-@op
-def _add_codes(x: Array, codes: Array, scale: Array, zero: Array) -> Array:
-    return add(x, dequantize(codes, scale, zero))

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from graphrt import native
-from graphrt.kernels.arrays import ON_NUMPY, xp
+from graphrt.kernels.arrays import ON_NUMPY, nn, xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.elementwise import unary
 from graphrt.kernels.elementwise.arithmetic import clip
@@ -18,7 +17,7 @@ ACTIVATIONS: dict[str, Any] = {
     "clip": lambda y, alpha, beta: clip(y, xp.asarray(alpha), xp.asarray(beta)),
     "leaky_relu": lambda y, alpha, beta: unary.leaky_relu(y, alpha=alpha),
     "hard_swish": lambda y, alpha, beta: unary.hard_swish(y, alpha=alpha, beta=beta),
-    "silu": lambda y, alpha, beta: jax.nn.silu(y),
+    "silu": lambda y, alpha, beta: nn.silu(y),
     "gelu": lambda y, alpha, beta: unary.gelu(y),
     "gelu_tanh": lambda y, alpha, beta: unary.gelu(y, approximate=True),
 }

@@ -1,16 +1,25 @@
-"""The ops that only fusion emits. They are never saved."""
+"""The fused ops of transformers."""
 
+from graphrt.ir.facts import Fact, broadcast, with_dim
+from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import xp
-from graphrt.kernels.base import Array, Ints
-from graphrt.kernels.layers.linalg import matmul
+from graphrt.kernels.base import Array
+from graphrt.kernels.layers.linalg import matmul, matmul_type
 from graphrt.kernels.layers.norm import softmax
-from graphrt.kernels.quantized.gguf import Format, dequantize_gguf
-from graphrt.kernels.quantized.packing import dequantize_packed
 from graphrt.kernels.table import op
-from graphrt.kernels.tensors.index import gather
 
 
-@op
+def _attention_type(q: Fact, k: Fact, v: Fact, mask: Fact | None, *, repeats: int) -> Fact:
+    if repeats != 1:
+        k, v = (
+            Fact(x.dtype, x.shape and with_dim(x.shape, len(x.shape) - 3, product((x.shape[-3], repeats))))
+            for x in (k, v)
+        )
+    scores = matmul_type(q, k)
+    return matmul_type(Fact(scores.dtype, broadcast(scores.shape, () if mask is None else mask.shape)), v)
+
+
+@op(types=_attention_type)
 def _attention(
     q: Array,
     k: Array,
@@ -37,47 +46,7 @@ def _attention(
     return matmul(xp.where(xp.isnan(weights), 0, weights) if zero_nan else weights, v)
 
 
-@op
+@op(types=lambda x, cos, sin: Fact(x.dtype, broadcast(broadcast(x.shape, cos.shape), sin.shape)))
 def _rotate_halves(x: Array, cos: Array, sin: Array) -> Array:
     half = x.shape[-1] // 2
     return x * cos + xp.concatenate([-x[..., half:], x[..., :half]], axis=-1) * sin
-
-
-@op
-def _block_matmul(
-    x: Array,
-    codes: Array,
-    scales: Array,
-    zeros: Array | None = None,
-    *,
-    rows: int,
-    columns: int,
-    bits: int,
-    block_size: int,
-    rounds: bool = False,
-) -> Array:
-    """`x` times the transpose of `dequantize_packed`. With `rounds`, each block of `x` is first rounded to int8."""
-    w = dequantize_packed(codes, scales, zeros, rows=rows, columns=columns, bits=bits, block_size=block_size)
-    return matmul(_rounded_by_block(x, block_size) if rounds and x.ndim and x.size else x, w, transpose_b=True)
-
-
-def _rounded_by_block(x: Array, size: int) -> Array:
-    size = min(size, depth := x.shape[-1])
-    padded = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -depth % size)])
-    blocks = padded.reshape(-1, size)
-    largest = xp.abs(blocks).max(-1, keepdims=True)
-    codes = xp.round(blocks * xp.where(largest > 1e-36, 127 / largest, 0))
-    return (codes * (largest / 127)).reshape(padded.shape)[..., :depth]
-
-
-@op
-def _gguf_matmul(x: Array, data: Array, *, format: Format, shape: Ints) -> Array:
-    """`x` times the transpose of `dequantize_gguf`."""
-    return matmul(x, dequantize_gguf(data, format=format, shape=shape), transpose_b=True)
-
-
-@op
-def _gguf_rows(data: Array, indices: Array, *, format: Format, shape: Ints) -> Array:
-    """`gather` from the matrix that `dequantize_gguf` gives. Only what is looked up is dequantised."""
-    rows = gather(data.reshape(shape[0], -1), indices, axis=0)
-    return dequantize_gguf(rows.reshape(-1), format=format, shape=(*indices.shape, shape[1]))

@@ -1,18 +1,16 @@
 """The ops that `passes/slopes.py` emits. They carry gradients where a value's own are missing, and are never saved."""
 
-from typing import Any
-
-import ml_dtypes
 import numpy as np
 
-from graphrt.ir import is_inexact, is_integer
+from graphrt.ir import is_inexact, is_integer, limits
+from graphrt.ir.facts import like_first
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Shaped
 from graphrt.kernels.quantized.quantize import spread, with_gradient_of
 from graphrt.kernels.table import op
 
 
-@op
+@op(types=like_first)
 def _graft(x: Array, like: Array) -> Array:
     """The value of `x`, with the gradient of `like`. That is computed only for its gradient."""
     return with_gradient_of(x, like) if is_inexact(x.dtype) else x
@@ -34,6 +32,6 @@ def _unrounded(
     offset = 0 if zero is None else spread(zero.astype(np.float32), x.shape, axis, block_size)
     if not clips:
         return y + offset
-    limits: Any = (ml_dtypes.iinfo if is_integer(codes.dtype) else ml_dtypes.finfo)(codes.dtype)
+    ends = limits(codes.dtype)
     reached = (xp.round(y) if is_integer(codes.dtype) else y) + offset
-    return xp.where((reached >= float(limits.min)) & (reached <= float(limits.max)), y + offset, 0)
+    return xp.where((reached >= float(ends.min)) & (reached <= float(ends.max)), y + offset, 0)

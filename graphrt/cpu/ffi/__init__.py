@@ -1,3 +1,1 @@
 """The native kernels as JAX calls them, with their backward passes. Only the optimiser emits these ops."""
-
-from graphrt.cpu.ffi import layers, rows  # noqa: F401

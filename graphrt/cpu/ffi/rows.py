@@ -13,8 +13,8 @@ from graphrt.cpu.ffi.primitive import Form
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.layers.linalg import matmul
 from graphrt.kernels.layers.norm import layer_norm, rms_norm, softmax
-from graphrt.kernels.layers.pool import avg_pool, global_pool, max_pool, reduce_windows, window_counts
-from graphrt.kernels.layers.window import Window, place_window
+from graphrt.kernels.layers.pool import avg_pool, global_pool, max_pool, reduce_windows
+from graphrt.kernels.layers.window import Window, place_window, window_counts
 from graphrt.kernels.table import op
 
 
@@ -138,11 +138,12 @@ def _global_pool(x: Array, *, mode: str, p: float, layout: str) -> Array | None:
 def _twin(body: Callable[..., Any], fast: Callable[..., Any]) -> str:
     """Define an op with the signature of `body`, which that computes where `fast` gives None."""
 
-    @op(name=(name := f"_native_{body.__name__.lstrip('_')}"), jax_only=True)
     @functools.wraps(body)
     def either(*operands: Any, **attrs: Any) -> Any:
         return body(*operands, **attrs) if (result := fast(*operands, **attrs)) is None else result
 
+    either.__module__ = __name__
+    op(name=(name := f"_native_{body.__name__.lstrip('_')}"), jax_only=True)(either)
     return name
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphrt.formats.shelf import place_of
+from graphrt.ir import is_float
 from graphrt.native import kernels
 
 __all__ = [
@@ -18,9 +18,6 @@ __all__ = [
 
 FEW = 16  # Python goes through so many numbers sooner than NumPy starts a reduction.
 _ALL = slice(None)
-_NARROW_FLOATS = frozenset(
-    np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))
-) | {np.dtype(np.float16)}
 _NUMBERS = (int, float)
 _COPY_LIMIT = 1024  # Filling so few elements is quicker than making a view that repeats them.
 _SHORT_SUM = 256
@@ -31,7 +28,7 @@ _FEW_ROWS = 256
 
 def wide(x: np.ndarray) -> np.ndarray:
     """`x` as float32 if it is a narrower float, for which NumPy has slow loops or none."""
-    return x.astype(np.float32) if x.dtype in _NARROW_FLOATS else x
+    return x.astype(np.float32) if x.dtype.itemsize < 4 and is_float(x.dtype) else x
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
@@ -45,7 +42,7 @@ def astype(x: np.ndarray, dtype: Any) -> np.ndarray:
         return x
     dtype = np.dtype(dtype)
     if x.dtype.isbuiltin == 2:  # ml_dtypes lacks some casts between its own types. float32 holds them all.
-        x = x.astype(np.float32 if x.dtype in _NARROW_FLOATS or dtype in _NARROW_FLOATS else np.int8)
+        x = x.astype(np.float32 if is_float(x.dtype) or (dtype.itemsize < 4 and is_float(dtype)) else np.int8)
     if dtype.kind not in "iu" or x.dtype.kind != "f":
         return x.astype(dtype, copy=False)
     x, bits = wide(x), 8 * dtype.itemsize

@@ -4,32 +4,26 @@ XLA multiplies by the rounded reciprocal of a divisor that is broadcast, and its
 units in the last place off.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
+from graphrt.kernels.arrays import ON_NUMPY, jax, lax, transformed, with_slopes, xp
 
 
 # JAX's own slopes square an operand first, which overflows or vanishes in float32 while the true slope is finite.
 @with_slopes(lambda dx, _, x, y: dx / y, lambda dy, result, x, y: -(dy / y) * result)
 def quotient(x: Any, y: Any) -> Any:
     """x / y, of two arrays of one dtype."""
-    return x / y if ON_NUMPY.get() else _jitted()(x, y)
+    return x / y if ON_NUMPY.get() else _divided(x, y)
 
 
-@functools.cache
-def _jitted() -> Any:
-    import jax
-
-    def divide(x: Any, y: Any) -> Any:
-        rough = x / xp.where(xp.isnan(x), x, y)  # The divisor is no longer a broadcast.
-        if rough.dtype != np.float32:
-            return rough
-        return jax.lax.platform_dependent(cpu=lambda: rough, default=lambda: corrected(rough, x, y))
-
-    return jax.jit(divide, inline=True)
+@transformed(lambda divide: jax.jit(divide, inline=True))
+def _divided(x: Any, y: Any) -> Any:
+    rough = x / xp.where(xp.isnan(x), x, y)  # The divisor is no longer a broadcast.
+    if rough.dtype != np.float32:
+        return rough
+    return jax.lax.platform_dependent(cpu=lambda: rough, default=lambda: corrected(rough, x, y))
 
 
 def corrected(rough: Any, x: Any, y: Any) -> Any:

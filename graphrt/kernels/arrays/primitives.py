@@ -1,12 +1,12 @@
 """The elementwise, slicing and ranking functions of jax.lax, on NumPy."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
-import jax
 import numpy as np
-from jax.lax import RoundingMethod
 
+from graphrt.ir import limits
 from graphrt.kernels.arrays.basics import along, astype, framed, wide
 
 __all__ = [
@@ -15,6 +15,10 @@ __all__ = [
 ]
 
 add, max = np.add, np.maximum
+
+
+class RoundingMethod(Enum):
+    AWAY_FROM_ZERO, TO_NEAREST_EVEN = 0, 1
 
 
 def stop_gradient(x: Any) -> Any:
@@ -48,7 +52,7 @@ def complex(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
 
 def bitcast_convert_type(x: np.ndarray, dtype: Any) -> np.ndarray:
     """A wider dtype takes in the last axis, and a narrower one adds an axis."""
-    old, new = jax.dtypes.itemsize_bits(x.dtype), jax.dtypes.itemsize_bits(np.dtype(dtype))
+    old, new = (limits(d).bits if d.isbuiltin == 2 else 8 * d.itemsize for d in (x.dtype, np.dtype(dtype)))
     if old == new:
         return x.view(dtype)
     if min(old, new) < 8 or (new > old and x.shape[-1:] != (new // old,)):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from graphrt.ir import limits
 from graphrt.kernels.arrays.special import erf_inv
 
 __all__ = ["categorical", "fold_in", "key", "normal", "uniform"]
@@ -27,7 +27,7 @@ def fold_in(key: np.ndarray, n: Any) -> np.ndarray:
 
 def uniform(key: np.ndarray, shape: Sequence[int], dtype: Any, minval: Any, maxval: Any) -> np.ndarray:
     """Random bits become the fraction of a float from 1 to 2."""
-    dtype, digits = np.dtype(dtype), ml_dtypes.finfo(dtype).nmant
+    dtype, digits = np.dtype(dtype), limits(dtype).nmant
     width, word = 8 if digits < 8 else 8 * dtype.itemsize, np.dtype(f"u{dtype.itemsize}")
     one, low, high = (np.array(number, dtype) for number in (1, minval, maxval))
     fractions = (_bits(key, math.prod(shape), width).astype(word) >> width - digits | one.view(word)).view(dtype) - one

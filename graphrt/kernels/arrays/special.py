@@ -6,7 +6,6 @@ Those that models use at size, `erf` and `erf_inv` in float32, are polynomials. 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ __all__ = ["digamma", "erf", "erf_inv", "lgamma"]
 _ERF = (1.41896378e-07, -5.66906693e-06, 8.76400517e-05, -0.000619789892, -0.000191826775, 0.102769055, 1.12837927)
 # B(2k) / 2k, for the asymptotic series of digamma.
 _DIGAMMA = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
-_NORMAL = NormalDist()
 
 
 def erf(x: np.ndarray) -> np.ndarray:
@@ -69,9 +67,11 @@ def _lgamma(x: float) -> float:
 
 
 def _erf_inv(x: float) -> float:
+    from statistics import NormalDist  # It takes as long to import as all the kernels that a model needs.
+
     if not abs(x) < 1:
         return x * math.inf if abs(x) == 1 else math.nan
-    y = math.copysign(_NORMAL.inv_cdf((1 - abs(x)) / 2), x) / math.sqrt(2)
+    y = math.copysign(NormalDist().inv_cdf((1 - abs(x)) / 2), x) / math.sqrt(2)
     if abs(x) < 0.5:  # 1 - x has lost the last digits of `x`. A step of Newton's method brings them back.
         y -= (math.erf(y) - x) * math.sqrt(math.pi) / 2 * math.exp(y * y)
     return y

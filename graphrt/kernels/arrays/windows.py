@@ -3,10 +3,9 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jax.lax import ConvDimensionNumbers
 from numpy.lib.stride_tricks import as_strided
 
 from graphrt.kernels.arrays.basics import along, astype, framed, wide
@@ -17,6 +16,12 @@ Ints = Sequence[int]
 Pads = Sequence[tuple[int, int]]
 
 _PATCH_ELEMENTS = 1 << 19  # Patches are gathered about this many elements at a time, so that they stay in cache.
+
+
+class ConvDimensionNumbers(NamedTuple):
+    lhs_spec: Ints
+    rhs_spec: Ints
+    out_spec: Ints
 
 
 def conv_general_dilated(

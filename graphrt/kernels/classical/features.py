@@ -5,12 +5,12 @@ import itertools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, dtype_name
-from graphrt.kernels.arrays import ON_NUMPY, at, lax, xp
+from graphrt.ir.facts import UNKNOWN, Fact
+from graphrt.kernels.arrays import ON_NUMPY, at, jax, lax, xp
 from graphrt.kernels.base import Array, Context, Host, NeedsValue, Value
 from graphrt.kernels.checks import require
 from graphrt.kernels.elementwise.arithmetic import same_dtype
@@ -30,7 +30,7 @@ def _sorted(keys: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(keys.array, return_index=True)
 
 
-@op
+@op(types=lambda x: Fact("int64", x.shape))
 def find(x: Array, *, keys: Tensor, strict: bool = False) -> Array:
     """Where each element first is in `keys`. NaN finds NaN. An absent one gives their count, or fails if `strict`."""
     count = math.prod(keys.shape)
@@ -53,7 +53,7 @@ def find(x: Array, *, keys: Tensor, strict: bool = False) -> Array:
     return found
 
 
-@op
+@op(types=lambda x: Fact(x.dtype and ("int64" if x.dtype == "string" else "string"), x.shape))
 def swap_labels(x: Host, *, names: Tensor, numbers: Tensor, default_name: str, default_number: int) -> np.ndarray:
     """Strings give the numbers that they are paired with, and integers the names. Of repeated ones, the last counts."""
     if names.shape != numbers.shape or (names.dtype, numbers.dtype) != ("string", "int64"):
@@ -70,7 +70,7 @@ def _paired(keys: Tensor, values: Tensor) -> dict[Any, Any]:
     return dict(zip(keys.array.ravel().tolist(), values.array.ravel().tolist(), strict=True))
 
 
-@op
+@op(types=lambda: Fact(holder="sequence", item=UNKNOWN))
 def zip_map(ctx: Context, scores: Host, *, labels: Tensor) -> Value:
     """A list with a dict of label -> score for each row. The dicts are in the order of their labels."""
     if ctx.mode == "segment":
@@ -82,7 +82,7 @@ def zip_map(ctx: Context, scores: Host, *, labels: Tensor) -> Value:
     return list(map(dict, map(zip, itertools.repeat(labels.array[order].tolist()), rows)))
 
 
-@op
+@op(types=lambda keys, values, *, wanted: Fact(values.dtype, wanted.shape))
 def look_up(keys: Host, values: Host, *, wanted: Tensor) -> np.ndarray:
     """The value of each `wanted` key of a map. One that the map lacks gives 0, or the empty string."""
     entries = dict(zip(keys.tolist(), values.tolist(), strict=True))
@@ -90,7 +90,7 @@ def look_up(keys: Host, values: Host, *, wanted: Tensor) -> np.ndarray:
     return np.fromiter(found, values.dtype).reshape(wanted.shape)
 
 
-@op
+@op(types=lambda x, y: Fact(x.dtype, (x.dim(0), y.dim(0))))
 def squared_distances(x: Array, y: Array) -> Array:
     """Between each row of `x` and each row of `y`."""
     same_dtype(x, y)
@@ -115,7 +115,7 @@ def pairs_of(classes: int) -> np.ndarray:
     return index + index.T
 
 
-@op
+@op(types=lambda wins, *, classes: Fact(wins.dtype, (wins.dim(0), classes)))
 def couple_pairs(wins: Array, *, classes: int) -> Array:
     """Each class's probability, from the chance that the first of each pair of classes beats the second.
 

@@ -12,6 +12,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import Tensor
+from graphrt.ir.facts import Fact, broadcast, inserted, with_dim
 from graphrt.ir.strings import STRING, strings
 from graphrt.kernels.base import Host
 from graphrt.kernels.table import op
@@ -46,13 +47,17 @@ def _compiled(pattern: str, longest: bool = False) -> Any:
         raise GraphrtError(f"The pattern {pattern!r} is not one that RE2 takes: {error}.") from error
 
 
-@op
+@op(types=lambda x, y: Fact("string", broadcast(x.shape, y.shape)))
 def string_concat(x: Host, y: Host) -> np.ndarray:
     x, y = np.broadcast_arrays(x, y)
     return strings(list(map(str.__add__, _texts(x), _texts(y))), x.shape)
 
 
-@op
+def _tokenize_type(x: Fact) -> Fact:
+    return Fact("string", inserted(x.shape, -1, None))
+
+
+@op(types=lambda x: (_tokenize_type(x), Fact("int64", x.shape)))
 def string_split(x: Host, *, delimiter: str = "", most: int = -1) -> tuple[np.ndarray, np.ndarray]:
     """The parts of each string, padded with empty ones, and their number. By default, runs of spaces divide."""
     rows = [text.split(delimiter, most) if text and delimiter else _words(text, most) for text in _texts(x)]
@@ -67,14 +72,14 @@ def _words(text: str, most: int) -> list[str]:
     return [parts[index] for index in starts]
 
 
-@op
+@op(types=lambda x: Fact("bool", x.shape))
 def full_match(x: Host, *, pattern: str) -> np.ndarray:
     """Whether the whole of each string matches."""
     matches = _compiled(pattern).fullmatch
     return np.array([bool(matches(text.encode())) for text in _texts(x)], bool).reshape(x.shape)
 
 
-@op
+@op(types=lambda x: Fact("string", with_dim(x.shape, -1, None)))
 def normalize_strings(
     x: Host,
     *,
@@ -114,7 +119,7 @@ def _upper(letter: str) -> str:
     return next(other for other in (letter.upper(), letter.title(), letter) if len(other) == 1)
 
 
-@op
+@op(types=_tokenize_type)
 def tokenize(
     x: Host,
     *,
@@ -185,7 +190,7 @@ def _terms(words: Tensor, lengths: Tensor, columns: Tensor) -> dict[int, dict[tu
     return terms
 
 
-@op(validate=_validate_terms)
+@op(validate=_validate_terms, types=lambda tokens, *, width: Fact("float32", with_dim(tokens.shape, -1, width)))
 def count_terms(
     tokens: Host, *, words: Tensor, lengths: Tensor, columns: Tensor, width: int, max_skip: int = 0
 ) -> np.ndarray:
@@ -201,7 +206,7 @@ def count_terms(
     return counts.reshape(*tokens.shape[:-1], width)
 
 
-@op
+@op(types=lambda x, *, dtype: Fact(dtype, x.shape))
 def murmur_hash(x: Host, *, seed: int = 0, dtype: Literal["int32", "uint32"] = "uint32") -> np.ndarray:
     """The 32-bit MurmurHash3 of each string's UTF-8, or of each number's bytes."""
     keys = [item.encode() if x.dtype == STRING else item.tobytes() for item in x.flat]

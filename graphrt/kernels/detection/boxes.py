@@ -4,12 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from graphrt.ir.facts import Fact, broadcast
+from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import nn, xp
 from graphrt.kernels.base import Array, Ints, Shaped
 from graphrt.kernels.table import op
 
 
-@op
+def _yolo_boxes_type(x: Fact, *, anchors: tuple[int, ...], classes: int) -> tuple[Fact, Fact]:
+    count = product((len(anchors) // 2, x.dim(2), x.dim(3)))
+    return Fact(x.dtype, (x.dim(0), count, 4)), Fact(x.dtype, (x.dim(0), count, classes))
+
+
+@op(types=_yolo_boxes_type)
 def yolo_boxes(
     x: Array,
     image_sizes: Array,
@@ -48,7 +55,11 @@ def yolo_boxes(
     )
 
 
-@op(folds=True)
+def _prior_boxes_type(features: Fact, *, sizes: tuple[Any, ...]) -> Fact:
+    return Fact(features.dtype, (features.dim(2), features.dim(3), len(sizes), 4))
+
+
+@op(folds=True, types=_prior_boxes_type)
 def prior_boxes(
     features: Shaped,
     image: Shaped,
@@ -65,7 +76,12 @@ def prior_boxes(
     return (boxes.clip(0, 1) if clip else boxes).astype(features.dtype)
 
 
-@op
+def _coded_boxes_type(boxes: Fact, priors: Fact, variances: Fact) -> Fact:
+    dtype = boxes.dtype if boxes.dtype == priors.dtype == variances.dtype else None
+    return Fact(dtype, broadcast(broadcast(boxes.shape, priors.shape), variances.shape))
+
+
+@op(types=_coded_boxes_type)
 def encode_boxes(boxes: Array, priors: Array, variances: Array, *, inclusive: bool = False) -> Array:
     """The move of the centre and the log of the growth that turn `priors` into `boxes`, divided by `variances`."""
     (centre, size), target_size = _centre_and_size(priors, inclusive), _centre_and_size(boxes, inclusive)[1]
@@ -73,7 +89,7 @@ def encode_boxes(boxes: Array, priors: Array, variances: Array, *, inclusive: bo
     return xp.concatenate([move, xp.log(xp.abs(target_size / size))], -1) / variances
 
 
-@op
+@op(types=_coded_boxes_type)
 def decode_boxes(deltas: Array, priors: Array, variances: Array, *, inclusive: bool = False) -> Array:
     """Move and grow `priors` by `deltas` times `variances`."""
     return apply_deltas(deltas * variances, priors, inclusive)

@@ -1,14 +1,13 @@
 """Detection heads: pooling regions of interest, and suppressing overlapping boxes."""
 
-import functools
 import itertools
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.kernels.arrays import lax, transformed, xp
+from graphrt.ir.facts import Fact
+from graphrt.kernels.arrays import jax, lax, transformed, xp
 from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array, Context, Host, NeedsValue
 from graphrt.kernels.checks import require
@@ -16,7 +15,11 @@ from graphrt.kernels.operands import widened
 from graphrt.kernels.table import op
 
 
-@op
+def _regions_type(x: Fact, boxes: Fact, *, size: tuple[int, int]) -> Fact:
+    return Fact(x.dtype, (boxes.dim(0), x.dim(1), *size))
+
+
+@op(types=_regions_type)
 def roi_align(
     ctx: Context,
     x: Array,
@@ -47,7 +50,7 @@ def roi_align(
     return _align(x, boxes, batch, size, scale, samples, most, mode, aligned)
 
 
-@transformed(functools.partial(jax.jit, static_argnums=range(3, 9)))
+@transformed(lambda function: jax.jit(function, static_argnums=range(3, 9)))
 def _align(
     x: Array,
     boxes: Array,
@@ -91,7 +94,7 @@ def _align(
     return xp.moveaxis(y, -1, 1).astype(x.dtype)
 
 
-@op
+@op(types=_regions_type)
 def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], scale: float = 1.0) -> Array:
     """Max-pool each box (x1, y1, x2, y2) of image `batch`, rounded to whole pixels, to `size`. Empty cells are 0."""
     _check_images(x, batch)
@@ -114,7 +117,7 @@ def roi_pool(x: Array, boxes: Array, batch: Array, *, size: tuple[int, int], sca
     return lax.map(pool, (lax.round(widened(boxes) * scale), batch))
 
 
-@op
+@op(types=lambda: Fact("int64", (None, 3)))
 def non_max_suppression(
     boxes: Host,
     scores: Host,

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import MOST_VALUES, Fact
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.base import Host
 from graphrt.kernels.detection.boxes import apply_deltas
@@ -18,7 +19,11 @@ from graphrt.kernels.table import op
 _MAX_GROWTH = math.log(1000 / 16)
 
 
-@op
+def _detections_type(boxes: Fact, scores: Fact) -> list[Fact]:
+    return [*[Fact("int32", (None,))] * 4, Fact(scores.dtype if scores.dtype == boxes.dtype else None, (None,))]
+
+
+@op(types=_detections_type)
 def multiclass_nms(
     boxes: Host,
     scores: Host,
@@ -55,7 +60,7 @@ def best_of_each_image(images: list[np.ndarray], scores: np.ndarray, limit: int)
     return _columns([rows[np.sort(_best(scores.flat[rows[:, 2]], limit))] for rows in images])
 
 
-@op
+@op(types=_detections_type)
 def matrix_nms(
     boxes: Host,
     scores: Host,
@@ -87,7 +92,11 @@ def matrix_nms(
     return (*_columns(images), np.concatenate(factors))
 
 
-@op
+def _region_proposals_type(scores: Fact) -> list[Fact]:
+    return [Fact(scores.dtype, (None, 4)), Fact(scores.dtype, (None, 1)), Fact("int32", (scores.dim(0),))]
+
+
+@op(types=_region_proposals_type)
 def region_proposals(
     scores: Host,
     deltas: Host,
@@ -127,7 +136,13 @@ def region_proposals(
     return rows[:, :4], rows[:, 4:], np.array([len(image) for image in found], np.int32)
 
 
-@op
+def _pyramid_levels_type(boxes: Fact, *, levels: tuple[int, int]) -> list[Fact]:
+    count = levels[1] - levels[0] + 1
+    members = [Fact("int64", (None,))] * min(count, MOST_VALUES)
+    return [Fact("int32", (boxes.dim(0), 1)), Fact("int32", (count, None)), *members]
+
+
+@op(types=_pyramid_levels_type)
 def pyramid_levels(
     boxes: Host, counts: Host | None = None, *, levels: tuple[int, int], level: int, size: int, inclusive: bool = False
 ) -> tuple[np.ndarray, ...]:

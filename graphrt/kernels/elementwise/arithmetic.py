@@ -3,12 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
+from graphrt.ir.facts import Fact, broadcast
+from graphrt.ir.schema import Rule
+from graphrt.ir.sizes import Symbol, plus, product
 from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
 from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array
 from graphrt.kernels.checks import require
+from graphrt.kernels.elementwise.types import (
+    aligned_shape,
+    binary_type,
+    boolean,
+    computed,
+    equal,
+    floating,
+    floor_over,
+    minus,
+    number,
+    on_numbers,
+    over,
+    times,
+)
 from graphrt.kernels.table import op
 
 
@@ -33,38 +52,42 @@ def same_dtype(*values: Array) -> None:
             raise GraphrtError(f"The operands are {found}, but must have one dtype. Add a cast.")
 
 
-def binary(function: Callable[[Array, Array], Array], name: str = "") -> Callable[..., Array]:
+def binary(types: Rule, name: str = "", **facts: Any) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
     """Define an op from `function(x, y)`, which gets operands of one dtype that broadcast as in NumPy."""
 
-    def body(x: Array, y: Array, *, axis: int = -1) -> Array:
-        if x.dtype != y.dtype:
-            same_dtype(x, y)
-        result = function(x, y) if axis == -1 else function(*aligned(x, y, axis))
-        if x.dtype.kind == "V" and result.dtype != bool:  # NumPy widens where it has no loop for a narrow type.
-            return xp.astype(result, x.dtype)
-        return result
+    def define(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+        def body(x: Array, y: Array, *, axis: int = -1) -> Array:
+            if x.dtype != y.dtype:
+                same_dtype(x, y)
+            result = function(x, y) if axis == -1 else function(*aligned(x, y, axis))
+            if x.dtype.kind == "V" and result.dtype != bool:  # NumPy widens where it has no loop for a narrow type.
+                return xp.astype(result, x.dtype)
+            return result
 
-    body.__name__, body.__doc__ = name or function.__name__, function.__doc__
-    return op(folds=True)(body)
+        body.__name__, body.__doc__ = name or function.__name__, function.__doc__
+        return op(folds=True, elementwise=True, types=types, **facts)(body)
 
-
-def _as_numpy_has_it(name: str, numpy_name: str = "") -> Callable[..., Array]:
-    return binary(lambda x, y: getattr(xp, numpy_name or name)(x, y), name)
-
-
-add = _as_numpy_has_it("add")
-_as_numpy_has_it("sub", "subtract")
-_as_numpy_has_it("mul", "multiply")
-for _name in (
-    *("fmax", "fmin"),
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
-    *("left_shift", "right_shift"),
-):
-    _as_numpy_has_it(_name)
+    return define
 
 
-@op(folds=True)
+def _as_numpy_has_it(name: str, types: Rule, numpy_name: str = "", **facts: Any) -> Callable[..., Array]:
+    return binary(types, name, **facts)(lambda x, y: getattr(xp, numpy_name or name)(x, y))
+
+
+add = _as_numpy_has_it("add", binary_type(plus), continuous=True)
+_as_numpy_has_it("sub", binary_type(minus), "subtract", continuous=True)
+_as_numpy_has_it("mul", binary_type(times), "multiply", continuous=True)
+_as_numpy_has_it("equal", binary_type(equal, boolean))
+_as_numpy_has_it("not_equal", binary_type(lambda a, b: {True: False, False: True}.get(equal(a, b)), boolean))
+for _name in ("less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_xor"):
+    _as_numpy_has_it(_name, binary_type(on_numbers(getattr(np, _name)), boolean))
+for _name in ("fmax", "fmin", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    _as_numpy_has_it(_name, binary_type())
+for _name in ("left_shift", "right_shift"):
+    _as_numpy_has_it(_name, binary_type(dtype=number))
+
+
+@op(folds=True, continuous=True, elementwise=True, types=binary_type())
 def grad_add(x: Array, y: Array) -> Array:
     """Accumulate two gradients: `add` with NumPy's broadcasting."""
     return add(x, y)
@@ -77,12 +100,12 @@ def _keeping_nan(x: Array, y: Array, chosen: Array) -> Array:
     return xp.where(xp.isnan(x), x, xp.where(xp.isnan(y), y, chosen))
 
 
-@binary
+@binary(binary_type(on_numbers(max)), picks=True)
 def maximum(x: Array, y: Array) -> Array:
     return _keeping_nan(x, y, xp.maximum(x, y))
 
 
-@binary
+@binary(binary_type(on_numbers(min)), picks=True)
 def minimum(x: Array, y: Array) -> Array:
     return _keeping_nan(x, y, xp.minimum(x, y))
 
@@ -98,7 +121,7 @@ def _over_radius(values: Array, x: Array, y: Array) -> Array:
     return xp.where(radius == 0, 0, values / xp.where(radius == 0, 1, radius))
 
 
-@binary
+@binary(binary_type(dtype=floating))
 @with_slopes(
     lambda dx, angle, x, y: dx * _over_radius(xp.cos(angle), x, y),
     lambda dy, angle, x, y: -dy * _over_radius(xp.sin(angle), x, y),
@@ -107,7 +130,7 @@ def atan2(x: Array, y: Array) -> Array:
     return xp.arctan2(x, y)
 
 
-@binary
+@binary(binary_type(over, number), singular=True)
 def div(x: Array, y: Array) -> Array:
     """Integers round toward zero."""
     if not is_integer(x.dtype):
@@ -115,24 +138,29 @@ def div(x: Array, y: Array) -> Array:
     return (x - xp.fmod(x, _divisor(y))) // y
 
 
-@binary
+@binary(binary_type(floor_over, number))
 def floor_div(x: Array, y: Array) -> Array:
     return xp.floor_divide(x, _divisor(y))
 
 
-@binary
+@binary(binary_type(on_numbers(lambda a, b: a % b if type(a) is int and b else None), number))
 def mod(x: Array, y: Array) -> Array:
     """The result has the sign of `y`, as in Python."""
     return xp.mod(x, _divisor(y))
 
 
-@binary
+@binary(binary_type(dtype=number))
 def fmod(x: Array, y: Array) -> Array:
     """The result has the sign of `x`, as in C."""
     return xp.fmod(x, _divisor(y))
 
 
-@op
+@op(
+    elementwise=True,
+    singular=True,
+    mixes_floats=True,
+    types=lambda x, y, *, axis: Fact(number(x.dtype), aligned_shape(x.shape, y.shape, axis)),
+)
 def pow_(x: Array, y: Array, *, axis: int = -1) -> Array:
     """The result has the dtype of `x`. The exponent may have any other."""
     x, y = aligned(x, y, axis)
@@ -153,13 +181,32 @@ def pow_(x: Array, y: Array, *, axis: int = -1) -> Array:
     return xp.where((y < 0) & (xp.abs(x) != 1), 0, result)
 
 
-@op(folds=True)
+def _where_type(condition: Fact, x: Fact, y: Fact) -> Fact:
+    shape = broadcast(condition.shape, broadcast(x.shape, y.shape))
+    if x.dtype != y.dtype:
+        return Fact(x.dtype or y.dtype, shape)
+    return computed(
+        x.dtype or y.dtype, shape, lambda c, a, b: None if type(c) is Symbol else a if c else b, condition, x, y
+    )
+
+
+@op(folds=True, elementwise=True, moves="x y", types=_where_type)
 def where(condition: Array, x: Array, y: Array) -> Array:
     same_dtype(x, y)
     return xp.where(condition, x, y)
 
 
-@op(folds=True)
+def _clip_type(x: Fact, low: Fact | None, high: Fact | None) -> Fact:
+    """A bound of one element is a scalar, whatever its rank."""
+    shape = x.shape
+    for bound in (low, high):
+        if bound is not None and (bound.shape is None or product(bound.shape) != 1):
+            fits = shape is not None and bound.shape is not None and len(bound.shape) <= len(shape)
+            shape = broadcast(shape, bound.shape) if fits else None
+    return Fact(x.dtype, shape)
+
+
+@op(folds=True, elementwise=True, picks=True, types=_clip_type)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     """`high` wins where the bounds cross. NaN stays NaN. At a bound, the gradient goes to the bound."""
     low, high = (bound.reshape(()) if bound is not None and bound.size == 1 else bound for bound in (low, high))

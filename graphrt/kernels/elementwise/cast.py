@@ -1,16 +1,14 @@
 """Changes of dtype."""
 
-import functools
 from typing import Any
 
-import jax
-import ml_dtypes
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import dtype_name, is_float, is_integer
+from graphrt.ir import DTYPES, dtype_name, is_float, is_integer, limits
+from graphrt.ir.facts import FLOATS, Fact, fitted
 from graphrt.ir.strings import strings
-from graphrt.kernels.arrays import ON_NUMPY, lax, xp
+from graphrt.kernels.arrays import ON_NUMPY, jax, lax, transformed, xp
 from graphrt.kernels.base import Array, DType, Shaped
 from graphrt.kernels.operands import dtype_for, widened
 from graphrt.kernels.table import op
@@ -20,7 +18,15 @@ _SMALLEST_NORMAL = 2.0**-126
 _NOT_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
-@op(folds=True)
+def cast_type(x: Fact, *, dtype: str | None) -> Fact:
+    if dtype == "string":
+        return Fact(dtype, x.shape)
+    if x.values is None or dtype is None or x.dtype == dtype:
+        return Fact(dtype, x.shape, x.values if dtype else None)
+    return Fact(dtype, x.shape, tuple([fitted(number, dtype) for number in x.values]))
+
+
+@op(folds=True, converts=True, elementwise=True, types=cast_type)
 def cast(x: Array, *, dtype: DType) -> Array:
     """Floats truncate toward zero, integers wrap, and a complex number gives its real part.
 
@@ -34,8 +40,8 @@ def cast(x: Array, *, dtype: DType) -> Array:
     if x.dtype.kind == "c" and target.kind not in "bc":
         x = x.real
     if target.kind == "V" and is_integer(target) and is_float(x.dtype):
-        whole, limits = xp.trunc(widened(x)), ml_dtypes.iinfo(target)
-        return xp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0).astype(target)
+        whole, ends = xp.trunc(widened(x)), limits(target)
+        return xp.where((whole >= int(ends.min)) & (whole <= int(ends.max)), whole, 0).astype(target)
     return xp.astype(x, target) if ON_NUMPY.get() else _cast_in_xla(x, target)
 
 
@@ -71,25 +77,43 @@ def _cast_in_xla(x: Array, target: np.dtype) -> Array:
     return x.astype(target)
 
 
-@op(folds=True)
+def _limit_type(like: Fact, *, lowest: bool) -> Fact:
+    values = (float(limits(like.dtype).max) * (-1 if lowest else 1),) if like.dtype in FLOATS else None
+    return Fact(like.dtype, (), values)
+
+
+@op(folds=True, types=_limit_type)
 def finite_limit(like: Shaped, *, lowest: bool = False) -> Array:
     """The largest finite number of the dtype of `like`, or the `lowest`."""
-    limits = (ml_dtypes.iinfo if is_integer(like.dtype) else ml_dtypes.finfo)(like.dtype)
-    return xp.asarray(np.asarray(limits.min if lowest else limits.max, like.dtype))
+    return xp.asarray(np.asarray(limits(like.dtype).min if lowest else limits(like.dtype).max, like.dtype))
 
 
-@op(folds=True)
+def cast_like_type(x: Fact, like: Fact) -> Fact:
+    return cast_type(x, dtype=like.dtype)
+
+
+@op(folds=True, converts=True, elementwise=True, types=cast_like_type)
 def cast_like(x: Array, like: Shaped) -> Array:
     return cast(x, dtype=dtype_name(like.dtype))
 
 
-@op(folds=True)
+@op(
+    folds=True,
+    converts=True,
+    elementwise=True,
+    types=lambda x: Fact(x.dtype and ("float64" if x.dtype == "float64" else "float32"), x.shape),
+)
 def as_float(x: Array) -> Array:
     """float64 stays, and all else becomes float32."""
     return x if x.dtype == np.float64 else cast(x, dtype="float32")
 
 
-@op
+def _bitcast_type(x: Fact, *, dtype: str) -> Fact:
+    same_width = x.dtype is not None and DTYPES[x.dtype].itemsize == DTYPES[dtype].itemsize
+    return Fact(dtype, x.shape if same_width else None)
+
+
+@op(converts=True, types=_bitcast_type)
 def bitcast(x: Array, *, dtype: DType) -> Array:
     """The same bits, read as another dtype of the same width."""
     if dtype == "string" or x.dtype.kind == "O":
@@ -110,7 +134,13 @@ def _is_nonzero(x: Array) -> Array:
     return _bits(x) << 1 != 0 if x.dtype.name in ("bfloat16", "float32", "float64") else x != 0
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _with_slope_of_one(convert: Any) -> Any:
+    custom = jax.custom_jvp(convert, nondiff_argnums=(1,))
+    custom.defjvp(lambda target, x, dx: (custom(x[0], target), dx[0].astype(target)))
+    return custom
+
+
+@transformed(_with_slope_of_one)
 def _to_or_from_float64(x: Array, target: Any) -> Array:
     """XLA's CPU back end flushes subnormal float32 values to 0, and rounds twice on the way to float16."""
     if target == np.float64:
@@ -126,6 +156,3 @@ def _to_or_from_float64(x: Array, target: Any) -> Array:
         tiny = (bits >> 31 << 31) | xp.round(xp.abs(x) / _STEP).astype(np.uint32)
         bits = xp.where(xp.abs(x) < _SMALLEST_NORMAL, tiny, bits)
     return lax.bitcast_convert_type(bits, np.float32).astype(target)
-
-
-_to_or_from_float64.defjvp(lambda target, x, dx: (_to_or_from_float64(x[0], target), dx[0].astype(target)))

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program, is_inexact
+from graphrt.ir.facts import Fact, either
+from graphrt.ir.inference import Inner
+from graphrt.kernels.arrays import jax
 from graphrt.kernels.base import Array, Context, Host, NeedsValue, Value
 from graphrt.kernels.checks import report, with_checks
 from graphrt.kernels.operands import on_device
@@ -16,13 +18,19 @@ from graphrt.kernels.table import op
 EVERY_DEVICE = frozenset({"run_program", "run_program_grad", "save_combine", "load_combine"})
 
 
-@op
+@op(passes_on=lambda: 0, types=lambda inner, *args: inner.call("program", args))
 def run_program(ctx: Context, *args: Value, program: Program) -> tuple[Value, ...]:
     """Call `program` with its inputs, then its parameters."""
     return tuple(ctx.call(program, args))
 
 
-@op(jax_only=True)
+def _gradient_type(inner: Inner, *args: Fact, program: Program, wrt: tuple[str, ...] | None) -> list[Fact]:
+    given = {name: either(arg, arg) for name, arg in zip(program.arguments, args, strict=False)}
+    inner.call("program", list(given.values()))
+    return [given[name] for name in wrt or ()]
+
+
+@op(jax_only=True, types=_gradient_type)
 def run_program_grad(
     ctx: Context, *args: Value, program: Program, wrt: tuple[str, ...] | None = None
 ) -> tuple[Value, ...]:

@@ -10,15 +10,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Output, Program
+from graphrt.ir.facts import Fact, either
+from graphrt.ir.inference import Inner
 from graphrt.ir.schema import has_effects
+from graphrt.ir.sizes import Size, Symbol
 from graphrt.ir.strings import holds_text
-from graphrt.kernels.arrays import ON_NUMPY, xp
+from graphrt.kernels.arrays import ON_NUMPY, jax, xp
 from graphrt.kernels.base import Array, Context, NeedsValue, Value
 from graphrt.kernels.checks import report, with_checks
 from graphrt.kernels.flow.reversible import reversible_while
@@ -28,7 +29,14 @@ from graphrt.kernels.table import op
 _TRUE = np.broadcast_to(True, ())
 
 
-@op
+def _if_type(inner: Inner, condition: Fact, *args: Fact) -> list[Fact]:
+    then, otherwise = inner.call("then", args), inner.call("otherwise", args)
+    if type(condition.single) in (bool, int):
+        return then if condition.single else otherwise
+    return list(map(either, then, otherwise))
+
+
+@op(passes_on=lambda: 1, types=_if_type)
 def if_(ctx: Context, condition: Array, *args: Value, then: Program, otherwise: Program) -> tuple[Value, ...]:
     """Run one of two programs on `args`."""
     if (known := ctx.known(condition)) is not None:
@@ -40,7 +48,27 @@ def if_(ctx: Context, condition: Array, *args: Value, then: Program, otherwise: 
     return tuple(jax.lax.cond(condition.reshape(()).astype(bool), *branches))
 
 
-@op
+def _loop_type(
+    inner: Inner, count: Fact | None, condition: Fact | None, *args: Fact, body: Program, carried: int
+) -> list[Fact]:
+    state, more = inner.repeat([Fact("int64", ()), Fact("bool", ())], args[:carried], args[carried:], skipped=1)
+    limit, starts = count and count.single, condition is None or condition.single is True
+    has_steps = starts and (count is None or (type(limit) is int and limit > 0))
+    steps = limit if condition is None and (has_steps or (type(limit) is Symbol and limit.natural)) else None
+    return state + _stacked_types(more, body.outputs[carried + 1 :], steps, has_steps)
+
+
+def _stacked_types(rows: list[Fact], declared: Sequence[Output], steps: Size, has_steps: bool) -> list[Fact]:
+    """Without a step, a result has the body's declared type, with 0 for each dynamic dim."""
+    facts = []
+    for row, (_, _, type_) in zip(rows, declared, strict=True):
+        fact = Fact(row.dtype, None if row.shape is None else (steps, *row.shape))
+        empty = Fact(type_.dtype or "float32", (steps, *(n if isinstance(n, int) else 0 for n in type_.shape or ())))
+        facts.append(fact if has_steps else either(fact, empty))
+    return facts
+
+
+@op(passes_on=lambda *, carried: 2 + carried, types=_loop_type)
 def loop(
     ctx: Context, count: Array | None = None, condition: Array | None = None, *args: Value, body: Program, carried: int
 ) -> tuple[Value, ...]:
@@ -91,8 +119,8 @@ def loop(
 
         most = np.iinfo(dtype_for("int64")).max
         steps = most if count is None else count if isinstance(count, jax.Array) else min(count.item(), most)
-        first = jnp.asarray(True if condition is None else condition).reshape(()).astype(bool)
-        return tuple(reversible_while(while_step, jnp.asarray(steps).reshape(()), first, on_device(state), captures))
+        first = xp.asarray(True if condition is None else condition).reshape(()).astype(bool)
+        return tuple(reversible_while(while_step, xp.asarray(steps).reshape(()), first, on_device(state), captures))
 
     def stepwise() -> tuple[Value, ...]:
         keep_going, current, rows = _TRUE if condition is None else condition, state, []
@@ -109,7 +137,14 @@ def loop(
     )
 
 
-@op
+def _scan_type(inner: Inner, *args: Fact, body: Program, carried: int, scanned: int) -> list[Fact]:
+    rows = [Fact(x.dtype, x.shape and x.shape[1:]) for x in args[carried : carried + scanned]]
+    state, more = inner.repeat([], args[:carried], [*rows, *args[carried + scanned :]], skipped=0)
+    steps = args[carried].dim(0)
+    return state + _stacked_types(more, body.outputs[carried:], steps, type(steps) is int and steps > 0)
+
+
+@op(passes_on=lambda *, carried, scanned: carried + scanned, types=_scan_type)
 def scan(ctx: Context, *args: Value, body: Program, carried: int, scanned: int) -> tuple[Value, ...]:
     """Run `body` once per row of the `scanned` tensors that follow the `carried` state in `args`.
 
@@ -170,7 +205,7 @@ def _scan(step: Callable[..., Any], state: list[Value], tensors: list[Array], le
         _require_same_types(state, new_state, "The loop's state changes shape")
         return (i + 1, new_state), (more, code)
 
-    first = jnp.zeros((), dtype_for("int64"))
+    first = xp.zeros((), dtype_for("int64"))
     (_, state), (stacked, codes) = jax.lax.scan(body, (first, on_device(state)), tensors, length)
     report(codes)
     return (*state, *stacked)

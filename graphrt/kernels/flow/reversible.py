@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
 from graphrt.ir import is_inexact
+from graphrt.kernels.arrays import jax, xp
 from graphrt.kernels.base import Array
 
 Leaves = list[Any]
@@ -30,10 +27,10 @@ def reversible_while(step: Callable[..., Any], limit: Array, first: Array, state
         return keep_going, jax.tree.leaves(result)
 
     def forward(limit: Array, first: Array, state: Leaves, traced: Leaves) -> tuple[Leaves, Any]:
-        count, _, last = lax.while_loop(
+        count, _, last = jax.lax.while_loop(
             lambda carry: carry[1] & (carry[0] < limit),
             lambda carry: (carry[0] + 1, *flat_step(carry[0], carry[2], traced)),
-            (jnp.zeros((), int), first, state),
+            (xp.zeros((), int), first, state),
         )
         return last, (count, state, traced)
 
@@ -42,16 +39,16 @@ def reversible_while(step: Callable[..., Any], limit: Array, first: Array, state
 
         def pull_back(k: Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
             i = count - 1 - k
-            before = lax.fori_loop(jnp.zeros_like(i), i, lambda j, s: flat_step(j, s, traced)[1], state)
+            before = jax.lax.fori_loop(xp.zeros_like(i), i, lambda j, s: flat_step(j, s, traced)[1], state)
 
             def float_step(floats: Leaves, float_captures: Leaves) -> Leaves:
                 return _floats(flat_step(i, _merge(floats, before), _merge(float_captures, traced))[1])
 
             to_state, to_captures = jax.vjp(float_step, _floats(before), _floats(traced))[1](carry[0])
-            return to_state, jax.tree.map(jnp.add, carry[1], to_captures)
+            return to_state, jax.tree.map(xp.add, carry[1], to_captures)
 
-        start = _floats(cotangents), jax.tree.map(jnp.zeros_like, _floats(traced))
-        return None, None, *lax.fori_loop(jnp.zeros_like(count), count, pull_back, start)
+        start = _floats(cotangents), jax.tree.map(xp.zeros_like, _floats(traced))
+        return None, None, *jax.lax.fori_loop(xp.zeros_like(count), count, pull_back, start)
 
     run = jax.custom_vjp(lambda *args: forward(*args)[0])
     run.defvjp(forward, backward)

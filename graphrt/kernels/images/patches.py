@@ -2,17 +2,26 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
+from graphrt.ir.facts import Fact
+from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Ints, Static
-from graphrt.kernels.layers.window import pad_for, place_window, taps
+from graphrt.kernels.layers.pool import adaptive_pool_type
+from graphrt.kernels.layers.window import pad_for, place_window, pool_type, taps
 from graphrt.kernels.operands import dtype_for, ints
 from graphrt.kernels.table import op
 
 
-@op
+def _im2col_type(x: Fact, *, kernel: tuple[int, ...], **attrs: Any) -> Fact:
+    batch, channels, *windows = pool_type(x, kernel=kernel, padding="explicit", rounding="floor", **attrs).shape
+    return Fact(x.dtype, (batch, product((channels, *kernel)), product(windows)))
+
+
+@op(types=_im2col_type)
 def im2col(x: Array, *, kernel: Ints, strides: Ints = (), pads: Ints = (), dilations: Ints = ()) -> Array:
     """The patches that a convolution sees: [batch, channels * kernel elements, windows]. `col2im` adds them up."""
     window = place_window(x.shape[2:], kernel, strides, pads, dilations)
@@ -20,7 +29,7 @@ def im2col(x: Array, *, kernel: Ints, strides: Ints = (), pads: Ints = (), dilat
     return patches.reshape(x.shape[0], x.shape[1] * math.prod(kernel), math.prod(window.output))
 
 
-@op
+@op(types=lambda x, size: Fact("int64", adaptive_pool_type(x, size).shape))
 def adaptive_pool_indices(x: Array, size: Static) -> Array:
     """Where `adaptive_pool` finds each maximum: a flat index within its channel."""
     places = np.arange(math.prod(x.shape[2:]), dtype=dtype_for("int64")).reshape(x.shape[2:])

@@ -7,13 +7,14 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
+from graphrt.ir.facts import Fact
 from graphrt.kernels.base import Host
 from graphrt.kernels.table import op
 
 _FORMATS = ("JPEG", "PNG", "BMP", "JPEG2000", "TIFF", "WEBP", "PPM")  # Some others would start another program.
 
 
-@op
+@op(types=lambda *, channels: Fact("uint8", (None, None, 1 if channels == "grey" else 3)))
 def decode_image(data: Host, *, channels: Literal["rgb", "bgr", "grey"] = "rgb") -> np.ndarray:
     """The uint8 [height, width, channels] of a picture file's bytes. One that cannot be read has no rows or columns."""
     if data.dtype != np.uint8:

@@ -6,6 +6,8 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_inexact, is_integer
+from graphrt.ir.facts import Fact, Shape
+from graphrt.ir.sizes import Size, derived
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static
 from graphrt.kernels.operands import axis_of, ints, widened
@@ -41,7 +43,33 @@ class Stage(NamedTuple):
     places: np.ndarray
 
 
-@op
+def _scaled(n: Size, scale: float) -> Size:
+    if type(n) is int:
+        return int(np.float32(n) * np.float32(scale))
+    return n if scale == 1 else derived("scaled", n, scale)
+
+
+def _resize_type(x: Fact, scales: Fact | None, sizes: Fact | None, *, axes: Any, layout: Any, **attrs: Any) -> Fact:
+    if x.shape is None:
+        return Fact(x.dtype)
+    rank, dims = len(x.shape), list(x.shape)
+    order = list(range(rank)) if layout == "nchw" else [0, rank - 1, *range(1, rank - 1)]
+    chosen = order if axes is None else [order[axis] for axis in axes]
+    new: Shape = None
+    if sizes is not None and sizes.count != 0:
+        new = sizes.sizes if attrs["aspect"] == "stretch" else None
+    elif scales is not None and scales.numbers:
+        new = [_scaled(x.shape[axis], scale) for axis, scale in zip(chosen, scales.numbers, strict=True)]
+    for axis, n in zip(chosen, new or (None,) * len(chosen), strict=True):
+        dims[axis] = n
+    return Fact(x.dtype, tuple(dims))
+
+
+def _copies(*, mode: Mode, coordinates: Coordinates) -> bool:
+    return mode == "nearest" and coordinates != "tf_crop_and_resize"
+
+
+@op(moves="x", only_if=_copies, pools=True, continuous=True, spatial=True, types=_resize_type)
 def resize(
     x: Array,
     scales: Static | None = None,

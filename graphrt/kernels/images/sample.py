@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, open_dims
 from graphrt.kernels.arrays import at, vmap, xp
 from graphrt.kernels.base import Array, Ints, Static
 from graphrt.kernels.images.resize import Mode, cubic_weight
-from graphrt.kernels.layers.conv import conv_window
+from graphrt.kernels.layers.conv import conv_type, conv_window
 from graphrt.kernels.layers.window import per_channel
 from graphrt.kernels.operands import ints, widened
 from graphrt.kernels.table import op
@@ -20,7 +21,11 @@ Outside: TypeAlias = Literal["zeros", "border", "reflection"]
 _Taps: TypeAlias = list[tuple[Array, Array]]  # Along one axis: the index and the weight of each neighbour.
 
 
-@op
+def _grid_sample_type(x: Fact, grid: Fact) -> Fact:
+    return Fact(x.dtype, open_dims(x.shape) if grid.shape is None else (grid.shape[0], x.dim(1), *grid.shape[1:-1]))
+
+
+@op(types=_grid_sample_type)
 def grid_sample(
     x: Array, grid: Array, *, mode: Mode = "linear", padding: Outside = "zeros", align_corners: bool = False
 ) -> Array:
@@ -39,7 +44,12 @@ def grid_sample(
     return y.swapaxes(1, 2).reshape(*x.shape[:2], *grid.shape[1:-1]).astype(x.dtype)
 
 
-@op
+def _affine_grid_type(theta: Fact, size: Fact) -> Fact:
+    sizes = size.sizes
+    return Fact(theta.dtype, None if sizes is None else (theta.dim(0), *sizes[2:], theta.dim(1)))
+
+
+@op(types=_affine_grid_type)
 def affine_grid(theta: Array, size: Static, *, align_corners: bool = False) -> Array:
     """The grid for `grid_sample` that applies the matrices `theta` to an image of shape `size`."""
     sizes = ints(size)[2:]
@@ -50,7 +60,11 @@ def affine_grid(theta: Array, size: Static, *, align_corners: bool = False) -> A
     return xp.einsum("...k,bjk->b...j", points, wide).astype(theta.dtype)
 
 
-@op
+def _deform_conv_type(x: Fact, w: Fact, offset: Fact, bias: Fact | None, *, offset_groups: int, **attrs: Any) -> Fact:
+    return conv_type(x, w, bias, layout="nchw", padding="explicit", **attrs)
+
+
+@op(types=_deform_conv_type)
 def deform_conv(
     x: Array,
     w: Array,

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, Shape, broadcast, like_first, with_dim
+from graphrt.ir.sizes import product, quotient
 from graphrt.kernels.arrays import ON_NUMPY, lax, vmap, xp
 from graphrt.kernels.base import Array, Shaped, Static
 from graphrt.kernels.checks import require
@@ -17,7 +19,13 @@ from graphrt.kernels.operands import widened
 from graphrt.kernels.table import op
 
 
-@op
+def _split_heads_type(x: Fact, *, heads: int | None) -> Fact:
+    if x.shape is None or len(x.shape) == 4:
+        return Fact(x.dtype, x.shape or (None,) * 4)
+    return Fact(x.dtype, (x.shape[0], heads, x.shape[1], quotient(x.shape[2:], [heads])))
+
+
+@op(moves=True, types=_split_heads_type)
 def split_heads(x: Array, *, heads: int | None = None) -> Array:
     """`x` in its rank-4 form."""
     if x.ndim == 4:
@@ -27,13 +35,27 @@ def split_heads(x: Array, *, heads: int | None = None) -> Array:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-@op
+def _projection_bias_type(x: Fact, bias: Fact) -> Fact:
+    if x.shape is not None and len(x.shape) != 3:
+        return Fact(x.dtype, x.shape)
+    return Fact(x.dtype if x.dtype == bias.dtype else None, broadcast(x.shape, bias.shape))
+
+
+@op(types=_projection_bias_type)
 def projection_bias(x: Array, bias: Array) -> Array:
     """Add `bias` to a projection of rank 3. One of rank 4 comes from a cache, and has its bias already."""
     return x + bias if x.ndim == 3 else x
 
 
-@op
+def _attention_type(q: Fact, k: Fact, v: Fact, *, heads: int | None) -> tuple[Fact, Fact]:
+    batch, count, time = _split_heads_type(q, heads=heads).shape[:3]
+    shape: Shape = (batch, count, time, v.dim(3))
+    if q.shape is None or len(q.shape) == 3:
+        shape = q.shape and (batch, time, product((count, v.dim(3))))
+    return Fact(q.dtype, shape), Fact(q.dtype, (None, count, time, k.dim(2)))
+
+
+@op(types=_attention_type)
 def attention(
     q: Array,
     k: Array,
@@ -84,7 +106,7 @@ def attention(
     return _in_form_of(y, q), stages[scores].astype(q.dtype)
 
 
-@op
+@op(types=lambda mask, keys: Fact(keys.dtype, (None, 1, None, keys.dim(2))))
 def key_bias(mask: Array, keys: Shaped, *, fill: float) -> Array:
     """An additive mask for `attention`, in the dtype of `keys`: `fill` at the padding, and 0 elsewhere.
 
@@ -103,7 +125,13 @@ def key_bias(mask: Array, keys: Shaped, *, fill: float) -> Array:
     return xp.where(xp.broadcast_to(real, (*real.shape[:3], count)), 0, fill).astype(keys.dtype)
 
 
-@op
+def _extend_cache_type(past: Fact | None, new: Fact, starts: Fact, length: Fact) -> Fact:
+    sizes = 0 if past is None else past.dim(2), length.single
+    time = max(sizes) if all(type(n) is int for n in sizes) else None
+    return Fact(new.dtype, with_dim((past or new).shape or (None,) * 4, 2, time))
+
+
+@op(types=_extend_cache_type)
 def extend_cache(past: Array | None, new: Array, starts: Array, length: Static) -> Array:
     """Each sample's `past` up to its start, then `new`, then zeros: as long as `past`, and at least `length`."""
     past = new[:, :, :0] if past is None else past
@@ -114,7 +142,7 @@ def extend_cache(past: Array | None, new: Array, starts: Array, length: Static) 
     return vmap(lambda cache, rows, at: lax.dynamic_update_slice_in_dim(cache, rows, at, 1))(grown, new, starts)
 
 
-@op
+@op(types=like_first)
 def rotary_embedding(
     x: Array,
     cos: Array,
@@ -144,7 +172,12 @@ def rotary_embedding(
     return _in_form_of(xp.concatenate([turned, rest], axis=-1), x)
 
 
-@op
+def _linear_attention_type(q: Fact, k: Fact, v: Fact, state: Fact | None) -> list[Fact]:
+    kept = (state or q).dtype
+    return [Fact(q.dtype, (q.dim(0), q.dim(1), None)), Fact(kept, (None,) * 4), Fact(kept, (None,) * 5)]
+
+
+@op(mixes_floats=True, types=_linear_attention_type)
 def linear_attention(
     q: Array,
     k: Array,

@@ -1,28 +1,43 @@
 """Convolutions, for any number of spatial dims. `layout` is that of the activations; weights never change theirs."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact
+from graphrt.ir.sizes import Size, derived, plus, product, quotient
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static
 from graphrt.kernels.layers.window import (
     Padding,
     Window,
     channel_axis,
+    in_layout,
+    parts_of,
     per_axis,
     per_channel,
     place_window,
     spatial_axes,
     spatial_shape,
     split_padding,
+    window_sizes,
 )
 from graphrt.kernels.operands import ints
 from graphrt.kernels.table import op
 
 
-@op
+def conv_type(x: Fact, w: Fact, bias: Fact | None, *, layout: Any, groups: int, **window: Any) -> Fact:
+    dtype = x.dtype or w.dtype
+    dtype = dtype if bias is None or bias.dtype == dtype else None
+    if not (rank := len(w.shape or x.shape or ())):
+        return Fact(dtype)
+    (batch, _, sizes), weights = parts_of(x, layout, rank), w.shape or (None,) * rank
+    return Fact(dtype, in_layout(batch, weights[0], window_sizes(sizes, weights[2:], **window), layout))
+
+
+@op(continuous=True, product=True, types=conv_type)
 def conv(
     x: Array,
     w: Array,
@@ -55,7 +70,27 @@ def conv_window(
     return window
 
 
-@op
+def _conv_transpose_type(x: Fact, w: Fact, bias: Fact | None, size: Fact | None, *, layout: Any, **attrs: Any) -> Fact:
+    dtype = x.dtype or w.dtype
+    dtype = dtype if bias is None or bias.dtype == dtype else None
+    if not (rank := len(w.shape or x.shape or ())):
+        return Fact(dtype)
+    (batch, _, sizes), weights, count = parts_of(x, layout, rank), w.shape or (None,) * rank, rank - 2
+    strides, dilations = (per_axis(attrs[name], count, name) for name in ("strides", "dilations"))
+    pads, extra = per_axis(attrs["pads"], 2 * count, "pads", 0), per_axis(attrs["output_padding"], count, "", 0)
+    dims: list[Size] = []
+    for axis, (n, width) in enumerate(zip(sizes, weights[2:], strict=True)):
+        if size is not None or type(width) is not int or n == 0:
+            dims.append(None if size is None or n == 0 else (size.sizes or (None,) * count)[axis - count])
+            continue
+        more = (width - 1) * dilations[axis] + 1 + extra[axis] - strides[axis]
+        more = more - pads[axis] - pads[axis + count] if attrs["padding"] == "explicit" else min(more, 0)
+        grown = plus(product((n, strides[axis])), more)
+        dims.append(max(grown, 0) if type(grown) is int else grown if more == 0 else derived("grown", grown))
+    return Fact(dtype, in_layout(batch, product((weights[1], attrs["groups"])), dims, layout))
+
+
+@op(continuous=True, product=True, types=_conv_transpose_type)
 def conv_transpose(
     x: Array,
     w: Array,
@@ -85,7 +120,15 @@ def conv_transpose(
     return y if bias is None else y + per_channel(bias, y.ndim, layout)
 
 
-@op
+def _causal_conv_type(x: Fact, w: Fact, *, dilation: int) -> tuple[Fact, Fact]:
+    batch, channels, time = x.shape or (None,) * 3
+    history = (width - 1) * dilation if type(width := w.dim(2)) is int else None
+    return Fact(x.dtype, (batch, channels if channels == w.dim(0) else None, time)), Fact(
+        x.dtype, (batch, channels, history)
+    )
+
+
+@op(types=_causal_conv_type)
 def causal_conv(
     x: Array, w: Array, bias: Array | None = None, state: Array | None = None, *, dilation: int = 1
 ) -> tuple[Array, Array]:
@@ -130,7 +173,12 @@ def transpose_geometry(
     return strides, dilations, edges
 
 
-@op
+def _col2im_type(columns: Fact, size: Fact, kernel: Fact) -> Fact:
+    sizes, channels = size.sizes, quotient([columns.dim(1)], kernel.sizes or [None])
+    return Fact(columns.dtype, None if sizes is None else (columns.dim(0), channels, *sizes))
+
+
+@op(types=_col2im_type)
 def col2im(
     columns: Array, size: Static, kernel: Static, *, strides: Ints = (), pads: Ints = (), dilations: Ints = ()
 ) -> Array:
@@ -156,6 +204,6 @@ def _check_channels(x: Array, w: Array, expected: int, groups: int, layout: Layo
         )
 
 
-def _dimensions(rank: int, layout: Layout) -> lax.ConvDimensionNumbers:
+def _dimensions(rank: int, layout: Layout) -> Any:
     activations = (0, channel_axis(rank, layout), *spatial_axes(rank, layout))
     return lax.ConvDimensionNumbers(activations, tuple(range(rank)), activations)

@@ -1,29 +1,14 @@
-"""What decoding loops need: sequences that are written by position, and the best paths through a search."""
+"""The best paths through a search."""
 
-from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, like_first
 from graphrt.kernels.arrays import lax, xp
-from graphrt.kernels.base import Array, Context, NeedsValue, Static, Value
+from graphrt.kernels.base import Array
 from graphrt.kernels.operands import dtype_for
 from graphrt.kernels.table import op
 from graphrt.kernels.tensors.index import in_range
 
 
-@op
-def sequence_put(ctx: Context, items: Value, item: Array, position: Array) -> list[Array]:
-    """Replace the item at `position`, or append one if that is the length."""
-    if (known := ctx.known(position)) is None:
-        raise NeedsValue("The position in the sequence depends on data.")
-    if not 0 <= (index := int(known.item())) <= len(items):
-        raise GraphrtError(f"Position {index} is out of range for a sequence of {len(items)}.")
-    return [*items[:index], item, *items[index + 1 :]]
-
-
-@op
-def sequence_slice(items: Value, start: Static, end: Static, step: Static | None = None) -> list[Array]:
-    return items[start.item() : end.item() : 1 if step is None else step.item()]
-
-
-@op
+@op(types=like_first)
 def trace_beams(ids: Array, parents: Array) -> Array:
     """The tokens of each final beam, found by following `parents` back. All are [steps, batch, beams]."""
 
@@ -35,7 +20,11 @@ def trace_beams(ids: Array, parents: Array) -> Array:
     return lax.scan(step, last, (ids, in_range(parents, ids.shape[2])), reverse=True)[1]
 
 
-@op
+def _viterbi_type(emissions: Fact) -> tuple[Fact, Fact]:
+    return Fact(emissions.dtype, (emissions.dim(0),)), Fact("int64", (emissions.dim(0), emissions.dim(1)))
+
+
+@op(types=_viterbi_type)
 def viterbi(emissions: Array, transitions: Array, lengths: Array, *, bounded: bool = False) -> tuple[Array, Array]:
     """Each sequence's best score, and its int64 tags, which are 0 past its length. `emissions` is [batch, steps, tags].
 

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from graphrt.ir.facts import Fact
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.checks import require
@@ -9,7 +10,11 @@ from graphrt.kernels.operands import widened
 from graphrt.kernels.table import op
 
 
-@op
+def _nll_loss_type(log_probs: Fact, target: Fact, *, reduction: str) -> Fact:
+    return Fact(log_probs.dtype, target.shape if reduction == "none" else ())
+
+
+@op(types=_nll_loss_type)
 def nll_loss(
     log_probs: Array,
     target: Array,

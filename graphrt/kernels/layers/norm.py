@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, broadcast, computed_in, like_first, with_dim
+from graphrt.ir.sizes import product, stretched
 from graphrt.kernels.arrays import ON_NUMPY, lax, nn, with_slopes, xp
 from graphrt.kernels.base import Array, Ints, Layout
 from graphrt.kernels.layers.window import channel_axis, per_channel
@@ -13,7 +16,7 @@ from graphrt.kernels.operands import axis_of, widened
 from graphrt.kernels.table import op
 
 
-@op
+@op(bounds=(0, 1), types=like_first)
 def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """exp(x) / sum(exp(x)) along `axis`. With `flatten`, the axes from `axis` on count as one.
 
@@ -22,19 +25,31 @@ def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     return along(_softmax, x, axis, flatten)
 
 
-@op
+@op(bounds=(-math.inf, 0), types=like_first)
 def log_softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """The logarithm of `softmax`, exact both for very negative results and for those next to 0."""
     return along(_log_softmax, x, axis, flatten)
 
 
-@op
+@op(bounds=(0, 1), types=like_first)
 def hardmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """1 at the first maximum along `axis`, and 0 elsewhere."""
     return along(lambda y, at: nn.one_hot(y.argmax(at), y.shape[at], dtype=y.dtype, axis=at), x, axis, flatten)
 
 
-@op
+def _batch_norm_type(x: Fact, *vectors: Fact | None, layout: Any) -> Fact:
+    shape = x.shape
+    for vector in filter(None, vectors):
+        if shape and vector.shape is not None and len(vector.shape) == 1:
+            at = channel_axis(len(shape), layout)
+            if shape[at] != vector.shape[0]:
+                shape = with_dim(shape, at, stretched(shape[at], vector.shape[0]))
+        else:
+            shape = broadcast(shape, vector.shape)
+    return Fact(x.dtype, shape)
+
+
+@op(spatial=True, continuous="x", mixes_floats=True, types=_batch_norm_type)
 def batch_norm(
     x: Array,
     scale: Array | None,
@@ -57,7 +72,11 @@ def batch_norm(
     return (y if bias is None else y + spread(bias)).astype(x.dtype)
 
 
-@op
+def _channel_moments_type(x: Fact, *, layout: Any) -> list[Fact]:
+    return [Fact(computed_in(x.dtype), (x.shape[channel_axis(len(x.shape), layout)] if x.shape else None,))] * 2
+
+
+@op(types=_channel_moments_type)
 def channel_moments(x: Array, *, layout: Layout = "nchw") -> tuple[Array, Array]:
     """Each channel's mean and biased variance, in at least float32: the statistics of a batch."""
     axes = tuple(axis for axis in range(x.ndim) if axis != channel_axis(x.ndim, layout))
@@ -65,7 +84,21 @@ def channel_moments(x: Array, *, layout: Layout = "nchw") -> tuple[Array, Array]
     return mean.squeeze(axes), xp.mean(xp.square(widened(x) - mean), axes)
 
 
-@op
+def _layer_norm_type(x: Fact, *weights: Fact | None, axis: int) -> list[Fact]:
+    if x.shape is None:
+        return [Fact(x.dtype), *[Fact(computed_in(x.dtype))] * 2]
+    shape, axis = x.shape, range(len(x.shape))[axis]
+    for weight in filter(None, weights):
+        if axis < len(x.shape) - 1 and len(weight.shape or ()) == 1:  # It may be flat, with a value for each element.
+            if product(x.shape[axis:]) != weight.shape[0] and (type(x.shape[-1]) is not int or x.shape[-1] == 1):
+                shape = with_dim(shape, -1, None)
+        else:
+            shape = broadcast(shape, weight.shape)
+    statistic = Fact(computed_in(x.dtype), x.shape[:axis] + (1,) * (len(x.shape) - axis))
+    return [Fact(x.dtype, shape), statistic, statistic]
+
+
+@op(mixes_floats=True, types=_layer_norm_type)
 def layer_norm(
     x: Array, scale: Array | None = None, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Array, Array, Array]:
@@ -78,7 +111,7 @@ def layer_norm(
     return _affine(y, scale, bias, axes).astype(x.dtype), mean, inverse
 
 
-@op
+@op(mixes_floats=True, types=_layer_norm_type)
 def rms_norm(x: Array, scale: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5) -> tuple[Array, Array]:
     """Divide by the root mean square over the axes from `axis` on. Also gives its inverse."""
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
@@ -87,7 +120,7 @@ def rms_norm(x: Array, scale: Array | None = None, *, axis: int = -1, epsilon: f
     return _affine(wide * inverse, scale, None, axes).astype(x.dtype), inverse
 
 
-@op
+@op(spatial=True, mixes_floats=True, types=like_first)
 def group_norm(
     x: Array,
     scale: Array | None = None,
@@ -118,14 +151,14 @@ def group_norm(
     return (y if bias is None else y + spread(bias)).astype(x.dtype)
 
 
-@op
+@op(types=like_first)
 def standardize(x: Array, *, axes: Ints | None = None, epsilon: float = 1e-9) -> Array:
     """(x - mean) / (standard deviation + epsilon), over `axes` (by default all)."""
     centred = widened(x) - xp.mean(widened(x), axes, keepdims=True)
     return (centred / (root(xp.mean(xp.square(centred), axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
 
 
-@op
+@op(types=like_first)
 def lp_normalize(x: Array, *, axis: int = -1, p: float = 2) -> Array:
     """Divide by the p-norm along `axis`. A vector of zeros stays so."""
     wide = widened(x)
@@ -133,7 +166,7 @@ def lp_normalize(x: Array, *, axis: int = -1, p: float = 2) -> Array:
     return xp.where(norm == 0, 0, wide / xp.where(norm == 0, 1, norm)).astype(x.dtype)
 
 
-@op
+@op(spatial=True, types=like_first)
 def lrn(
     x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, layout: Layout = "nchw"
 ) -> Array:

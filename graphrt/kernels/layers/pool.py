@@ -4,10 +4,10 @@ import functools
 import math
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
-from graphrt.ir import is_float
+from graphrt.ir import is_float, limits
+from graphrt.ir.facts import Fact, open_dims
 from graphrt.kernels.arrays import at, lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static
 from graphrt.kernels.checks import require
@@ -18,17 +18,20 @@ from graphrt.kernels.layers.window import (
     Window,
     in_layout,
     pad_for,
+    parts_of,
     per_axis,
     place_window,
+    pool_type,
     spatial_axes,
     spatial_shape,
     taps,
+    window_counts,
 )
 from graphrt.kernels.operands import dtype_for, ints, widened
 from graphrt.kernels.table import op
 
 
-@op
+@op(picks="x", pools=True, spatial=True, types=pool_type)
 def max_pool(
     x: Array,
     *,
@@ -47,7 +50,7 @@ def max_pool(
     return reduce_windows(x, True, window, layout)
 
 
-@op
+@op(types=lambda x, **attrs: Fact("int64", pool_type(x, **attrs).shape))
 def max_pool_indices(
     x: Array,
     *,
@@ -72,7 +75,7 @@ def max_pool_indices(
     return indices if within == "channel" else indices + _channel_starts(x, area, indices.dtype)
 
 
-@op
+@op(pools=True, spatial=True, continuous=True, types=pool_type)
 def avg_pool(
     x: Array,
     *,
@@ -93,18 +96,7 @@ def avg_pool(
     return (sums / counts.reshape(in_layout(1, 1, counts.shape, layout))).astype(x.dtype)
 
 
-def window_counts(sizes: Ints, window: Window, count_padding: bool) -> np.ndarray:
-    """How many elements each window averages. An axis along which that does not vary has size 1."""
-    counts = []
-    for size, kernel, stride, dilation, (before, after), overhang, output in zip(sizes, *window, strict=True):
-        places = np.arange(output)[:, None] * stride + np.arange(kernel) * dilation - before
-        low, high = (-before, size + after - overhang) if count_padding else (0, size)
-        count = np.maximum(((places >= low) & (places < high)).sum(1), 1)
-        counts.append(count[:1] if len(set(count)) == 1 else count)
-    return functools.reduce(np.multiply.outer, counts)
-
-
-@op
+@op(pools=True, spatial=True, types=pool_type)
 def lp_pool(
     x: Array,
     *,
@@ -122,7 +114,18 @@ def lp_pool(
     return root(reduce_windows(xp.abs(widened(x)) ** p, False, window, layout), p).astype(x.dtype)
 
 
-@op
+def _global_pool_type(x: Fact, *, layout: Any) -> Fact:
+    if x.shape is None:
+        return Fact(x.dtype)
+    batch, channels, sizes = parts_of(x, layout, 0)
+    return Fact(x.dtype, in_layout(batch, channels, (1,) * len(sizes), layout))
+
+
+def _takes_largest(*, mode: str) -> bool:
+    return mode == "max"
+
+
+@op(picks="x", only_if=_takes_largest, pools=True, spatial=True, continuous=True, types=_global_pool_type)
 def global_pool(x: Array, *, mode: Literal["avg", "max", "lp"], p: float = 2, layout: Layout = "nchw") -> Array:
     """Reduce every spatial axis to size 1."""
     axes = spatial_axes(x.ndim, layout)
@@ -133,7 +136,14 @@ def global_pool(x: Array, *, mode: Literal["avg", "max", "lp"], p: float = 2, la
     return root((xp.abs(widened(x)) ** p).sum(axes, keepdims=True), p).astype(x.dtype)
 
 
-@op
+def adaptive_pool_type(x: Fact, size: Fact, *, layout: Any = "nchw") -> Fact:
+    if not (cells := size.sizes):
+        return Fact(x.dtype, open_dims(x.shape))
+    batch, channels = parts_of(x, layout, len(cells) + 2)[:2]
+    return Fact(x.dtype, in_layout(batch, channels, cells, layout))
+
+
+@op(picks="x", only_if=_takes_largest, pools=True, spatial=True, continuous=True, types=adaptive_pool_type)
 def adaptive_pool(x: Array, size: Static, *, mode: Literal["avg", "max"], layout: Layout = "nchw") -> Array:
     """Pool to the spatial shape `size`. Cell i of m, over n elements, covers floor(in/m) to ceil((i+1)n/m)."""
     axes = spatial_axes(x.ndim, layout)
@@ -149,7 +159,14 @@ def adaptive_pool(x: Array, size: Static, *, mode: Literal["avg", "max"], layout
     return y.astype(x.dtype)
 
 
-@op
+def _max_unpool_type(x: Fact, indices: Fact, size: Fact | None) -> Fact:
+    if x.shape is None:
+        return Fact(x.dtype)
+    sizes = (size and size.sizes) or open_dims(x.shape)
+    return Fact(x.dtype, x.shape[:2] + sizes[2 - len(x.shape) :])
+
+
+@op(types=_max_unpool_type)
 def max_unpool(
     x: Array,
     indices: Array,
@@ -174,7 +191,7 @@ def max_unpool(
 
 def lowest(dtype: Any) -> Any:
     """The identity of a maximum."""
-    return -np.inf if is_float(dtype) else ml_dtypes.iinfo(dtype).min
+    return -np.inf if is_float(dtype) else limits(dtype).min
 
 
 def reduce_windows(x: Array, is_max: bool, window: Window, layout: Layout) -> Array:

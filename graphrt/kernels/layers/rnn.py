@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact
 from graphrt.kernels.arrays import lax, nn, xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.checks import require
@@ -35,7 +36,12 @@ ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
 _SIGMOID, _TANH = ("sigmoid", 0.0, 0.0), ("tanh", 0.0, 0.0)
 
 
-@op
+def _recurrent_type(x: Fact, w: Fact, r: Fact) -> list[Fact]:
+    state = Fact(x.dtype, (x.dim(1), r.dim(1)))
+    return [Fact(x.dtype, (x.dim(0), *state.shape)), state, state]
+
+
+@op(types=_recurrent_type)
 def rnn(
     x: Array,
     w: Array,
@@ -59,7 +65,7 @@ def rnn(
     return _unroll(cell, x, _project(x, lengths, w, w_bias, r_bias), [h], r.shape[1], lengths, reverse)
 
 
-@op
+@op(types=_recurrent_type)
 def gru(
     x: Array,
     w: Array,
@@ -90,7 +96,7 @@ def gru(
     return _unroll(cell, x, _project(x, lengths, w, w_bias), [h], r.shape[1], lengths, reverse)
 
 
-@op
+@op(types=_recurrent_type)
 def lstm(
     x: Array,
     w: Array,

@@ -1,10 +1,15 @@
 """Sliding windows and layouts: the geometry that convolutions and pools share."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, Shape
+from graphrt.ir.sizes import Size, derived
 from graphrt.kernels.arrays import lax
 from graphrt.kernels.base import Array, Ints, Layout
 
@@ -97,6 +102,17 @@ def place_window(
     return Window(kernel, strides, dilations, tuple(pairs), tuple(overhangs), tuple(output))
 
 
+def window_counts(sizes: Ints, window: Window, count_padding: bool) -> np.ndarray:
+    """How many elements each window averages. An axis along which that does not vary has size 1."""
+    counts = []
+    for size, kernel, stride, dilation, (before, after), overhang, output in zip(sizes, *window, strict=True):
+        places = np.arange(output)[:, None] * stride + np.arange(kernel) * dilation - before
+        low, high = (-before, size + after - overhang) if count_padding else (0, size)
+        count = np.maximum(((places >= low) & (places < high)).sum(1), 1)
+        counts.append(count[:1] if len(set(count)) == 1 else count)
+    return functools.reduce(np.multiply.outer, counts)
+
+
 def split_padding(total: int, padding: Padding) -> tuple[int, int]:
     half = total // 2
     return (half, total - half) if padding == "same_upper" else (total - half, half)
@@ -115,3 +131,37 @@ def taps(padded: Array, window: Window, layout: Layout) -> Iterator[Array]:
             for start, count, stride in zip(offset, window.output, window.strides, strict=True)
         ]
         yield padded[in_layout(slice(None), slice(None), slices, layout)]
+
+
+def parts_of(x: Fact, layout: Any, rank: int) -> tuple[Size, Size, tuple[Size, ...]]:
+    """The batch, the channels and the spatial dims. `rank` stands in if that of `x` is open."""
+    shape = x.shape or (None,) * rank
+    return (shape[0], shape[1], shape[2:]) if layout == "nchw" else (shape[0], shape[-1], shape[1:-1])
+
+
+def window_sizes(
+    sizes: Shape, kernel: Shape, strides: Any, pads: Any, dilations: Any, padding: Any, rounding: Any = "floor"
+) -> list[Size]:
+    rank = len(sizes)
+    strides, dilations = per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
+    pads = per_axis(pads, 2 * rank, "pads", 0)
+    axes = zip(sizes, kernel, strides, pads[:rank], pads[rank:], dilations, strict=True)
+    return [_window_count(*axis, padding, rounding) for axis in axes]
+
+
+@functools.lru_cache(1024)
+def _window_count(n: Size, width: Size, stride: int, before: int, after: int, dilation: int, *how: Any) -> Size:
+    if type(width) is not int:
+        return None
+    if type(n) is int:
+        return place_window((n,), (width,), (stride,), (before, after), (dilation,), *how).output[0]
+    lost = (width - 1) * dilation - before - after
+    if stride == 1 and (how[0] != "explicit" or (lost == 0 and min(before, after) >= 0)):
+        return n
+    return derived("windows", n, width, stride, before, after, dilation, *how)
+
+
+def pool_type(x: Fact, *, kernel: Any, layout: Any = "nchw", **attrs: Any) -> Fact:
+    batch, channels, sizes = parts_of(x, layout, len(kernel) + 2)
+    window = (attrs[name] for name in ("strides", "pads", "dilations", "padding", "rounding"))
+    return Fact(x.dtype, in_layout(batch, channels, window_sizes(sizes, kernel, *window), layout))

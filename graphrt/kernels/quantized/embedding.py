@@ -3,16 +3,25 @@
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, with_dim
+from graphrt.ir.sizes import quotient
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.operands import axis_of
 from graphrt.kernels.quantized.packing import unpack
-from graphrt.kernels.quantized.quantize import dequantize
+from graphrt.kernels.quantized.quantize import dequantize, dequantized_dtype
 from graphrt.kernels.table import op
 from graphrt.kernels.tensors.index import gather
 
 
-@op
+def _gather_quantized_type(codes: Fact, indices: Fact, scales: Fact, *, axis: int, bits: int) -> Fact:
+    if codes.shape is None or codes.dtype is None or indices.shape is None:
+        return Fact(dequantized_dtype(scales))
+    last = quotient((codes.shape[-1], 8), [bits]) if codes.dtype == "uint8" else codes.shape[-1]
+    return Fact(dequantized_dtype(scales), with_dim(with_dim(codes.shape, -1, last), axis, *indices.shape))
+
+
+@op(quantized=True, types=_gather_quantized_type)
 def gather_quantized(
     codes: Array,
     indices: Array,

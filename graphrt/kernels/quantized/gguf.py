@@ -3,10 +3,11 @@
 import math
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir import DTYPES
+from graphrt.ir.facts import Fact
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints
 from graphrt.kernels.table import op
@@ -18,7 +19,7 @@ _BYTES |= {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210}  # Fo
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
-@op
+@op(quantized=True, types=lambda *, shape: Fact("float32", shape))
 def dequantize_gguf(data: Array, *, format: Format, shape: Ints) -> Array:
     """The float32 tensor that the uint8 blocks in `data` hold."""
     width, size = 256 if format.endswith("_k") else 32, _BYTES[format]
@@ -32,7 +33,7 @@ def dequantize_gguf(data: Array, *, format: Format, shape: Ints) -> Array:
 def _short_blocks(blocks: Array, format: str) -> Array:
     codes = _codes(blocks[:, -16:], 4, 16)
     if format == "mxfp4":
-        scale = lax.bitcast_convert_type(blocks[:, :1], ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        scale = lax.bitcast_convert_type(blocks[:, :1], DTYPES["float8_e8m0fnu"]).astype(np.float32)
         return xp.where(codes & 8, -scale, scale) * xp.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)[codes & 7]
     scale = _half(blocks, 0)
     if format == "q8_0":

@@ -5,10 +5,11 @@ from typing import Literal
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, with_dim
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Static
 from graphrt.kernels.operands import dtype_for
-from graphrt.kernels.quantized.quantize import dequantize
+from graphrt.kernels.quantized.quantize import dequantize, dequantized_dtype
 from graphrt.kernels.table import op
 
 
@@ -44,7 +45,7 @@ def _width(radix: int, group: int) -> int:
     return (radix**group - 1).bit_length()
 
 
-@op
+@op(types=lambda x, *, axis, dtype: Fact(dtype, with_dim(x.shape, axis, None)))
 def pack(x: Array, *, radix: int, group: int = 1, axis: int = -1, dtype: Literal["uint8", "uint32"] = "uint8") -> Array:
     """Read each `group` codes along `axis` as the digits of a number in base `radix`, and join those numbers' bits."""
     width = _width(radix, group)
@@ -52,7 +53,7 @@ def pack(x: Array, *, radix: int, group: int = 1, axis: int = -1, dtype: Literal
     return xp.moveaxis(_joined(bits, 2, 8 * dtype_for(dtype).itemsize).astype(dtype), -1, axis)
 
 
-@op
+@op(types=lambda x, count, *, axis: Fact("uint8", with_dim(x.shape, axis, count.first_size)))
 def unpack(x: Array, count: Static, *, radix: int, group: int = 1, axis: int = -1) -> Array:
     """The `count` uint8 codes along `axis` that `pack` made `x` from."""
     return xp.moveaxis(_unpacked(xp.moveaxis(x, axis, -1), int(count.item()), radix, group), -1, axis)
@@ -70,7 +71,11 @@ def _unpacked(words: Array, count: int, radix: int, group: int = 1) -> Array:
     return codes[..., :count].astype(np.uint8)
 
 
-@op
+def _dequantize_packed_type(codes: Fact, scales: Fact, *, rows: int, columns: int) -> Fact:
+    return Fact(dequantized_dtype(scales), (rows, columns))
+
+
+@op(quantized=True, types=_dequantize_packed_type)
 def dequantize_packed(
     codes: Array,
     scales: Array,

@@ -4,16 +4,17 @@ import itertools
 import math
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import is_float, is_integer
+from graphrt.ir import DTYPES, is_float, is_integer, limits
+from graphrt.ir.facts import Fact
 from graphrt.kernels.arrays import lax, with_slopes, xp
 from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array, DType, Ints, Shaped
-from graphrt.kernels.elementwise.cast import cast_like
-from graphrt.kernels.layers.conv import conv
+from graphrt.kernels.elementwise.cast import cast_like, cast_like_type
+from graphrt.kernels.layers.conv import conv, conv_type
+from graphrt.kernels.layers.linalg import matmul_type
 from graphrt.kernels.layers.window import Padding
 from graphrt.kernels.operands import axis_of, dtype_for, widened
 from graphrt.kernels.table import op
@@ -21,15 +22,15 @@ from graphrt.kernels.table import op
 Rounding = Literal["up", "down", "nearest"]
 
 
-@op(folds=True)
+@op(folds=True, converts=True, elementwise=True, types=cast_like_type)
 def saturating_cast(x: Array, like: Shaped, *, saturate: bool = True, rounding: Rounding = "up") -> Array:
     """`cast_like`, but 8-bit floats stop at their largest number if `saturate`. `rounding` is for float8_e8m0fnu."""
     if not like.dtype.name.startswith("float8") or x.dtype == like.dtype:
         return cast_like(x, like)
     x = widened(xp.asarray(x)) if is_float(x.dtype) else xp.asarray(x, np.float32)
-    if like.dtype == ml_dtypes.float8_e8m0fnu:
+    if like.dtype == DTYPES["float8_e8m0fnu"]:
         return _power_of_two(x, saturate, rounding)
-    largest = float(ml_dtypes.finfo(like.dtype).max)
+    largest = float(limits(like.dtype).max)
     return (xp.clip(x, -largest, largest) if saturate else x).astype(like.dtype)
 
 
@@ -40,7 +41,7 @@ def _power_of_two(x: Array, saturate: bool, rounding: Rounding) -> Array:
     smallest = 0x400000  # 2^-127, which has the code 0, is subnormal in float32.
     code = xp.where(bits < smallest + (smallest // 2 if rounding == "nearest" else 1), 0, (bits + carry) >> 23)
     code = xp.minimum(code, 254) if saturate else xp.where(bits < smallest, 255, xp.minimum(code, 255))
-    return lax.bitcast_convert_type(xp.where(xp.isnan(x), 255, code).astype(np.uint8), ml_dtypes.float8_e8m0fnu)
+    return lax.bitcast_convert_type(xp.where(xp.isnan(x), 255, code).astype(np.uint8), DTYPES["float8_e8m0fnu"])
 
 
 def spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
@@ -57,7 +58,11 @@ def spread(values: Array, shape: Ints, axis: int, block_size: int) -> Array:
     return xp.broadcast_to(values, shape)
 
 
-@op
+def _quantize_type(x: Fact, scale: Fact, zero: Fact | None, *, dtype: str | None) -> Fact:
+    return Fact(dtype or ("uint8" if zero is None else zero.dtype), x.shape)
+
+
+@op(quantized=True, converts=True, types=_quantize_type)
 def quantize(
     x: Array,
     scale: Array,
@@ -79,11 +84,15 @@ def quantize(
     if zero is not None:
         y = y + spread(zero.astype(y.dtype), x.shape, axis, block_size)
     if is_integer(target):
-        return xp.astype(xp.clip(y, float(ml_dtypes.iinfo(target).min), float(ml_dtypes.iinfo(target).max)), target)
+        return xp.astype(xp.clip(y, float(limits(target).min), float(limits(target).max)), target)
     return saturating_cast(y, xp.zeros((), target), saturate=saturate)
 
 
-@op
+def dequantized_dtype(scale: Fact) -> str | None:
+    return "float32" if scale.dtype and DTYPES[scale.dtype].itemsize == 1 else scale.dtype
+
+
+@op(quantized=True, types=lambda x, scale, *, dtype: Fact(dtype or dequantized_dtype(scale), x.shape))
 def dequantize(
     x: Array, scale: Array, zero: Array | None = None, *, axis: int = 1, block_size: int = 0, dtype: DType | None = None
 ) -> Array:
@@ -96,7 +105,7 @@ def dequantize(
     return (y * spread(factor, x.shape, axis, block_size)).astype(target)
 
 
-@op
+@op(quantized=True, converts=True, types=lambda x: [Fact("uint8", x.shape), Fact(x.dtype, ()), Fact("uint8", ())])
 def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     """`x` as uint8, with the scale and zero point that cover its range and 0."""
     low, high = xp.min(x, initial=0), xp.max(x, initial=0)
@@ -128,7 +137,16 @@ def per_row(values: Array) -> Array:
     return values.reshape(()) if values.size == 1 else values[:, None] if values.ndim == 1 else values
 
 
-@op
+def _integer_matmul_type(
+    a: Fact, b: Fact, a_zero: Any, b_zero: Any, a_scale: Fact | None, b_scale: Fact | None
+) -> Fact:
+    if a_scale is None or b_scale is None:
+        return Fact("int32", matmul_type(a, b).shape)
+    narrow = {a_scale.dtype, b_scale.dtype} <= {"float16", "bfloat16", "float32"}
+    return Fact("float32" if narrow else None, matmul_type(a, b).shape)
+
+
+@op(product=True, quantized=True, types=_integer_matmul_type)
 def integer_matmul(
     a: Array,
     b: Array,
@@ -153,7 +171,11 @@ def integer_matmul(
     return y.squeeze(vectors)
 
 
-@op
+def _integer_conv_type(x: Fact, w: Fact, **attrs: Any) -> Fact:
+    return Fact("int32", conv_type(x, w, None, layout="nchw", **attrs).shape)
+
+
+@op(product=True, quantized=True, types=_integer_conv_type)
 def integer_conv(
     x: Array,
     w: Array,

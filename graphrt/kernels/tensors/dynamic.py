@@ -2,18 +2,19 @@
 
 import numpy as np
 
+from graphrt.ir.facts import Fact
 from graphrt.kernels.base import Host
 from graphrt.kernels.operands import axis_of
 from graphrt.kernels.table import op
 
 
-@op
+@op(types=lambda x: Fact("int64", (None if x.shape is None else len(x.shape) or 1, None)))
 def nonzero(x: Host) -> np.ndarray:
     """The int64 coordinates of the elements that are not 0, shaped [rank, count]. A scalar counts as a vector."""
     return np.array(np.nonzero(np.atleast_1d(x)), np.int64)
 
 
-@op
+@op(types=lambda: [Fact("int64", (None,))] * 3)
 def unique(x: Host, *, axis: int | None = None, sorted: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For the distinct elements, or slices along `axis`: where each first occurs, which each of `x` is, and how often.
 

@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
-from graphrt.kernels.arrays import ON_NUMPY, at, lax, xp
+from graphrt.ir.facts import Fact, fitted, inserted, like_first, open_dims, with_dim
+from graphrt.ir.sizes import is_natural
+from graphrt.kernels.arrays import ON_NUMPY, at, jax, lax, xp
 from graphrt.kernels.arrays.basics import FEW
 from graphrt.kernels.base import Array, DType, Static
 from graphrt.kernels.checks import require
@@ -29,7 +30,15 @@ def in_range(indices: Array, size: int) -> Array:
     return indices
 
 
-@op(folds=True)
+def _gather_type(x: Fact, indices: Fact, *, axis: int) -> Fact:
+    if x.shape is None or indices.shape is None:
+        return Fact(x.dtype)
+    followed = x.values is not None and len(x.shape) == 1 and indices.numbers is not None
+    values = tuple([x.values[at] for at in indices.numbers]) if followed and x.values else None
+    return Fact(x.dtype, with_dim(x.shape, axis, *indices.shape), values)
+
+
+@op(folds=True, moves="x", types=_gather_type)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     """As numpy.take: the dims of `indices` replace `axis`."""
     axis = axis_of(axis, x.ndim)
@@ -98,20 +107,34 @@ def _scattered_product(x: Array, index: tuple[Array, ...], updates: Array) -> Ar
     return xp.ones(x.size, x.dtype).at[xp.where(last, places, x.size)].set(products, mode="drop").reshape(x.shape)
 
 
-@op
+def _gather_elements_type(x: Fact, indices: Fact) -> Fact:
+    return Fact(x.dtype, open_dims(x.shape) if indices.shape is None else indices.shape)
+
+
+@op(moves="x", types=_gather_elements_type)
 def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     """The result has the shape of `indices`, which replace each element's coordinate on `axis`."""
     return _read(x, _along(x, indices, axis_of(axis, x.ndim)))
 
 
-@op
+def _overwrites(*, reduction: Reduction) -> bool:
+    return reduction == "none"
+
+
+@op(moves="x updates", only_if=_overwrites, continuous="x updates", types=like_first)
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Array:
     return _write(x, _along(x, indices, axis_of(axis, x.ndim)), updates, reduction)
 
 
-@op
+def _gather_nd_type(x: Fact, indices: Fact, *, batch_dims: int) -> Fact:
+    if x.shape is None or type(depth := indices.dim(-1)) is not int:
+        return Fact(x.dtype)
+    return Fact(x.dtype, indices.shape[:-1] + x.shape[batch_dims + depth :])
+
+
+@op(moves="x", types=_gather_nd_type)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     """The last dim of `indices` holds coordinates into the dims of `x` that follow the shared `batch_dims`."""
     if not indices.shape[-1] and not batch_dims:
@@ -120,12 +143,17 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return _read(x, (*batch, *_coordinates(x, indices, batch_dims)))
 
 
-@op
+@op(moves="x updates", only_if=_overwrites, continuous="x updates", types=like_first)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
     return _write(x, _coordinates(x, indices), updates, reduction)
 
 
-@op
+def _one_hot_type(indices: Fact, depth: Fact, *, axis: int) -> Fact:
+    count = depth.single
+    return Fact("bool", inserted(indices.shape, axis, fitted(count, "int64") if is_natural(count) else None))
+
+
+@op(types=_one_hot_type)
 def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
     """Booleans, with a new axis of size `depth`. An index outside [-depth, depth) gives a row without a true."""
     size, indices = int(depth.item()), xp.astype(indices, dtype_for("int64"))
@@ -133,7 +161,7 @@ def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
     return xp.moveaxis(hot, -1, axis)
 
 
-@op
+@op(types=lambda tokens, ngrams: Fact("float32", with_dim(tokens.shape, -1, ngrams.dim(0))))
 def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
     """How often each row of `ngrams` occurs along the last dim, evenly spaced with gaps of up to `max_skip`."""
     (count, length), size = ngrams.shape, tokens.shape[-1]
@@ -144,14 +172,19 @@ def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
     return found
 
 
-@op
+@op(picks="x", types=lambda x: (Fact(x.dtype, x.shape), Fact("int64", x.shape)))
 def sort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
     """The sorted values and their int64 positions. Equal values keep their order."""
     order = xp.argsort(x, axis, stable=True, descending=descending)
     return xp.take_along_axis(x, order, axis), order.astype(dtype_for("int64"))
 
 
-@op
+def _top_k_type(x: Fact, k: Fact, *, axis: int) -> tuple[Fact, Fact]:
+    shape = with_dim(x.shape, axis, k.first_size)
+    return Fact(x.dtype, shape), Fact("int64", shape)
+
+
+@op(picks="x", types=_top_k_type)
 def top_k(x: Array, k: Static, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` best values, best first, and their int64 positions. Of equal values, the earlier comes first."""
     count, rows = int(k.item()), xp.moveaxis(x, axis, -1)
@@ -171,7 +204,13 @@ def _arg(search: Any, x: Array, axis: int | None, keepdims: bool, last: bool, dt
     return (size - 1 - found if last else found).astype(dtype_for(dtype))
 
 
-@op
+def _arg_extreme_type(x: Fact, *, axis: int | None, keepdims: bool, dtype: str) -> Fact:
+    if axis is None:
+        return Fact(dtype, () if not keepdims else None if x.shape is None else (1,) * len(x.shape))
+    return Fact(dtype, with_dim(x.shape, axis, *[1] * keepdims))
+
+
+@op(types=_arg_extreme_type)
 def argmax(
     x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
 ) -> Array:
@@ -179,7 +218,7 @@ def argmax(
     return _arg(xp.argmax, x, axis, keepdims, last, dtype)
 
 
-@op
+@op(types=_arg_extreme_type)
 def argmin(
     x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
 ) -> Array:

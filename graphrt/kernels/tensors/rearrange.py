@@ -3,6 +3,8 @@
 from typing import Literal
 
 from graphrt.errors import GraphrtError
+from graphrt.ir.facts import Fact, inserted, like_first, with_dim
+from graphrt.ir.sizes import product, quotient
 from graphrt.kernels.arrays import at, xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.checks import require
@@ -13,12 +15,21 @@ BlockOrder = Literal["DCR", "CRD"]
 """DCR: a channel's number is (row in the block, column in the block, depth). CRD: depth comes first."""
 
 
-@op(folds=True)
+def _move_axis_type(x: Fact, *, source: int, destination: int) -> Fact:
+    return Fact(x.dtype, inserted(with_dim(x.shape, source), destination, x.dim(source)))
+
+
+@op(folds=True, moves=True, types=_move_axis_type)
 def move_axis(x: Array, *, source: int, destination: int) -> Array:
     return xp.moveaxis(x, source, destination)
 
 
-@op
+def _depth_to_space_type(x: Fact, *, block: int) -> Fact:
+    n, depth, h, w = x.shape or (None,) * 4
+    return Fact(x.dtype, (n, quotient([depth], [block**2]), product((h, block)), product((w, block))))
+
+
+@op(moves=True, types=_depth_to_space_type)
 def depth_to_space(x: Array, *, block: int, order: BlockOrder = "DCR") -> Array:
     n, channels, h, w = x.shape
     depth = channels // block**2
@@ -29,7 +40,12 @@ def depth_to_space(x: Array, *, block: int, order: BlockOrder = "DCR") -> Array:
     return blocks.reshape(n, depth, h * block, w * block)
 
 
-@op
+def _space_to_depth_type(x: Fact, *, block: int) -> Fact:
+    n, depth, h, w = x.shape or (None,) * 4
+    return Fact(x.dtype, (n, product((depth, block**2)), quotient([h], [block]), quotient([w], [block])))
+
+
+@op(moves=True, types=_space_to_depth_type)
 def space_to_depth(x: Array, *, block: int, order: BlockOrder = "DCR") -> Array:
     n, depth, h, w = x.shape
     blocks = x.reshape(n, depth, h // block, block, w // block, block)
@@ -41,7 +57,7 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape([vector.size if i == axis else 1 for i in range(rank)])
 
 
-@op
+@op(moves="x", types=like_first)
 def reverse_prefix(x: Array, lengths: Array, *, batch_axis: int = 0, time_axis: int = 1) -> Array:
     """Reverse the first `lengths[i]` steps of batch item i, and keep the rest."""
     batch, time = axis_of(batch_axis, x.ndim), axis_of(time_axis, x.ndim)
@@ -52,7 +68,7 @@ def reverse_prefix(x: Array, lengths: Array, *, batch_axis: int = 0, time_axis: 
     return xp.take_along_axis(x, xp.where(steps < ends, ends - 1 - steps, steps), time)
 
 
-@op
+@op(moves="cache update", types=like_first)
 def write_steps(cache: Array, update: Array, starts: Array | None = None, *, axis: int, wrap: bool = False) -> Array:
     """Put `update` into `cache` along `axis`, from position `starts[i]` for batch item i."""
     axis = axis_of(axis, cache.ndim)

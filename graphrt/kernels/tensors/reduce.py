@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
-from graphrt.ir import is_float, is_inexact
+from graphrt.ir import is_float, is_inexact, limits
+from graphrt.ir.facts import INTEGERS, Fact, fitted, like_first, open_dims
+from graphrt.ir.schema import Rule
+from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import ON_NUMPY, lax, nn, xp
 from graphrt.kernels.base import Array, Ints, Static
 from graphrt.kernels.elementwise.unary import abs_
@@ -14,29 +16,50 @@ from graphrt.kernels.operands import axis_of, ints, widened
 from graphrt.kernels.table import op
 
 
-def reduction(function: Callable[[Any, Ints, bool], Any], folds: bool = False) -> Callable[..., Array]:
+def _reduction_type(x: Fact, axes: Fact | None, *, keepdims: bool, empty_axes: str) -> Fact:
+    everything = axes is None or (axes.values == () and empty_axes == "all")
+    if (everything and not keepdims) or x.shape == ():
+        return Fact(x.dtype, ())
+    if x.shape is None:
+        return Fact(x.dtype)
+    every = range(len(x.shape))
+    if (listed := every if everything or axes is None else axes.numbers) is None:
+        one = axes is not None and axes.count == 1
+        return Fact(x.dtype, open_dims(x.shape if keepdims else x.shape[1:] if one else None))
+    chosen = {every[axis] for axis in listed}
+    dims = [1 if axis in chosen else n for axis, n in enumerate(x.shape) if keepdims or axis not in chosen]
+    return Fact(x.dtype, tuple(dims))
+
+
+def _product_type(x: Fact, axes: Fact | None, **attrs: Any) -> Fact:
+    fact = _reduction_type(x, axes, **attrs)
+    if x.values is not None and x.dtype in INTEGERS and fact.count == 1:
+        return Fact(x.dtype, fact.shape, (fitted(product(x.values), x.dtype),))
+    return fact
+
+
+def reduction(types: Rule = _reduction_type, **facts: Any) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
     """Define an op from `function(x, axes, keepdims)`. Omitted axes mean all; `empty_axes` says what [] means."""
 
-    def body(
-        x: Array, axes: Static | None = None, *, keepdims: bool = False, empty_axes: Literal["all", "none"] = "all"
-    ) -> Array:
-        everything = axes is None or (not axes.size and empty_axes == "all")
-        listed = range(x.ndim) if axes is None or everything else ints(axes)
-        chosen = {axis_of(axis, x.ndim or 1) for axis in listed} if x.ndim else ()
-        return xp.astype(function(widened(x), tuple(sorted(chosen)), keepdims), x.dtype)
+    def define(function: Callable[[Any, Ints, bool], Any]) -> Callable[..., Array]:
+        def body(
+            x: Array, axes: Static | None = None, *, keepdims: bool = False, empty_axes: Literal["all", "none"] = "all"
+        ) -> Array:
+            everything = axes is None or (not axes.size and empty_axes == "all")
+            listed = range(x.ndim) if axes is None or everything else ints(axes)
+            chosen = {axis_of(axis, x.ndim or 1) for axis in listed} if x.ndim else ()
+            return xp.astype(function(widened(x), tuple(sorted(chosen)), keepdims), x.dtype)
 
-    body.__name__, body.__doc__ = function.__name__, function.__doc__
-    return op(folds=folds)(body)
+        body.__name__, body.__doc__ = function.__name__, function.__doc__
+        return op(reduces=True, types=types, **facts)(body)
 
-
-def folding_reduction(function: Callable[[Any, Ints, bool], Any]) -> Callable[..., Array]:
-    return reduction(function, folds=True)
+    return define
 
 
 def _limits(x: Array) -> tuple[Any, Any]:
     if x.dtype == bool:
         return False, True
-    return (-np.inf, np.inf) if is_float(x.dtype) else (ml_dtypes.iinfo(x.dtype).min, ml_dtypes.iinfo(x.dtype).max)
+    return (-np.inf, np.inf) if is_float(x.dtype) else (limits(x.dtype).min, limits(x.dtype).max)
 
 
 def _extreme(search: Any, x: Array, axes: Ints, keepdims: bool, if_empty: Any) -> Array:
@@ -51,37 +74,37 @@ def _floating(x: Array) -> Array:
     return x if is_inexact(x.dtype) else x.astype(float)
 
 
-@folding_reduction
+@reduction(folds=True, continuous=True)
 def reduce_sum(x: Array, axes: Ints, keepdims: bool) -> Array:
     return xp.sum(x, axes, keepdims=keepdims)
 
 
-@folding_reduction
+@reduction(folds=True, types=_product_type)
 def reduce_prod(x: Array, axes: Ints, keepdims: bool) -> Array:
     return x.prod(axes, keepdims=keepdims)
 
 
-@folding_reduction
+@reduction(folds=True, picks=True)
 def reduce_max(x: Array, axes: Ints, keepdims: bool) -> Array:
     return _extreme(x.max, x, axes, keepdims, _limits(x)[0])
 
 
-@folding_reduction
+@reduction(folds=True, picks=True)
 def reduce_min(x: Array, axes: Ints, keepdims: bool) -> Array:
     return _extreme(x.min, x, axes, keepdims, _limits(x)[1])
 
 
-@folding_reduction
+@reduction(folds=True)
 def reduce_all(x: Array, axes: Ints, keepdims: bool) -> Array:
     return xp.all(x, axes, keepdims=keepdims)
 
 
-@folding_reduction
+@reduction(folds=True)
 def reduce_any(x: Array, axes: Ints, keepdims: bool) -> Array:
     return xp.any(x, axes, keepdims=keepdims)
 
 
-@reduction
+@reduction(continuous=True)
 def reduce_mean(x: Array, axes: Ints, keepdims: bool) -> Array:
     """The mean of integers rounds toward zero."""
     if is_inexact(x.dtype):
@@ -90,19 +113,19 @@ def reduce_mean(x: Array, axes: Ints, keepdims: bool) -> Array:
     return lax.div(total, xp.asarray(max(x.size // max(total.size, 1), 1), total.dtype))
 
 
-@reduction
+@reduction()
 def reduce_l1(x: Array, axes: Ints, keepdims: bool) -> Array:
     return xp.sum(abs_(x), axes, keepdims=keepdims)
 
 
-@reduction
+@reduction()
 def reduce_l2(x: Array, axes: Ints, keepdims: bool) -> Array:
     """The gradient of a zero norm is 0."""
     squares = xp.sum(xp.square(_floating(x)), axes, keepdims=keepdims)
     return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
 
-@reduction
+@reduction()
 def reduce_logsumexp(x: Array, axes: Ints, keepdims: bool) -> Array:
     return nn.logsumexp(_floating(x), axes, keepdims=keepdims)
 
@@ -117,16 +140,16 @@ def _running(total: Any, neutral: int, x: Array, axis: Static, exclusive: bool, 
     return total(y, dim, reverse).astype(x.dtype)
 
 
-@op
+@op(types=like_first)
 def cumsum(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
     return _running(lax.cumsum, 0, x, axis, exclusive, reverse)
 
 
-@op
+@op(types=like_first)
 def cumprod(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
     return _running(lax.cumprod, 1, x, axis, exclusive, reverse)
 
 
-@op
+@op(types=like_first)
 def logcumsumexp(x: Array, *, axis: int = 0) -> Array:
     return lax.cumlogsumexp(widened(x), axis_of(axis, x.ndim)).astype(x.dtype)

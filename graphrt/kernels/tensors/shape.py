@@ -1,47 +1,75 @@
 """Ops that make tensors, or rearrange them without arithmetic."""
 
-import itertools
 import math
-from typing import Literal
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, is_integer
-from graphrt.kernels.arrays import at, lax, xp
+from graphrt.ir.facts import FLOATS, INTEGERS, MOST_VALUES, Fact, Shape, broadcast, fitted, like_first, open_dims
+from graphrt.ir.sizes import Size, Symbol, derived, product, quotient, terms, unless_zero
+from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, DType, Ints, Shaped, Static, Value
-from graphrt.kernels.elementwise.arithmetic import same_dtype
 from graphrt.kernels.operands import axis_of, dtype_for, ints
 from graphrt.kernels.table import op
 
 
-@op(folds=True)
+def _constant_type(*, value: Tensor) -> Fact:
+    """A NaN is left open, since Python's `max` and `min` may drop it."""
+    if value.dtype not in ("bool", *INTEGERS, *FLOATS) or math.prod(value.shape) > MOST_VALUES:
+        return Fact(value.dtype, value.shape)
+    return Fact(value.dtype, value.shape, tuple([n if n == n else None for n in value.array.ravel().tolist()]))
+
+
+@op(folds=True, types=_constant_type)
 def constant(*, value: Tensor) -> np.ndarray:
     return value.array
 
 
-@op(folds=True)
+@op(folds=True, reshapes=True, types=lambda x: x)
 def identity(x: Value, *, dropout: float = 0.0) -> Value:
     """`x` itself. `dropout` records the share of it that training mode drops."""
     return x
 
 
-@op
+@op(reshapes=True, elementwise=True, types=like_first)
 def stop_gradient(x: Array) -> Array:
     return lax.stop_gradient(x)
 
 
-@op(folds=True)
+def _shape_type(x: Fact, *, start: int, end: int | None, dtype: str) -> Fact:
+    if x.shape is None:
+        return Fact(dtype, (None,))
+    dims = x.shape[start:end]
+    return Fact(dtype, (len(dims),), dims if dtype == "int64" else tuple([fitted(n, dtype) for n in dims]))
+
+
+@op(folds=True, types=_shape_type)
 def shape(x: Shaped, *, start: int = 0, end: int | None = None, dtype: DType = "int64") -> np.ndarray:
     return np.array(x.shape[start:end], dtype)
 
 
-@op(folds=True)
+def _size_type(x: Fact) -> Fact:
+    return Fact("int64", (), None if x.shape is None else (fitted(product(x.shape), "int64"),))
+
+
+@op(folds=True, types=_size_type)
 def size(x: Shaped) -> np.ndarray:
     return np.array(math.prod(x.shape), np.int64)
 
 
-@op(folds=True)
+def _range_type(start: Fact, stop: Fact, step: Fact) -> Fact:
+    first, last, stride = bounds = start.single, stop.single, step.single
+    if all(type(n) is int for n in bounds):
+        items = range(first, last, stride)
+        return Fact(start.dtype, (len(items),), tuple(items) if len(items) <= MOST_VALUES else None)
+    if all(type(n) is float for n in bounds):
+        return Fact(start.dtype, (max(math.ceil((last - first) / stride), 0),))
+    counts_up = first == 0 and stride == 1 and type(last) is Symbol and last.natural
+    return Fact(start.dtype, (last if counts_up else derived("range", *bounds),))
+
+
+@op(folds=True, types=_range_type)
 def range_(start: Static, stop: Static, step: Static) -> Array:
     """The dtype is that of `start`."""
     first, last, stride = start.item(), stop.item(), step.item()
@@ -51,7 +79,37 @@ def range_(start: Static, stop: Static, step: Static) -> Array:
     return (first + stride * xp.arange(max(count, 0))).astype(dtype_for(start.dtype))
 
 
-@op(folds=True)
+def _reshaped(x: Fact, shape: Shape) -> Fact:
+    fixed = x.values is not None and shape is not None and all(type(n) is int for n in shape)
+    return Fact(x.dtype, shape, x.values if fixed and math.prod(shape) == len(x.values or ()) else None)
+
+
+def _reshaped_dim(x: Fact, entries: tuple[Size, ...], index: int, allow_zero: bool) -> Size:
+    """A symbol that turns out to be 0 keeps the size of `x`, as a written 0 does."""
+    n = entries[index]
+    if type(n) is int:
+        return None if n < 0 else n if n or allow_zero else x.dim(index)
+    if type(n) is not Symbol or not n.natural or (x.shape is None and not allow_zero):
+        return None
+    if allow_zero or index >= len(x.shape) or x.shape[index] is n or quotient([x.shape[index]], [n]) is not None:
+        return n
+    others = entries[:index] + entries[index + 1 :]
+    if all(type(m) is int and m > 0 for m in others) and set(terms([n])[1]) <= set(terms(x.shape)[1]):
+        return n  # If it is 0, `x` is empty, and only a 0 here can make the result so.
+    return unless_zero(n, x.shape[index])
+
+
+def _reshape_type(x: Fact, shape: Fact, *, allow_zero: bool) -> Fact:
+    if (entries := shape.elements) is None:
+        return Fact(x.dtype)
+    dims = [_reshaped_dim(x, entries, index, allow_zero) for index in range(len(entries))]
+    if -1 in entries and x.shape is not None:
+        at = entries.index(-1)
+        dims[at] = quotient(x.shape, dims[:at] + dims[at + 1 :])
+    return _reshaped(x, tuple(dims))
+
+
+@op(folds=True, reshapes=True, types=_reshape_type)
 def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
     """Give `x` a new shape. -1 is inferred. A 0 keeps that axis's size, unless `allow_zero`."""
     dims = ints(shape)
@@ -64,7 +122,15 @@ def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
     return x.reshape(dims)
 
 
-@op(folds=True)
+def _flatten_type(x: Fact, *, start: int, stop: int) -> Fact:
+    if x.shape is None:
+        return Fact(x.dtype, (None,) if (start, stop) == (0, -1) else None)
+    dims = x.shape or (1,)
+    start, stop = range(len(dims))[start], range(len(dims))[stop]
+    return _reshaped(x, (*dims[:start], product(dims[start : stop + 1]), *dims[stop + 1 :]))
+
+
+@op(folds=True, reshapes=True, types=_flatten_type)
 def flatten(x: Array, *, start: int = 0, stop: int = -1) -> Array:
     """Merge the dims from `start` to `stop`, both included."""
     dims = x.shape or (1,)
@@ -74,14 +140,32 @@ def flatten(x: Array, *, start: int = 0, stop: int = -1) -> Array:
     return x.reshape((*dims[:start], math.prod(dims[start : stop + 1]), *dims[stop + 1 :]))
 
 
-@op(folds=True)
+def _as_matrix_type(x: Fact, *, axis: int) -> Fact:
+    return _reshaped(x, (None, None) if x.shape is None else (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@op(folds=True, reshapes=True, types=_as_matrix_type)
 def as_matrix(x: Array, *, axis: int = 1) -> Array:
     """The dims before `axis` become the rows, and the others the columns."""
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op(folds=True)
+def _squeeze_type(x: Fact, axes: Fact | None, *, strict: bool) -> Fact:
+    if x.shape is None:
+        return Fact(x.dtype)
+    if axes is not None and axes.numbers is None:
+        return Fact(x.dtype, (None,) * (len(x.shape) - 1) if strict and axes.count == 1 else None)
+    every = range(len(x.shape))
+    listed = set(every) if axes is None else {every[axis] for axis in axes.numbers}
+    if axes is None or not strict:
+        if any(type(x.shape[axis]) is not int for axis in listed):
+            return Fact(x.dtype)
+        listed = {axis for axis in listed if x.shape[axis] == 1}
+    return _reshaped(x, tuple([n for axis, n in enumerate(x.shape) if axis not in listed]))
+
+
+@op(folds=True, reshapes=True, types=_squeeze_type)
 def squeeze(x: Array, axes: Static | None = None, *, strict: bool = True) -> Array:
     """Drop `axes`, or all of size 1. Unless `strict`, a listed axis of another size stays."""
     if axes is None:
@@ -90,7 +174,18 @@ def squeeze(x: Array, axes: Static | None = None, *, strict: bool = True) -> Arr
     return x.squeeze(tuple(axis for axis in listed if strict or x.shape[axis] == 1))
 
 
-@op(folds=True)
+def _unsqueeze_type(x: Fact, axes: Fact) -> Fact:
+    if x.shape is None or axes.elements is None:
+        return Fact(x.dtype)
+    every, dims = range(len(x.shape) + len(axes.elements)), list(x.shape)
+    if (listed := axes.numbers) is None:
+        return Fact(x.dtype, (None,) * len(every))
+    for axis in sorted([every[axis] for axis in listed]):
+        dims.insert(axis, 1)
+    return Fact(x.dtype, tuple(dims), x.values)
+
+
+@op(folds=True, reshapes=True, types=_unsqueeze_type)
 def unsqueeze(x: Array, axes: Static) -> Array:
     """`axes` are positions in the result."""
     dims, rank = list(x.shape), x.ndim + axes.size
@@ -102,12 +197,33 @@ def unsqueeze(x: Array, axes: Static) -> Array:
     return x.reshape(dims)
 
 
-@op(folds=True)
+def _transpose_type(x: Fact, *, perm: tuple[int, ...] | None) -> Fact:
+    if x.shape is None:
+        return Fact(x.dtype, open_dims(perm))
+    shape = x.shape[::-1] if perm is None else tuple([x.shape[axis] for axis in perm])
+    if x.values is not None and shape == x.shape[::-1] and len(shape) == 2 and perm in (None, (1, 0)):
+        return Fact(x.dtype, shape, tuple(n for column in range(shape[0]) for n in x.values[column :: shape[0]]))
+    return Fact(x.dtype, shape)
+
+
+@op(folds=True, moves=True, types=_transpose_type)
 def transpose(x: Array, *, perm: Ints | None = None) -> Array:
     return x.transpose(perm)
 
 
-@op(folds=True)
+def _expand_type(x: Fact, shape: Fact, *, keep_negative: bool) -> Fact:
+    dims = shape.sizes
+    if keep_negative and dims:
+        dims = tuple(
+            1 if type(entry) is int and entry < 0 else n for entry, n in zip(shape.elements, dims, strict=True)
+        )
+    dims = broadcast(x.shape, dims)
+    if x.values is not None and len(x.values) == 1 and dims is not None and all(type(n) is int for n in dims):
+        return Fact(x.dtype, dims, x.values * math.prod(dims) if math.prod(dims) <= MOST_VALUES else None)
+    return Fact(x.dtype, dims)
+
+
+@op(folds=True, moves=True, types=_expand_type)
 def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
     """Broadcast `x` and `shape` against each other. With `keep_negative`, a negative size keeps that of `x`."""
     wanted = ints(shape)
@@ -120,122 +236,15 @@ def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
     return xp.broadcast_to(x, tuple(dims))
 
 
-@op(folds=True)
+def _tile_type(x: Fact, repeats: Fact) -> Fact:
+    if x.shape is None or (times := repeats.sizes) is None:
+        return Fact(x.dtype)
+    extra = len(times) - len(x.shape)
+    return Fact(x.dtype, tuple(map(product, zip((1,) * extra + x.shape, (1,) * -extra + times, strict=True))))
+
+
+@op(folds=True, moves=True, types=_tile_type)
 def tile(x: Array, repeats: Static) -> Array:
     if repeats.min(initial=0) < 0:
         raise GraphrtError(f"The repeats {ints(repeats)} cannot be negative.")
     return xp.tile(x, ints(repeats))
-
-
-@op(folds=True)
-def concat(*parts: Array, axis: int = 0) -> Array:
-    """A part without elements fits any others."""
-    same_dtype(*parts)
-    filled = [part for part in parts if part.size]
-    return xp.concatenate(filled or parts, axis)
-
-
-@op(folds=True)
-def stack(*parts: Array, axis: int = 0) -> Array:
-    same_dtype(*parts)
-    return xp.stack(parts, axis)
-
-
-@op(folds=True)
-def split(x: Array, sizes: Static | None = None, *, axis: int = 0, count: int | None = None) -> tuple[Array, ...]:
-    """Cut into `sizes`, of which one may be -1; or into `count` equal parts, of which the last may be smaller."""
-    total = x.shape[axis_of(axis, x.ndim)]
-    if sizes is not None:
-        parts = ints(sizes)
-        if -1 in parts:
-            parts[parts.index(-1)] = total - sum(parts) - 1
-    elif count:
-        parts = [-(-total // count)] * (count - 1)
-        parts.append(total - sum(parts))
-    else:
-        raise GraphrtError("A split needs either sizes or a count.")
-    if sum(parts) != total or min(parts) < 0:
-        raise GraphrtError(f"An axis of size {total} cannot be split into {parts}.")
-    return tuple(xp.split(x, list(itertools.accumulate(parts[:-1])), axis))
-
-
-@op(folds=True)
-def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
-    return tuple(xp.unstack(x, axis=axis))
-
-
-def slices(dims: Ints, starts: Static, ends: Static, axes: Static | None, steps: Static | None) -> tuple[slice, ...]:
-    """One slice per dim. Negative bounds count from the end, and all bounds are clamped to the dim."""
-    index = [slice(None)] * len(dims)
-    chosen = range(starts.size) if axes is None else ints(axes)
-    strides = [1] * starts.size if steps is None else ints(steps)
-    for start, end, axis, step in zip(ints(starts), ints(ends), chosen, strides, strict=True):
-        n = dims[axis_of(axis, len(dims))]
-        is_open = end in (2**31 - 1, 2**63 - 1)  # Exporters write these for "to the end", in either direction.
-        if step == 1:
-            index[axis] = slice(*slice(start, None if is_open else end).indices(n))
-            continue
-        start, end, step = slice(max(start, -n), None if is_open else end, step).indices(n)
-        index[axis] = slice(start, None if end < 0 else end, max(-n, min(step, n))) if n else slice(None)
-    return tuple(index)
-
-
-@op(folds=True)
-def slice_(x: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None) -> Array:
-    return x[slices(x.shape, starts, ends, axes, steps)]
-
-
-@op
-def set_slice(
-    x: Array, value: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None
-) -> Array:
-    """`x` with `value` broadcast into the part that `slice` would take."""
-    return at(x)[slices(x.shape, starts, ends, axes, steps)].set(value.astype(x.dtype))
-
-
-@op(folds=True)
-def flip(x: Array, *, axes: Ints) -> Array:
-    return xp.flip(x, axes)
-
-
-@op
-def roll(x: Array, shifts: Static, *, axes: Ints = ()) -> Array:
-    """Without `axes`, the flattened tensor is rolled."""
-    return xp.roll(x, tuple(ints(shifts)), axes) if axes else xp.roll(x, ints(shifts)[0])
-
-
-@op
-def pad(
-    x: Array,
-    pads: Static,
-    value: Array | None = None,
-    axes: Static | None = None,
-    *,
-    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
-) -> Array:
-    """`pads` lists the amounts before each axis, then those after. A negative amount crops."""
-    widths = pad_widths(x.ndim, pads, axes)
-    fill = np.zeros((), x.dtype) if value is None or not value.size else xp.astype(value.reshape(()), x.dtype)
-    if mode == "constant":
-        return lax.pad(x, fill, [(before, after, 0) for before, after in widths])
-    if pads.min(initial=0) < 0:
-        x = lax.pad(x, fill, [(min(before, 0), min(after, 0), 0) for before, after in widths])
-        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
-    return xp.pad(x, widths, mode) if x.ndim else x
-
-
-def pad_widths(rank: int, pads: np.ndarray, axes: np.ndarray | None) -> list[tuple[int, int]]:
-    """The amounts before and after each axis."""
-    chosen, amounts = range(rank) if axes is None else ints(axes), ints(pads)
-    widths = [(0, 0)] * rank
-    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        widths[axis_of(axis, rank)] = before, after
-    return widths
-
-
-@op
-def triangle(x: Array, diagonal: Static | None = None, *, upper: bool = False) -> Array:
-    """Zero what lies outside one triangle of the last two dims."""
-    limit = max(x.shape[-2:])
-    k = 0 if diagonal is None else max(-limit, min(diagonal.item(), limit))
-    return xp.triu(x, k) if upper else xp.tril(x, k)

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES
+from graphrt.ir.facts import Fact, open_dims, with_dim
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, DType, Static
 from graphrt.kernels.operands import axis_of, widened
@@ -28,7 +29,15 @@ def _as_signal(x: Array, like: Array) -> Array:
     return xp.stack([x.real, x.imag] if xp.iscomplexobj(x) else [x], -1).astype(like.dtype)
 
 
-@op
+def _dft_type(signal: Fact, length: Fact | None, axis: Fact | None, *, inverse: bool, onesided: bool) -> Fact:
+    shape = signal.shape
+    if length is not None or onesided:
+        at = -2 if axis is None else axis.single
+        shape = with_dim(shape, at, None) if type(at) is int else open_dims(shape)
+    return Fact(signal.dtype, with_dim(shape, -1, 1 if inverse and onesided else 2))
+
+
+@op(types=_dft_type)
 def dft(
     signal: Array,
     length: Static | None = None,
@@ -47,7 +56,13 @@ def dft(
     return _as_signal(_forward(x, size, dim, onesided), signal)
 
 
-@op
+def _stft_type(signal: Fact) -> Fact:
+    if signal.shape is None:
+        return Fact(signal.dtype)
+    return Fact(signal.dtype, (*(signal.shape[:-2] or signal.shape[:1]), None, None, 2))
+
+
+@op(types=_stft_type)
 def stft(
     signal: Array, step: Static, window: Array | None = None, length: Static | None = None, *, onesided: bool = True
 ) -> Array:
@@ -62,7 +77,7 @@ def stft(
     return _as_signal(_forward(frames, size, -1, onesided), signal)
 
 
-@op(folds=True)
+@op(folds=True, types=lambda size, *, dtype: Fact(dtype, (size.first_size,)))
 def cosine_window(
     size: Static, *, coefficients: tuple[float, ...], periodic: bool = True, dtype: DType = "float32"
 ) -> np.ndarray:
@@ -72,7 +87,12 @@ def cosine_window(
     return (np.cos(np.outer(angles, range(len(coefficients)))) @ coefficients).astype(DTYPES[dtype])
 
 
-@op(folds=True)
+def _mel_filters_type(bands: Fact, dft_length: Fact, *, dtype: str) -> Fact:
+    length = dft_length.first_size
+    return Fact(dtype, (length // 2 + 1 if type(length) is int else None, bands.first_size))
+
+
+@op(folds=True, types=_mel_filters_type)
 def mel_filters(
     bands: Static, dft_length: Static, sample_rate: Static, low: Static, high: Static, *, dtype: DType = "float32"
 ) -> np.ndarray:

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir import DTYPES, Op, Program, Tensor
-from graphrt.ir.facts import RULES, UNKNOWN, Fact, settled
-from graphrt.ir.inference import results_of
+from graphrt.ir.facts import UNKNOWN, Fact, settled
+from graphrt.ir.inference import Inference, results_of
 from graphrt.ir.schema import SIGNATURES, has_effects
-from graphrt.passes.types import Inference
 
 
 @dataclass(slots=True, eq=False)
@@ -172,4 +171,4 @@ def _walk(nodes: Sequence[Node]) -> Iterator[Node]:
 
 def _has_effects(node: Node) -> bool:
     signature = SIGNATURES[node.kind]
-    return signature.effects or (node.op is not None and node.kind not in RULES and has_effects(node.op))
+    return signature.effects or (node.op is not None and signature.has_programs and has_effects(node.op))

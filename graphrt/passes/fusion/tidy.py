@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir import DTYPES, Op, Tensor
-from graphrt.ir.facts import RULES, Fact
+from graphrt.ir.facts import Fact
 from graphrt.ir.schema import SIGNATURES
 from graphrt.ir.sizes import Symbol
 from graphrt.passes.fusion.graph import Graph, Node
@@ -21,7 +21,7 @@ def tidy(graph: Graph, with_subprograms: Callable[[Op], Op], direct: bool) -> No
     sweep = _Sweep(graph, direct)
     for op in graph.program.ops:
         signature = SIGNATURES[op.kind]
-        if signature.context or signature.effects or op.kind in graph.opaque or op.kind not in RULES:
+        if signature.context or signature.effects or op.kind in graph.opaque or not signature.types:
             sweep.keep(with_subprograms(op) if op.kind not in graph.opaque else op)
         else:
             sweep.visit(op)

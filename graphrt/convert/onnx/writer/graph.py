@@ -14,11 +14,11 @@ from graphrt.convert.onnx.writer.table import COMPLEX, FORMS, Form
 from graphrt.convert.onnx.writer.values import Body, Call, Node, Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Program, TensorType, dtype_name
+from graphrt.ir.inference import infer_types
 from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.table import KERNELS, Key
 from graphrt.passes.prune import prune
-from graphrt.passes.types import infer_types
 
 MAX_FOLDED = 1024  # Elements. Larger constants are left for the runtime to compute.
 MICROSOFT, CLASSICAL = "com.microsoft", "ai.onnx.ml"

@@ -7,7 +7,7 @@ import graphrt
 from graphrt import GraphrtError
 from graphrt.convert.onnx.writer import opsets
 from graphrt.convert.onnx.writer.table import FORMS
-from graphrt.kernels.table import KERNELS
+from graphrt.ir.schema import every_signature
 from tests.convert.onnx.writer.running import run, written
 from tests.kernels.sweep import control, elementwise
 from tests.kernels.test_sweep import FAMILIES, compare, rows_of
@@ -75,7 +75,7 @@ def test_a_family_of_ops(family, fixed, opset):
 
 
 def test_every_other_op_has_a_form():
-    assert {kind for kind in KERNELS if not kind.startswith("_")} - FORMS.keys() == WITHOUT_FORM
+    assert {kind for kind in every_signature() if not kind.startswith("_")} - FORMS.keys() == WITHOUT_FORM
 
 
 def test_random_numbers_keep_their_distribution():
