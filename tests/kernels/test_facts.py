@@ -91,9 +91,10 @@ def _commutes(case, places, function, count=None):
 
 
 def moves(case):
-    is_text = case.args[0].dtype == object
     return _commutes(
-        case, moved(case.op), lambda x: np.array(x * 2, object) if is_text else np.cos(3 * x.astype(np.float32))
+        case,
+        moved(case.op),
+        lambda x: np.array(x * 2, object) if x.dtype == object else np.cos(3 * x.astype(np.float32)),
     )
 
 
