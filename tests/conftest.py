@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from graphrt.passes import pipeline
+
 # Several host devices, for the placement tests; and a compile cache that is not the user's.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 os.environ.setdefault("GRAPHRT_CACHE", "off")
@@ -20,6 +22,12 @@ def shared_numbers_start_afresh():
     """Else the data that a test draws from a helper would depend on which tests its process ran before."""
     if graphs := sys.modules.get("tests.convert.onnx.graphs"):
         graphs._rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def every_pass_is_verified(monkeypatch):
+    run = pipeline.Pass.run
+    monkeypatch.setattr(pipeline.Pass, "run", lambda item, g: run(item, g) or pipeline.verifying(item, g))
 
 
 @pytest.fixture(scope="session")

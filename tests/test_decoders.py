@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import graphrt
 from graphrt import native
 from graphrt.kernels.quantized.gguf import _BYTES
-from graphrt.passes.fuse import fuse
 from graphrt.runtime.profile import profile
 from tests.native.decoder_cases import gguf_blocks
+from tests.passes.fusing import fuse
 from tools.decoders.genai import build
 
 needs_kernels = pytest.mark.skipif(not native.kernels, reason="the extension is not built")

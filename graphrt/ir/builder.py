@@ -37,15 +37,11 @@ class Builder:
         optional: bool = False,
     ) -> str:
         """Declare an input. A dim is a size, a name, or None (or -1) for any size."""
-        self._inputs.append(Input(name, _type(shape, dtype, sequence, optional)))
-        self._taken.add(name)
-        return name
+        return self._declare(Input(name, _type(shape, dtype, sequence, optional)))
 
     def param(self, name: str, shape: Sequence[int], dtype: Any, *, trainable: bool = True) -> str:
         """Declare a parameter. Only a float or complex one can be trainable."""
-        self._params.append(Param(name, _type(shape, dtype), trainable and is_inexact(dtype)))
-        self._taken.add(name)
-        return name
+        return self._declare(Param(name, _type(shape, dtype), trainable and is_inexact(dtype)))
 
     def override(self, name: str, shape: Sequence[Dim] | None = None, dtype: Any = None) -> None:
         """Let callers feed the parameter or constant `name` like an input."""
@@ -74,7 +70,7 @@ class Builder:
         inputs = ["" if item is None else item if isinstance(item, str) else self.constant(item) for item in operands]
         names = tuple(self.fresh() for _ in range(outputs)) if isinstance(outputs, int) else tuple(outputs)
         self._taken.update(names)
-        self._ops.append(Op(kind, tuple(inputs), names, attrs, self.origin))
+        self._add(Op(kind, tuple(inputs), names, attrs, self.origin))
         return names
 
     def output(self, name: str, value: str, shape: Sequence[Dim] | None = None, dtype: Any = None) -> None:
@@ -83,10 +79,7 @@ class Builder:
 
     def build(self) -> Program:
         """The verified program."""
-        program = Program(
-            tuple(self._inputs), tuple(self._params), tuple(self._ops), tuple(self._outputs), tuple(self._overrides)
-        )
-        verify(program)
+        verify(program := self._program())
         return program
 
     def fresh(self) -> str:
@@ -95,6 +88,21 @@ class Builder:
             self._count += 1
         self._taken.add(name)
         return name
+
+    def _declare(self, item: Input | Param) -> str:
+        if isinstance(item, Param):
+            self._params.append(item)
+        else:
+            self._inputs.append(item)
+        self._taken.add(item.name)
+        return item.name
+
+    def _add(self, op: Op) -> None:
+        self._ops.append(op)
+
+    def _program(self) -> Program:
+        parts = self._inputs, self._params, self._ops, self._outputs, self._overrides
+        return Program(*map(tuple, parts))  # type: ignore[arg-type]
 
 
 def _type(shape: Sequence[Dim] | None, dtype: Any, sequence: bool = False, optional: bool = False) -> TensorType:

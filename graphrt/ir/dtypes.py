@@ -14,6 +14,7 @@ _NARROW = (
     "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn "
     "int4 uint4 int2 uint2"
 )
+HALVES = ("float16", "bfloat16")
 _KNOWN = dict.fromkeys([*_NUMPY.split(), *_NARROW.split(), "string"])
 _NAMES = {np.dtype(name): name for name in _NUMPY.split()} | {np.dtype(object): "string"}  # `dtype.name` is slow.
 

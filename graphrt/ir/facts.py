@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from graphrt.ir import Dim, TensorType
 from graphrt.ir.dtypes import DTYPES, dtype_name
 from graphrt.ir.sizes import Size, Symbol, is_natural, stretched
@@ -36,6 +38,13 @@ class Fact:
         """The elements, if all are known, or else None."""
         values = self.values
         return None if values is None or None in values or Symbol in map(type, values) else values
+
+    @property
+    def array(self) -> np.ndarray | None:
+        """The data, if all of it is known."""
+        if (numbers := self.numbers) is None or self.dtype is None:
+            return None
+        return np.array(numbers, DTYPES[self.dtype]).reshape(self.shape)
 
     @property
     def count(self) -> int | None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import DTYPES, Op, Program, TensorType
+from graphrt.ir import Op, Program, TensorType
 from graphrt.ir.claims import Held
 from graphrt.ir.facts import UNKNOWN, Fact, either, from_type, settled, to_type
 from graphrt.ir.schema import SIGNATURES
@@ -48,9 +48,10 @@ def results_of(kind: str, attrs: Mapping[str, Any], args: Sequence[Any], inner: 
     return results if signature.builtin else [either(fact, fact) for fact in results]  # Which drops the elements.
 
 
-def key_dtype(attrs: Mapping[str, Any], args: Sequence[Fact | None]) -> str | None:
-    """The dtype by which an op's kernel is chosen: that of its first tensor, or else its attribute."""
-    return next((arg.dtype for arg in args if arg and arg.holder != "sequence"), attrs.get("dtype"))
+def is_held(held: Held, op: Op, args: Sequence[Fact | None]) -> bool:
+    """A kernel is chosen by the dtype of the op's first tensor, or else by its attribute, and by its layout."""
+    dtype = next((arg.dtype for arg in args if arg and arg.holder != "sequence"), op.attrs.get("dtype"))
+    return held(op.kind, dtype, op.attrs.get("layout", "nchw"))
 
 
 class Inference:
@@ -72,10 +73,7 @@ class Inference:
         """The data of a value that is the same in every run: a constant, or a few numbers that follow from such."""
         if name in self._constants:
             return self._constants[name].attrs["value"].array
-        fact = self.facts[name]
-        if (numbers := fact.numbers) is None or fact.dtype is None:
-            return None
-        return np.array(numbers, DTYPES[fact.dtype]).reshape(fact.shape)
+        return self.facts[name].array
 
     def inner(self, op: Op, attribute: str) -> Inference:
         """What is known inside the sub-program that `op`, one of this program's own Op objects, has as `attribute`."""
@@ -85,26 +83,26 @@ class Inference:
 
     @cached_property
     def _constants(self) -> dict[str, Op]:
-        is_held = self._held and self._held("constant", None, "nchw")
-        ops = (op for op in self.program.ops if op.kind == "constant" and not is_held)
+        held = self._held and self._held("constant", None, "nchw")
+        ops = (op for op in self.program.ops if op.kind == "constant" and not held)
         return {name: op for op in ops for name in op.outputs if name not in self._overrides}
 
     def _sweep(self) -> None:
         facts, overrides = self.facts, self._overrides
         facts.update((name, settled(either(facts[name], overrides[name]))) for name in overrides.keys() & facts.keys())
         for op in self.program.ops:
-            results = self._results(op, [facts.get(name) for name in op.inputs])
+            results = self.results(op, [facts.get(name) for name in op.inputs])
             for index, name in enumerate(op.outputs):
                 fact = results[index] if index < len(results) else UNKNOWN
                 facts[name] = settled(either(fact, overrides[name]) if name in overrides else fact)
             facts.pop("", None)
 
-    def _results(self, op: Op, args: list[Any]) -> Sequence[Fact]:
-        is_held = self._held and self._held(op.kind, key_dtype(op.attrs, args), op.attrs.get("layout", "nchw"))
+    def results(self, op: Op, args: list[Any]) -> Sequence[Fact]:
+        held = self._held and is_held(self._held, op, args)
         if op.subprograms:  # A user's kernel may call them with anything.
-            return () if is_held else results_of(op.kind, op.attrs, args, Inner(self, op))
+            return () if held else results_of(op.kind, op.attrs, args, Inner(self, op))
         results = results_of(op.kind, op.attrs, args)
-        return [either(fact, fact) for fact in results] if is_held else results
+        return [either(fact, fact) for fact in results] if held else results
 
 
 class Inner:

@@ -148,6 +148,12 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         return Op, (self.kind, self.inputs, self.outputs, dict(self.attrs), self.origin)
 
+    def rewired(self, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Op:
+        """The same op on other values."""
+        new = object.__new__(Op)
+        new.__dict__.update(self.__dict__, inputs=inputs, outputs=outputs)
+        return new
+
     @property
     def label(self) -> str:
         """How a message names this op."""

@@ -116,6 +116,11 @@ class Signature:
     def has_programs(self) -> bool:
         return any(item.annotation is Program for item in self.attributes.values())
 
+    @cached_property
+    def is_pure(self) -> bool:
+        """Its results follow from its operands alone, and it does nothing else."""
+        return not (self.context or self.effects)
+
     def roles(self, count: int) -> tuple[Role, ...]:
         """The role of each of `count` operands."""
         return self._roles[:count] + self._roles[-1:] * (count - len(self._roles))
@@ -151,6 +156,8 @@ class Signature:
         return f"{self.name}({', '.join(operands)}{'; ' * bool(attrs)}{', '.join(attrs)})"
 
 
+OPAQUE = Signature("(opaque)", (Operand("operands", "array", variadic=True),), {})
+"""What passes see of an op that a user's kernel could receive, and of a constant that callers may feed."""
 HOMES = {kind: module for module, kinds in FAMILIES.items() for kind in kinds.split()}
 """The module that defines each built-in op."""
 STAGED: dict[str, Signature] = {}
@@ -163,6 +170,8 @@ class _Signatures(dict[str, Signature]):
         if kind in HOMES:
             import_module(HOMES[kind])
             return self.setdefault(kind, STAGED[kind])
+        if kind == OPAQUE.name:
+            return OPAQUE
         for other in HOMES:
             if other.startswith("_") == str(kind).startswith("_"):
                 self[other]

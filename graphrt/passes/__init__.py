@@ -1,1 +1,1 @@
-"""Pure `Program -> Program` rewrites."""
+"""Rules over the one graph, and the pipeline that orders them."""

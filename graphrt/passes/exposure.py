@@ -6,8 +6,7 @@ sums. An output, a comparison, a cast, a root, a logarithm or a division would s
 
 from collections.abc import Collection
 
-from graphrt.ir import Op, Program
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.graph import Graph, Node
 
 _PRODUCTS = {"conv", "conv_transpose", "matmul"}
 _CONTINUOUS = {
@@ -24,27 +23,28 @@ _CONTINUOUS_IN_FIRST = {
 }
 
 
-def inner_convolutions(program: Program, opaque: Collection[str] = ()) -> set[str]:
+def inner_convolutions(g: Graph) -> set[str]:
     """The results of the `conv` ops from which every path leads, through continuous ops alone, to another product.
 
-    An op that is not listed here shows its operands. So does one with a sub-program, or whose kind is in `opaque`.
+    Any other op shows its operands, such as one with a sub-program or a user's kernel.
     """
-    fixed = {param.name for param in program.params}
-    fixed.update(name for op in program.ops if op.kind == "constant" for name in op.outputs)
-    exposed = {output.value for output in program.outputs}
-    for op in reversed(program.ops):
-        hidden = () if op.kind in opaque else _hidden(op, not exposed.isdisjoint(op.outputs), fixed)
-        exposed.update(name for index, name in enumerate(op.inputs) if name and index not in hidden)
-    return {name for op in program.ops if op.kind == "conv" for name in op.outputs if name not in exposed}
+    nodes = g.nodes
+    if not (results := {node.outputs[0] for node in nodes if node.kind == "conv" and node.outputs}):
+        return results
+    exposed = set(g.end.inputs)
+    for node in reversed(nodes):
+        hidden = _hidden(node, not exposed.isdisjoint(node.outputs), g.fixed)
+        exposed.update(name for index, name in enumerate(node.inputs) if name and index not in hidden)
+    return results - exposed
 
 
-def _hidden(op: Op, shown: bool, fixed: Collection[str]) -> Collection[int]:
+def _hidden(node: Node, shown: bool, fixed: Collection[str]) -> Collection[int]:
     """The places of the operands whose noise the op does not show. `shown` says that one of its results is exposed."""
-    if op.kind in _PRODUCTS:
+    if node.kind in _PRODUCTS:
         return (0, 1)
-    if not shown and op.kind in _CONTINUOUS:
-        return range(len(op.inputs))
-    scales = op.kind == "div" and op.inputs[1] in fixed
-    if not shown and (scales or (op.kind in _CONTINUOUS_IN_FIRST and op.attrs.get("mode") != "lp")):
+    if not shown and node.kind in _CONTINUOUS:
+        return range(len(node.inputs))
+    scales = node.kind == "div" and node.inputs[1] in fixed
+    if not shown and (scales or (node.kind in _CONTINUOUS_IN_FIRST and node.attrs.get("mode") != "lp")):
         return (0,)
-    return [index for index, role in enumerate(SIGNATURES[op.kind].roles(len(op.inputs))) if role == "shaped"]
+    return [index for index, role in enumerate(node.signature.roles(len(node.inputs))) if role == "shaped"]

@@ -5,34 +5,28 @@ flat, a bin is exactly 0 and that gives NaN, which spreads to all that follows. 
 runtime with a rougher transform divides its rounding errors.
 """
 
-from collections.abc import Collection
-from dataclasses import replace
-
-from graphrt.ir import Op, Program
-from graphrt.passes.rewrite import Rewrite
+from graphrt.ir.graph import Graph, Node
 
 _SPECTRA = ("stft", "dft")
 _MOVES = ("identity", "gather", "slice", "split", "transpose", "reshape", "squeeze", "unsqueeze")
 
 
-def mend_phases(program: Program, opaque: Collection[str]) -> Program:
+def mend_phases(g: Graph) -> None:
+    g.apply(_phase, "atan")
+
+
+def _phase(g: Graph, atan: Node) -> str | None:
     """Only 0 / 0 changes, and only where both numbers come straight from one transform."""
-    if not any(op.kind in _SPECTRA for op in program.walk()):
-        return program
-    new = Rewrite(program, opaque)
+    if not (ratio := g.producer(atan.inputs[0], "div")) or ratio.attr("axis") != -1:
+        return None
+    first, second = (_transform_of(g, name) for name in ratio.inputs)
+    if first is None or first is not second:
+        return None
+    filled = g.op("logical_or", *(g.op("cast", part, dtype="bool") for part in ratio.inputs))
+    return g.op("where", filled, *g.again(atan), ratio.inputs[0])
 
-    def transform_of(name: str) -> Op | None:
-        while move := new.producer(name, *_MOVES):
-            name = move.inputs[0]
-        return new.producer(name, *_SPECTRA)
 
-    for op in program.ops:
-        inner = {name: mend_phases(value, opaque) for name, value in op.attrs.items() if isinstance(value, Program)}
-        new.origin = op.origin
-        new.keep(replace(op, attrs={**op.attrs, **inner}) if inner else op)
-        if op.kind == "atan" and op.outputs[0] and (ratio := new.producer(op.inputs[0], "div")):
-            first, second = map(transform_of, ratio.inputs)
-            if first is not None and first is second and ratio.attrs.get("axis", -1) == -1:
-                filled = new.add("logical_or", *(new.add("cast", part, dtype="bool") for part in ratio.inputs))
-                new.alias[op.outputs[0]] = new.add("where", filled, op.outputs[0], ratio.inputs[0])
-    return new.finish()
+def _transform_of(g: Graph, name: str) -> Node | None:
+    while (node := g.producers.get(name)) and node.kind in _MOVES:
+        name = node.inputs[0]
+    return g.producer(name, *_SPECTRA)

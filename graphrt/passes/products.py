@@ -5,16 +5,13 @@ inference, and differentiates through them for training, so gradients keep the s
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphrt.cpu.ffi.rows import TWINS
-from graphrt.ir import Op, Program, TensorType
-from graphrt.ir.inference import Inference
-from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.ir import Op
+from graphrt.ir.graph import Graph, Node
 from graphrt.passes.exposure import inner_convolutions
-from graphrt.passes.rewrite import Rewrite
 
 _FEW_WEIGHTS = 1 << 16  # A scaled copy of these costs less than another argument in each call.
 _ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}
@@ -24,95 +21,74 @@ _ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}
 class _Layer:
     product: Op
     channels: int | None = None  # Of the result, if the weights are float32 and their shape is known.
-    scalings: list[tuple[Op, str]] = field(default_factory=list)  # Each with its operand, or "" for a batch norm.
+    scalings: list[tuple[Node, str]] = field(default_factory=list)  # Each with its operand, or "" for a batch norm.
     residual: str = ""
     activation: dict[str, Any] = field(default_factory=dict)
 
 
-def lower_products(inference: Inference, opaque: Collection[str], half: bool, packs: bool) -> Program:
+def lower_products(g: Graph, half: bool, packs: bool) -> None:
     """With `half`, a wide float32 layer's operands are rounded to bfloat16. With `packs`, weights are packed ahead."""
-    new = _Products(inference, opaque, half, packs)
-    layers: dict[str, _Layer] = {}  # By their last result. Each is written there, where all that it reads is defined.
-    for op in new.program.ops:
-        is_product = op.kind in ("conv", "conv_transpose") and op.attrs.get("layout", "nchw") == "nchw"
-        is_product |= op.kind == "matmul" and not op.attrs.get("transpose_a") and bool(new.channels(op))
-        if is_product and op.kind not in opaque and len(op.outputs) == 1 and op.outputs[0]:
-            result, layers[result] = new.layer_from(op)
-    for op in new.program.ops:
-        if op.outputs and (layer := layers.get(op.outputs[0])):
-            new.alias[op.outputs[0]] = new.add_layer(layer)
-        elif new.absorbed.isdisjoint(op.outputs):
-            names = [name for name, value in op.attrs.items() if isinstance(value, Program)]
-            inner = {name: lower_products(inference.inner(op, name), opaque, half, False) for name in names}
-            new.keep(replace(op, attrs={**op.attrs, **inner}) if inner else op)
-    return new.finish()
+    g.apply(_Products(g, half, packs).lower, "conv", "conv_transpose", "matmul")
 
 
-def use_twins(program: Program, opaque: Collection[str]) -> Program:
+def use_twins(g: Graph) -> None:
     """A twin has its op's signature, and calls a native kernel where that fits."""
-    ops = (replace(op, kind=TWINS[op.kind]) if op.kind in TWINS and op.kind not in opaque else op for op in program.ops)
-    return replace(program, ops=tuple(ops))
+    g.apply(lambda g, node: g.ops(TWINS[node.kind], *node.inputs, outputs=len(node.outputs), **node.attrs), *TWINS)
 
 
-class _Products(Rewrite):
-    def __init__(self, inference: Inference, opaque: Collection[str], half: bool, packs: bool) -> None:
-        program = inference.program
-        super().__init__(program, opaque)
-        self.types, self.half, self.packs = inference.types, half, packs
-        self.inner = inner_convolutions(program, opaque)
-        self.readers = {name: op for op in program.ops for name in op.inputs}
-        self.absorbed: set[str] = set()
-        self.fixed = {"", *(param.name for param in program.params)}  # What follows from parameters and constants.
-        self.trained = {param.name for param in program.params if param.trainable}
-        for op in program.ops:
-            if not (SIGNATURES[op.kind].context or SIGNATURES[op.kind].effects) and self.fixed.issuperset(op.inputs):
-                self.fixed.update(op.outputs)
+class _Products:
+    def __init__(self, g: Graph, half: bool, packs: bool) -> None:
+        self.g, self.type, self.half, self.packs = g, g.type, half, packs
+        self.inner = inner_convolutions(g)
+        self.trained = {param.name for param in g.program.params if param.trainable}
 
-    def type(self, name: str) -> TensorType:
-        return self.types.get(name, TensorType())
-
-    def layer_from(self, product: Op) -> tuple[str, _Layer]:
+    def lower(self, g: Graph, node: Node) -> None:
         """Follow the product through scalings, a residual and an activation, as long as nothing else reads it."""
-        flipped = self.producer(product.inputs[1], "transpose")
-        if product.kind == "matmul" and flipped and attributes_of(flipped)["perm"] == (1, 0):
-            attrs = {**product.attrs, "transpose_b": not product.attrs.get("transpose_b")}
-            product = replace(product, inputs=(product.inputs[0], flipped.inputs[0]), attrs=attrs)
-        layer, (y,) = _Layer(product, self.channels(product)), product.outputs
-        self.absorbed.add(y)
-        while layer.channels and not layer.activation and self.uses[y] == 1 and (op := self.readers.get(y)):
-            free = op.kind not in self.opaque and len(op.outputs) == 1 and self.absorbed.isdisjoint(op.outputs)
-            if not (free and op.outputs[0] and self._absorb(layer, op, y)):
+        product, flipped = node.finish(), g.producer(node.inputs[1], "transpose")
+        if len(node.outputs) != 1 or node.attrs.get("layout", "nchw") != "nchw" or node.attrs.get("transpose_a"):
+            return
+        if node.kind == "matmul" and flipped and flipped.attr("perm") == (1, 0):
+            attrs = {**node.attrs, "transpose_b": not node.attr("transpose_b")}
+            product = replace(product, inputs=(node.inputs[0], flipped.inputs[0]), attrs=attrs)
+        layer, last = _Layer(product, self.channels(product)), node
+        if node.kind == "matmul" and not layer.channels:
+            return
+        while layer.channels and not layer.activation and len(readers := g.readers[last.outputs[0]]) == 1:
+            if len(readers[0].outputs) != 1 or not self._absorb(layer, readers[0], last.outputs[0]):
                 break
-            self.absorbed.add(y := op.outputs[0])
-        return y, layer
+            last = readers[0]
+        g.at(last, node.origin)  # There, all that the layer reads is defined.
+        if not g.replace(last, self.add_layer(layer)):  # A user's kernel would get the folding.
+            g.at(node)
+            g.replace(node, self.add_layer(_Layer(product, layer.channels)))
 
     def add_layer(self, layer: _Layer) -> str:
         op, residual = layer.product, layer.residual
         x, w, bias, size = (*op.inputs, "", "")[:4]
-        self.origin, weights = op.origin, self.type(w)
+        weights = self.type(w)
         factors, bias = self._folded(layer, bias)
         groups, shape = op.attrs.get("groups", 1), weights.shape or ()
         transposed = not op.attrs.get("transpose_b") if op.kind == "matmul" else op.kind == "conv_transpose"
         plain = layer.channels and op.kind != "conv_transpose"
         # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
         half = bool(self.half and plain and groups == 1 and min(shape[:2]) >= 64)  # type: ignore[operator,type-var]
-        packs = self.packs and plain and w in self.fixed and (groups == 1 or shape[:2] != (groups, 1))
-        few = self.packs and w in self.fixed and plain and math.prod(shape) <= _FEW_WEIGHTS  # type: ignore[arg-type,operator]
+        packs = self.packs and plain and w in self.g.fixed and (groups == 1 or shape[:2] != (groups, 1))
+        few = self.packs and w in self.g.fixed and plain and math.prod(shape) <= _FEW_WEIGHTS  # type: ignore[arg-type,operator]
         if factors and (transposed or few):
-            w, factors = self.add("mul", w, factors, axis=-1 if transposed else 0), ""
+            w, factors = self.g.op("mul", w, factors, axis=-1 if transposed else 0), ""
         if op.kind != "matmul":
-            x, residual = self.add("_channels_last", x), residual and self.add("_channels_last", residual)
+            x, residual = self.g.op("_channels_last", x), residual and self.g.op("_channels_last", residual)
         form = {"transposed": transposed, "half": half}
-        packed = self.add("_pack", w, factors, groups=groups, **form) if packs else ""
+        packed = self.g.op("_pack", w, factors, groups=groups, **form) if packs else ""
         ending, attrs = (
             (factors, bias, residual, packed),
             {"activation": "", "constants": (0.0, 0.0)} | form | layer.activation,
         )
         if op.kind == "matmul":
-            return self.add("_linear", x, w, *ending, **attrs)
+            return self.g.op("_linear", x, w, *ending, **attrs)
         attrs |= {name: value for name, value in op.attrs.items() if name != "layout"}
-        y = self.add("_conv", x, w, size, *ending, inner=op.outputs[0] in self.inner, **attrs)
-        return self.add("_channels_first", y, rank=len(shape) or None)
+        y = self.g.op("_conv", x, w, size, *ending, inner=op.outputs[0] in self.inner, **attrs)
+        return self.g.op("_channels_first", y)
 
     def channels(self, op: Op) -> int | None:
         shape, dtype = self.type(op.inputs[1]).shape, self.type(op.inputs[1]).dtype
@@ -126,8 +102,8 @@ class _Products(Rewrite):
         channels = sizes[0] if op.kind == "conv" else sizes[1] * op.attrs.get("groups", 1)
         return channels if all(self._is_vector(name, channels) for name in op.inputs[2:3] if name) else None
 
-    def _absorb(self, layer: _Layer, op: Op, y: str) -> bool:
-        attrs, kind, rank = attributes_of(op), layer.product.kind, len(self.type(y).shape or ())
+    def _absorb(self, layer: _Layer, op: Node, y: str) -> bool:
+        attrs, kind, rank = {**op.signature.defaults, **op.attrs}, layer.product.kind, len(self.type(y).shape or ())
         if op.kind in _ACTIVATIONS:
             name = "gelu_tanh" if attrs.get("approximate") else op.kind
             layer.activation = {
@@ -141,7 +117,7 @@ class _Products(Rewrite):
         if layer.activation or layer.residual:
             return bool(layer.activation)
         if op.kind == "batch_norm" and kind == "conv" and op.inputs[0] == y and attrs["layout"] == "nchw":
-            if folds := all(name in self.fixed and self._is_vector(name, layer.channels) for name in op.inputs[1:]):
+            if folds := all(name in self.g.fixed and self._is_vector(name, layer.channels) for name in op.inputs[1:]):
                 layer.scalings.append((op, ""))
             return folds
         if op.kind not in ("add", "mul") or not rank:
@@ -168,7 +144,7 @@ class _Products(Rewrite):
 
     def _bound(self, name: str, default: float) -> float:
         """NaN, which fails every comparison, if the bound is not one constant number."""
-        value = self.constant(name)
+        value = self.g.known(name)
         return default if not name else float(value.item()) if value is not None and value.size == 1 else math.nan
 
     def _folded(self, layer: _Layer, bias: str) -> tuple[str, str]:
@@ -176,15 +152,15 @@ class _Products(Rewrite):
         factors = ""
         for op, other in layer.scalings:
             if op.kind == "batch_norm":
-                factor, term = self.add_many("_fold_norm", 2, *op.inputs[1:], epsilon=attributes_of(op)["epsilon"])
+                factor, term = self.g.ops("_fold_norm", *op.inputs[1:], outputs=2, epsilon=op.attr("epsilon"))
             else:
-                vector = self.add("_per_channel", other, channels=layer.channels)
+                vector = self.g.op("_per_channel", other, channels=layer.channels)
                 factor, term = (vector, "") if op.kind == "mul" else ("", vector)
             if factor:
                 factors, bias = (
-                    self.add("mul", factors, factor) if factors else factor,
-                    bias and self.add("mul", bias, factor),
+                    self.g.op("mul", factors, factor) if factors else factor,
+                    bias and self.g.op("mul", bias, factor),
                 )
             if term:
-                bias = self.add("add", bias, term) if bias else term
+                bias = self.g.op("add", bias, term) if bias else term
         return factors, bias

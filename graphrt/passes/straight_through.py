@@ -5,14 +5,10 @@ formula without its rounding. Ops on codes are repeated on their shadows, and wh
 result takes its gradient from there. Every value is still computed by its own op, so none changes.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
-import numpy as np
-
-from graphrt.ir import Op, Program, Tensor, is_inexact
-from graphrt.passes.rewrite import Rewrite
-
-QUANTIZERS = frozenset({"quantize", "dynamic_quantize"})
+from graphrt.ir import is_inexact
+from graphrt.ir.graph import Graph, Node
 
 _FIRST, _ALL = slice(0, 1), slice(None)
 _ON_CODES = {
@@ -28,67 +24,60 @@ _ON_CODES = {
 """Ops that take codes and floats alike, and which of their operands have the result's dtype."""
 
 
-def pass_through_rounding(program: Program, opaque: Collection[str]) -> Program:
-    new = _Shadows(program, opaque)
-    for op in program.ops:
-        new.origin = op.origin
-        new.keep(op)
-        if op.outputs and (op.kind in QUANTIZERS or not new.shadows.keys().isdisjoint(op.inputs)):
-            new.follow(op)
-    return new.finish()
+def pass_through_rounding(g: Graph) -> None:
+    g.apply(_Shadows(g).follow)
 
 
-class _Shadows(Rewrite):
-    def __init__(self, program: Program, opaque: Collection[str]) -> None:
-        super().__init__(program, opaque)
+class _Shadows:
+    def __init__(self, g: Graph) -> None:
+        self.g = g
         self.shadows: dict[str, str] = {}
 
-    def follow(self, op: Op) -> None:
-        kind, result = op.kind, op.outputs[0]
-        operands = [self.shadows.get(name, name) for name in op.inputs]
-        if kind == "quantize" and result:
-            attrs = {name: op.attrs[name] for name in ("axis", "block_size") if name in op.attrs}
-            self._shadow(result, self.add("_unrounded", result, *operands, **attrs))
-        elif kind == "dynamic_quantize" and result:
+    def follow(self, g: Graph, node: Node) -> Sequence[str] | None:
+        kind = node.kind
+        if kind not in ("quantize", "dynamic_quantize") and self.shadows.keys().isdisjoint(node.inputs):
+            return None
+        operands = [self.shadows.get(name, name) for name in node.inputs]
+        if kind == "quantize":
+            attrs = {name: node.attrs[name] for name in ("axis", "block_size") if name in node.attrs}
+            codes = g.again(node)
+            return self._shadowed(node, codes, g.op("_unrounded", *codes, *operands, **attrs))
+        if kind == "dynamic_quantize":
             # The range follows `x` and so clips nothing. It stands for a constant, as in a static model.
-            _, scale, zero = self.add_many(kind, 3, self.add("stop_gradient", op.inputs[0]))
-            self.alias.update(dict.fromkeys(filter(None, op.outputs[1:2]), scale))
-            self._shadow(result, self.add("_unrounded", result, operands[0], scale, zero, clips=False))
-        elif kind in ("integer_matmul", "integer_conv"):
-            self._product(op, *(*operands, "", "", "", "")[:6])
-        elif kind == "dequantize":
-            self._graft(result, self.add(kind, *operands, **op.attrs))
-        elif kind == "cast" and op.attrs["dtype"] != "bool":
-            (self._graft if is_inexact(op.attrs["dtype"]) else self._shadow)(result, operands[0])
-        elif kind in ("cast_like", "saturating_cast") and op.inputs[0] in self.shadows:
-            self._graft(result, operands[0])
-        elif kind in _ON_CODES and not self.shadows.keys().isdisjoint(op.inputs[_ON_CODES[kind]]):
-            operands, places = list(op.inputs), _ON_CODES[kind]
-            operands[places] = [name and (self.shadows.get(name) or self._float(name)) for name in op.inputs[places]]
-            results = self.add_many(kind, len(op.outputs), *operands, **op.attrs)
-            for name, like in zip(op.outputs[: 1 if kind == "top_k" else None], results, strict=False):
-                self._shadow(name, like)
+            codes = _, scale, zero = g.ops(kind, g.op("stop_gradient", node.inputs[0]), outputs=3)
+            return self._shadowed(node, codes, g.op("_unrounded", codes[0], operands[0], scale, zero, clips=False))
+        if kind in ("integer_matmul", "integer_conv"):
+            return self._product(node, *(*operands, "", "", "", "")[:6])
+        if kind == "dequantize":
+            return self._grafted(node, g.op(kind, *operands, **node.attrs))
+        if kind == "cast" and not is_inexact(node.attrs["dtype"]):
+            return None if node.attrs["dtype"] == "bool" else self._shadowed(node, g.again(node), operands[0])
+        if kind in ("cast", "cast_like", "saturating_cast") and node.inputs[0] in self.shadows:
+            return self._grafted(node, operands[0])
+        if kind in _ON_CODES and not self.shadows.keys().isdisjoint(node.inputs[_ON_CODES[kind]]):
+            places = range(len(node.inputs))[_ON_CODES[kind]]
+            floats = {at: self.shadows.get(name) or self._float(name) for at in places if (name := node.inputs[at])}
+            return self._shadowed(node, g.again(node), *g.again(node, floats)[: 1 if kind == "top_k" else None])
+        return None
 
-    def _product(self, op: Op, x: str, w: str, x_zero: str, w_zero: str, *rest: str) -> None:
+    def _product(self, node: Node, x: str, w: str, x_zero: str, w_zero: str, *rest: str) -> Sequence[str]:
         """An integer product is the float product of its dequantised operands. `rest` is a bias, or two scales."""
-        is_conv, scaled = op.kind == "integer_conv", all(rest)
-        scales = rest if scaled else [self.add("constant", value=Tensor.of(np.float32(1)))] * 2
-        x = self.add("dequantize", x, scales[0], x_zero, axis=-2, dtype="float32")
-        w = self.add("dequantize", w, scales[1], w_zero, axis=0 if is_conv else -1, dtype="float32")
-        y = (
-            self.add("conv", x, w, rest[0] and self._float(rest[0]), **op.attrs)
-            if is_conv
-            else self.add("matmul", x, w)
-        )
-        (self._graft if scaled else self._shadow)(op.outputs[0], y)
+        g, is_conv, scaled = self.g, node.kind == "integer_conv", all(rest)
+        scales = rest if scaled else [g.constant(1, "float32")] * 2
+        x = g.op("dequantize", x, scales[0], x_zero, axis=-2, dtype="float32")
+        w = g.op("dequantize", w, scales[1], w_zero, axis=0 if is_conv else -1, dtype="float32")
+        y = g.op("conv", x, w, rest[0] and self._float(rest[0]), **node.attrs) if is_conv else g.op("matmul", x, w)
+        return self._grafted(node, y) if scaled else self._shadowed(node, g.again(node), y)
 
     def _float(self, name: str) -> str:
-        return self.add("cast", name, dtype="float32")
+        return self.g.op("cast", name, dtype="float32")
 
-    def _shadow(self, name: str, like: str) -> None:
-        if name:
-            self.shadows[name] = self.add("_graft", self._float(name), like)
+    def _shadowed(self, node: Node, results: Sequence[str], *likes: str) -> Sequence[str]:
+        """`results` stand for those of `node`, and their shadows take their gradients from `likes`."""
+        for name, result, like in zip(node.outputs, results, likes, strict=False):
+            if name:
+                self.shadows[name] = self.g.op("_graft", self._float(result), like)
+        return results
 
-    def _graft(self, name: str, like: str) -> None:
-        if name:
-            self.alias[name] = self.add("_graft", name, like)
+    def _grafted(self, node: Node, like: str) -> Sequence[str]:
+        return self.g.ops("_graft", *self.g.again(node), like, outputs=1)

@@ -9,10 +9,12 @@ import jax
 
 from graphrt.forks import claim_jax
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name, verify
+from graphrt.ir.claims import Claims
+from graphrt.ir.graph import Graph
 from graphrt.ir.inference import infer_types
 from graphrt.kernels.checks import collecting
 from graphrt.kernels.table import Kernel
-from graphrt.passes.fuse import fuse
+from graphrt.passes.pipeline import FUSE_DIRECT, run
 from graphrt.passes.prune import feeding
 from graphrt.passes.scalars import scalar_names, with_constants
 from graphrt.runtime.compiled.trace import TracingContext, semantics, trace_ops
@@ -54,11 +56,11 @@ def describe(
 
 def count_fusions(program: Program, params: Mapping[str, Any], device: DeviceLike = None) -> Counter[str]:
     """How often the direct executor finds each fusion. `params` may lack any of the parameters."""
-    program, tally = feeding(program, ()), Counter[str]()
+    program, graphs = feeding(program, ()), set[Graph]()
     scalars = {name: Tensor.of(params[name]) for name in scalar_names(program) if name in params}
-    opaque = {kernel.op for kernel in custom_kernels(resolve(device))}
-    fuse(with_constants(program, scalars), opaque, direct=True, tally=tally)
-    return tally
+    held = Claims((kernel.op, *kernel.key[1:]) for kernel in custom_kernels(resolve(device)))
+    run(with_constants(program, scalars), lambda _: FUSE_DIRECT, held, lambda item, g: graphs.add(g))
+    return sum((g.tally for g in graphs), Counter[str]())
 
 
 def _is_fixed(type_: TensorType) -> bool:

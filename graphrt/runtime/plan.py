@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,10 @@ from graphrt.ir.garbage import collection_paused
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
-from graphrt.passes.fuse import fuse
-from graphrt.passes.halves import has_halves, widen_halves
 from graphrt.passes.hoist import hoist
-from graphrt.passes.optimize import optimize, optimize_for_direct
-from graphrt.passes.phases import mend_phases
+from graphrt.passes.pipeline import Goal, optimize
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.passes.scalars import scalar_names, with_constants
-from graphrt.passes.slopes import mend_gradients
 from graphrt.runtime.compiled.driver import Compiler, Driver
 from graphrt.runtime.compiled.recompiles import RecompileWatch
 from graphrt.runtime.devices import Device, to_host
@@ -210,15 +206,6 @@ def _optimized(program: Program, options: Options, opaque: Any, training: bool, 
     targets = options.device.targets
     if len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
         return program
-    program = mend_phases(mend_gradients(program, opaque, training), opaque)
-    if targets[-2] == "cpu" and has_halves(program):  # Fusions allow for how a formula's numbers were rounded.
-        widened = widen_halves(fuse(program, opaque) if options.optimize else program, opaque)
-        program = replace(widened, inputs=program.inputs, params=program.params)
-    if not options.optimize:
-        return program
-    if direct:
-        result = optimize_for_direct(program, opaque, options.precision)
-    else:
-        packs = not training and options.device.batch_sharding is None
-        result = optimize(program, target=targets[-2], precision=options.precision, opaque=opaque, packs=packs)
-    return replace(result, inputs=program.inputs, params=program.params)
+    packs = not training and options.device.batch_sharding is None
+    goal = Goal("direct" if direct else "compiled", targets[-2], options.optimize, options.precision, training, packs)
+    return optimize(program, goal, opaque)

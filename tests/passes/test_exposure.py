@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import graphrt
+from graphrt.ir.claims import Claims
+from graphrt.ir.graph import Graph
 from graphrt.passes.exposure import inner_convolutions
 
 TAILS = {
@@ -35,11 +37,11 @@ def built(tail):
 @pytest.mark.parametrize("name", TAILS)
 def test_what_follows_decides(name):
     inner, tail = TAILS[name]
-    assert ("c" in inner_convolutions(built(tail))) == inner
+    assert ("c" in inner_convolutions(Graph(built(tail)))) == inner
 
 
 def test_a_users_kernel_shows_its_operands():
-    assert "c" not in inner_convolutions(built(TAILS["a hard-swish and a pool"][1]), opaque={"relu"})
+    assert "c" not in inner_convolutions(Graph(built(TAILS["a hard-swish and a pool"][1]), Claims.on("relu")))
 
 
 def test_sums_of_zeros_stay_zero():

@@ -1,7 +1,5 @@
 """Quantised models in each form that onnxruntime's quantisers write run on the integer kernels, with its results."""
 
-from collections import Counter
-
 import numpy as np
 import onnx.parser
 import onnxruntime
@@ -11,7 +9,7 @@ from onnxruntime import quantization
 
 import graphrt
 from graphrt import native
-from graphrt.passes.fuse import fuse
+from graphrt.runtime.introspect import count_fusions
 from graphrt.runtime.profile import profile
 
 RNG = np.random.default_rng(0)
@@ -89,7 +87,7 @@ def layer(x_scale=0.5, w_scale=(1, 2, 4), w_axis=1, dtype="int8", **attrs):
     ],
 )
 def test_scales_that_do_not_factor_out_stay_in_floats(program, fused):
-    fuse(program, direct=True, tally=(tally := Counter()))
+    tally = count_fusions(program, {})
     assert tally["int8 product"] == fused
     feed = {"x": RNG.integers(0, 256, (3, 3), np.uint8)}
     got, want = (graphrt.run_program(program, feed, executor="direct", optimize=on)["y"] for on in (True, False))
@@ -102,7 +100,7 @@ def test_a_branch_is_fused_with_the_constants_that_it_is_passed():
     inner.output("y", inner.op("matmul", inner.op("dequantize", x, scale), inner.op("dequantize", w, scale)))
     args = b.input("x", [2, 3], "uint8"), b.param("w", [3, 4], "int8", trainable=False), np.float32(0.5)
     b.output("y", b.op("if", b.input("go", [], "bool"), *args, then=inner.build(), otherwise=inner.build()))
-    fuse(b.build(), direct=True, tally=(tally := Counter()))
+    tally = count_fusions(b.build(), {})
     assert tally["int8 product"] == 2
     x, w = RNG.integers(0, 256, (2, 3), np.uint8), RNG.integers(-128, 128, (3, 4), np.int8)
     y = graphrt.run_program(b.build(), {"x": x, "go": True}, {"w": w}, executor="direct")["y"]

@@ -1,7 +1,6 @@
 """The optimiser changes speed, and nothing else."""
 
 import os
-from collections import Counter
 from dataclasses import replace
 
 import jax
@@ -12,7 +11,8 @@ import graphrt
 from graphrt.ir import Input, TensorType
 from graphrt.ir.claims import Claims
 from graphrt.passes.hoist import hoist
-from graphrt.passes.optimize import optimize
+from graphrt.passes.pipeline import Goal, optimize
+from tests.passes.fusing import kinds
 from tests.passes.random_programs import RandomProgram
 
 PROGRAMS = int(os.environ.get("GRAPHRT_RANDOM_PROGRAMS", 15))
@@ -56,12 +56,8 @@ def network(dtype="float32", c=16):
     return b.build(), {"x": rng.standard_normal((2, 3, 12, 14)).astype(dtype)}, params
 
 
-def kinds(program):
-    return Counter(op.kind for op in program.walk())
-
-
 def test_activations_change_layout_once_each_way_and_weights_are_prepared_apart():
-    _, main = hoist(optimize(network()[0], target="cpu"))
+    _, main = hoist(optimize(network()[0], Goal()))
     found = kinds(main)
     assert (found["_channels_last"], found["_channels_first"], found["_conv"]) == (1, 1, 3)
     assert found.keys().isdisjoint({"conv", "batch_norm", "relu", "add", "_pack", "_fold_norm"})
@@ -73,15 +69,15 @@ def test_codes_between_convolutions_stay_channels_last(axis):
     w, scale = rng.integers(-3, 4, (4, 4, 1, 1)).astype(np.float32), np.float32([1, 2, 4, 8])
     codes = b.op("quantize", b.op("conv", b.input("x"), w), scale, np.int8([0, 1, 2, 3]), axis=axis)
     b.output("y", b.op("conv", b.op("dequantize", codes, scale, axis=axis), w))
-    assert kinds(optimize(b.build(), target="cpu"))["_channels_last"] == 1
+    assert kinds(optimize(b.build(), Goal()))["_channels_last"] == 1
     inputs = {"x": rng.integers(-9, 9, (2, 4, 4, 4)).astype(np.float32)}
     assert_same(*(graphrt.run_program(b.build(), inputs, optimize=choice) for choice in (True, False)))
 
 
 def test_ops_with_a_users_kernel_are_left_as_they_were():
     program, inputs, params = network()
-    opaque = Claims.on("batch_norm", "max_pool", "add", "matmul")
-    changed = optimize(program, target="cpu", opaque=opaque)
+    opaque = {"batch_norm", "max_pool", "add", "matmul"}
+    changed = optimize(program, Goal(), Claims.on(*opaque))
     before, after = ([(op.kind, op.attrs) for op in item.ops if op.kind in opaque] for item in (program, changed))
     assert before == after
     assert_same(*(graphrt.run_program(item, inputs, params, optimize=False) for item in (changed, program)))
@@ -93,7 +89,7 @@ def test_a_sub_program_is_optimised_and_keeps_the_arguments_that_it_does_not_rea
     b = graphrt.Builder()
     x, weights = b.input("x"), [b.param(name, value.shape, "float32") for name, value in params.items()]
     b.output("y", b.op("run_program", x, x, *weights, program=inner))
-    assert kinds(optimize(b.build(), target="cpu"))["_conv"] == 3
+    assert kinds(optimize(b.build(), Goal()))["_conv"] == 3
     assert_same(*(graphrt.run_program(b.build(), inputs, params, optimize=choice) for choice in (True, False)))
 
 
@@ -162,15 +158,15 @@ def test_bfloat16_is_close_but_not_the_same_and_has_gradients():
 
 def test_bfloat16_is_refused_where_nothing_would_apply_it():
     with pytest.raises(graphrt.GraphrtError, match="bfloat16.*CPU"):
-        optimize(network()[0], target="gpu", precision="bfloat16")
+        optimize(network()[0], Goal(target="gpu", precision="bfloat16"))
 
 
 def test_a_pass_that_breaks_the_program_is_named(monkeypatch):
-    def forgetful(program, opaque):
-        return replace(program, ops=program.ops[1:])
+    def forgetful(g):
+        g.nodes[0].live = False
 
-    monkeypatch.setattr("graphrt.passes.optimize.keep_channels_last", forgetful)
+    monkeypatch.setattr("graphrt.passes.layout.keep_channels_last", forgetful)
     b = graphrt.Builder()
     b.output("y", b.op("neg", b.op("exp", b.input("x"))))
-    with pytest.raises(graphrt.GraphrtError, match="The pass keep_channels_last broke"):
-        optimize(b.build(), target="cpu")
+    with pytest.raises(graphrt.GraphrtError, match="The pass layout.keep_channels_last broke"):
+        optimize(b.build(), Goal())

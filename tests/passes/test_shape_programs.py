@@ -8,8 +8,8 @@ import pytest
 
 import graphrt
 from graphrt.ir import Output
-from graphrt.passes.fuse import fuse
 from tests.passes.checked_run import CheckedRun
+from tests.passes.fusing import fuse
 
 PROGRAMS = int(os.environ.get("GRAPHRT_RANDOM_PROGRAMS", 15))
 

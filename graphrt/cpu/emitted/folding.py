@@ -30,8 +30,7 @@ def _channels_last(x: Array, *, before: int = 0, after: int = 0) -> Array:
 
 
 @op(folds=True)
-def _channels_first(x: Array, *, rank: int | None = None) -> Array:
-    """`rank` is that of `x`, where a pass knows it."""
+def _channels_first(x: Array) -> Array:
     return xp.moveaxis(x, -1, 1)
 
 

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 from graphrt.passes.fusion.patterns import Call, Value, close_to, fusion, number, rewrite
 
 x = Value("x")

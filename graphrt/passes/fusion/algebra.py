@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 
 PRODUCT_KINDS = frozenset({"mul", "div", "affine", "neg", "pow", "sqrt", "rsqrt", "reciprocal"})
 SUM_KINDS = frozenset({"add", "sub", "affine"})

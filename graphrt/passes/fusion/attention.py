@@ -6,7 +6,7 @@ step by step, and not by one formula.
 
 from typing import Any, NamedTuple
 
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 from graphrt.passes.fusion.patterns import rewrite
 
 _MOST_STEPS = 6  # Of scaling and reshaping, between an operand and its product.
@@ -50,7 +50,7 @@ def _before_zeroing_nan(g: Graph, name: str) -> str | None:
         return None
     condition, zero, p = where.inputs
     test = g.sole(condition, "isnan")
-    return p if test and test.inputs[0] == p and g.uses[p] == 2 and g.number(zero, p) == 0 else None
+    return p if test and test.inputs[0] == p and len(g.readers[p]) == 2 and g.number(zero, p) == 0 else None
 
 
 def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Have products and lookups read weights that are quantised by block as they are, so that those never become floats."""
 
 from graphrt import native
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 
 _INT8 = 4  # The accuracy level that lets activations be rounded.
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -9,12 +9,8 @@ _FLOATS = ("float32", "float16", "bfloat16")
 
 def use_block_products(g: Graph) -> None:
     """Without the native kernels it is better to dequantise once than in each run."""
-    if not native.kernels or not any(node.kind in ("dequantize_packed", "dequantize_gguf") for node in g.nodes):
-        return
-    for node in list(g.walk()):
-        rule = None if node.kind in g.opaque else {"matmul": _product, "gather": _lookup}.get(node.kind)
-        if rule and rule(g, node):
-            g.commit(node, "block weights")
+    if native.kernels:
+        g.tally["block weights"] += g.apply(_product, "matmul") + g.apply(_lookup, "gather")
 
 
 def _product(g: Graph, product: Node) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 from graphrt.passes.fusion.patterns import Call, Value, fusion
 
 _SWAP = (0, 1, 3, 2)
@@ -37,16 +37,16 @@ def rotate_halves(g: Graph, x: str, cos: str, sin: str) -> str | None:
 
 def share_heads(g: Graph) -> None:
     """Have attention read each head of keys and values where it lies, and not a copy for each head of queries."""
-    for node in [node for node in g.walk() if node.kind == "_attention"]:
-        q, k, v, *mask = node.inputs
-        if not (turn := g.producer(k, "transpose")) or turn.attr("perm") != _SWAP:
-            continue
-        keys, values = _repeated(g, turn.inputs[0]), _repeated(g, v)
-        if keys and values and keys[1] == values[1]:
-            g.op(
-                "_attention", q, g.op("transpose", keys[0], perm=_SWAP), values[0], *mask, **node.attrs, repeats=keys[1]
-            )
-            g.commit(node, "shared heads")
+    g.tally["shared heads"] += g.apply(_shared_heads, "_attention")
+
+
+def _shared_heads(g: Graph, node: Node) -> tuple[str, ...] | None:
+    if not (turn := g.producer(node.inputs[1], "transpose")) or turn.attr("perm") != _SWAP:
+        return None
+    keys, values = _repeated(g, turn.inputs[0]), _repeated(g, node.inputs[2])
+    if not (keys and values and keys[1] == values[1]):
+        return None
+    return g.again(node, {1: g.op("transpose", keys[0], perm=_SWAP), 2: values[0]}, repeats=keys[1])
 
 
 def _repeated(g: Graph, name: str) -> tuple[str, int] | None:

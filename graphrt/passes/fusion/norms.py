@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 from graphrt.passes.fusion.patterns import Call, Pattern, Value, close_to, fusion, number, rewrite, shared
 
 x, scale, bias = Value("x"), Value("scale"), Value("bias")

@@ -6,7 +6,6 @@ close to it as the dtype can tell. A parameter is never taken for a number, sinc
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 from collections import Counter
@@ -14,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from graphrt.ir.graph import Graph, Node, Rule
 from graphrt.passes.fusion.algebra import PRODUCT_KINDS, SUM_KINDS, Term, readings, sums_of
-from graphrt.passes.fusion.graph import Graph, Node
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 4e-6, "float64": 1e-15}
 """Some exporters write only six digits of a float32."""
@@ -194,13 +193,13 @@ class Fusion(NamedTuple):
     label: str
     kinds: frozenset[str]  # Of the last op.
     needs: Needs
-    attempt: Callable[[Graph, Node], bool]  # Drafts the node's replacement, or gives False.
+    attempt: Rule
 
 
-def rewrite(label: str, *kinds: str, needs: Sequence[str] = ()) -> Callable[[Callable[[Graph, Node], Any]], Fusion]:
-    """A fusion that looks at an op of one of `kinds` by itself. It gives its last draft, or None for no match."""
+def rewrite(label: str, *kinds: str, needs: Sequence[str] = ()) -> Callable[[Rule], Fusion]:
+    """A fusion that is a plain rule for the ops of `kinds`."""
     needed = frozenset(frozenset({kind}) for kind in needs)
-    return lambda function: Fusion(label, frozenset(kinds), needed, lambda *args: bool(function(*args)))
+    return lambda rule: Fusion(label, frozenset(kinds), needed, rule)
 
 
 def fusion(label: str, pattern: Pattern) -> Callable[[Callable[..., str | None]], Fusion]:
@@ -210,20 +209,18 @@ def fusion(label: str, pattern: Pattern) -> Callable[[Callable[..., str | None]]
     """
 
     def define(function: Callable[..., str | None]) -> Fusion:
-        keys = set(inspect.signature(function).parameters)
-
+        keys = set(function.__code__.co_varnames[: function.__code__.co_argcount])
         factors = len(pattern.powers) if isinstance(pattern, Product) else 0
 
-        def attempt(graph: Graph, root: Node) -> bool:
+        def attempt(graph: Graph, root: Node) -> str | None:
             name = root.outputs[0]
             if factors > 1 and len(readings(graph, name)[0].powers) != factors:  # Most attempts end here, cheaply.
-                return False
+                return None
             for m in pattern.match(name, Match(graph, str(graph.facts[name].dtype), {}, ())):
-                if _is_closed(graph, set(m.nodes), root):
-                    if function(graph, **{key: value for key, value in m.bound.items() if key in keys}):
-                        return True
-                    graph.discard()
-            return False
+                bound = {key: value for key, value in m.bound.items() if key in keys}
+                if _is_closed(graph, set(m.nodes), root) and (result := function(graph, **bound)):
+                    return result
+            return None
 
         return Fusion(label, pattern.kinds or frozenset(), pattern.needs, attempt)
 
@@ -232,22 +229,28 @@ def fusion(label: str, pattern: Pattern) -> Callable[[Callable[..., str | None]]
 
 def _is_closed(graph: Graph, nodes: set[Node], root: Node) -> bool:
     reads = Counter(name for node in nodes for name in node.inputs)
-    return all(graph.uses[name] == reads[name] for node in nodes - {root} for name in node.outputs if name)
+    return all(len(graph.readers[name]) == reads[name] for node in nodes - {root} for name in node.outputs if name)
 
 
-def apply_fusions(graph: Graph, fusions: Sequence[Fusion]) -> None:
+def apply_fusions(g: Graph, fusions: Sequence[Fusion]) -> None:
     """Try `fusions` on each op of a float dtype, first op first, so that one can build on another's result."""
-    present = {node.kind for node in graph.nodes}
+    present = {node.kind for node in g.nodes}
     table = _by_last_op(fusions, present)
-    for node in graph.nodes:
-        candidates = table.get(node.kind)
-        if candidates and node.live and graph.producer(node.outputs[0]) and len(node.outputs) == 1:
-            for candidate in candidates if graph.facts[node.outputs[0]].dtype in TOLERANCES else ():
-                if candidate.attempt(graph, node) and graph.commit(node, candidate.label):
-                    if not present.issuperset(added := {draft.kind for draft in node.before}):
-                        table = _by_last_op(fusions, present := present | added)
-                    break
-                graph.discard()
+
+    def attempt(g: Graph, node: Node) -> None:
+        if node.kind not in table or len(node.outputs) != 1 or g.facts[node.outputs[0]].dtype not in TOLERANCES:
+            return
+        for candidate in table[node.kind]:
+            if result := candidate.attempt(g, node):
+                if g.replace(node, result):
+                    g.tally.update(filter(None, [candidate.label]))
+                    if not present.issuperset(added := {draft.kind for draft in node.before or ()}):
+                        present.update(added)
+                        table.update(_by_last_op(fusions, present))
+                    return
+                g.at(node)
+
+    g.apply(attempt, *{kind for item in fusions for kind in item.kinds})
 
 
 def _by_last_op(fusions: Sequence[Fusion], present: set[str]) -> dict[str, list[Fusion]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrt.passes.fusion.graph import Graph, Node
+from graphrt.ir.graph import Graph, Node
 
 _TAKE_VIEWS = {"reshape", "transpose", "split_heads", "attention", "_attention", "shape"}
 """Other readers would rather have a whole array, or become the product's epilogue."""
@@ -21,21 +21,18 @@ class _Layer(NamedTuple):
 def merge_siblings(g: Graph) -> None:
     """A column of a product depends on one column of the weights. The executor joins the weights only once."""
     groups: dict[tuple[str, int, bool], list[Node]] = defaultdict(list)
-    for node in g.walk():
+    for node in g.nodes:
         if node.kind == "matmul" and _is_weight(g, node.inputs[1], 2) and not node.attr("transpose_a"):
             flipped = node.attr("transpose_b")
             groups[node.inputs[0], g.facts[node.inputs[1]].shape[flipped], flipped].append(node)
-    if "matmul" in g.opaque or all(len(products) == 1 for products in groups.values()):
-        return
-    readers: dict[str, list[Node]] = defaultdict(list)
-    for node in g.walk():
-        for name in node.inputs:
-            readers[name].append(node)
     for products in groups.values():
-        layers = [_layer(g, product, readers) for product in products if len(products) > 1]
-        layers = [one for one in layers if _TAKE_VIEWS.issuperset(op.kind for op in readers[one.last.outputs[0]])]
-        if len(layers) > 1:
+        layers = [_layer(g, product) for product in products if len(products) > 1]
+        if len(layers := [one for one in layers if _gives_views(g, one.last)]) > 1:
             _merge(g, layers)
+
+
+def _gives_views(g: Graph, node: Node) -> bool:
+    return all(reader.kind in _TAKE_VIEWS or reader is g.end for reader in g.readers[node.outputs[0]])
 
 
 def _is_weight(g: Graph, name: str, rank: int) -> bool:
@@ -43,12 +40,12 @@ def _is_weight(g: Graph, name: str, rank: int) -> bool:
     return stored in g.weights and g.facts[name].dtype == "float32" and g.rank(name) == rank
 
 
-def _layer(g: Graph, product: Node, readers: dict[str, list[Node]]) -> _Layer:
+def _layer(g: Graph, product: Node) -> _Layer:
     result, width = product.outputs[0], g.facts[product.inputs[1]].shape[not product.attr("transpose_b")]
-    if g.uses[result] == len(readers[result]) == 1 and (add := readers[result][0]).kind == "add":
+    if len(g.readers[result]) == 1 and (add := g.readers[result][0]).kind == "add":
         bias = add.inputs[add.inputs[0] == result]
         is_bias = _is_weight(g, bias, 1) and g.facts[bias].shape == (width,)
-        if is_bias and g.producer(add.outputs[0]) and g.broadcasts_plainly(add):
+        if is_bias and g.broadcasts_plainly(add):
             return _Layer(product, add, bias, width)
     return _Layer(product, product, "", width)
 
@@ -59,7 +56,7 @@ def _here(g: Graph, weight: str) -> str:
 
 
 def _merge(g: Graph, layers: list[_Layer]) -> None:
-    first = layers[0].product
+    g.at(first := layers[0].product)
     weights = g.op(
         "concat", *(_here(g, one.product.inputs[1]) for one in layers), axis=0 if first.attr("transpose_b") else 1
     )
@@ -67,9 +64,5 @@ def _merge(g: Graph, layers: list[_Layer]) -> None:
     if any(one.bias for one in layers):
         biases = [_here(g, one.bias) if one.bias else g.constant(np.zeros(one.width), "float32") for one in layers]
         y = g.op("add", y, g.op("concat", *biases))
-    sizes = g.constant([one.width for one in layers])
-    g.draft("split", (y, sizes), tuple(one.last.outputs[0] for one in layers), {"axis": -1})
-    if g.commit(first, "merged products", keep_names=False):
-        for one in layers:
-            if one.last.live:
-                g.remove(one.last)
+    parts = g.ops("split", y, [one.width for one in layers], outputs=len(layers), axis=-1)
+    g.tally["merged products"] += all(g.replace(one.last, part) for one, part in zip(layers, parts, strict=True))

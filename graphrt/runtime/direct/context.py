@@ -11,10 +11,9 @@ import numpy as np
 from graphrt.cpu.direct import LATER
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program
-from graphrt.ir.schema import is_random
+from graphrt.ir.schema import first_passed_on, is_random
 from graphrt.kernels.arrays.random import fold_in
 from graphrt.kernels.base import Value
-from graphrt.passes.hoist import first_passed_on
 from graphrt.runtime.dispatch import site_number
 
 SEED: ContextVar[tuple[Any, ...]] = ContextVar("seed")

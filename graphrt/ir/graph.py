@@ -1,0 +1,341 @@
+"""The one mutable graph. A `Program` stays immutable: a graph is made from one, and `finish` gives the next.
+
+An op that is added is a draft until something reads its result, and an op goes when its last reader does. So a rule may
+give up halfway, and may use again any value that is defined by then.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphrt.ir.builder import Builder
+from graphrt.ir.claims import Held
+from graphrt.ir.facts import UNKNOWN, Fact, from_type, settled, to_type
+from graphrt.ir.inference import Inference, infer, is_held
+from graphrt.ir.node import Node
+from graphrt.ir.program import Input, Op, Output, Param, Program, TensorType
+from graphrt.ir.schema import OPAQUE, SIGNATURES, has_effects
+
+Rule = Callable[["Graph", Node], str | Sequence[str] | None]
+"""Gives the value, or the values, that stand for the node's results; or None to leave it."""
+
+
+class Graph(Builder):
+    """A builder that starts from a program, and knows each value's producer, readers and type.
+
+    A value keeps its name and its fact when it is replaced. So after a change of shapes or dtypes, make a new graph.
+    """
+
+    def __init__(self, program: Program, held: Held | None = None, inference: Inference | None = None) -> None:
+        super().__init__()
+        self.program, self.held = program, held or None
+        self.inside: tuple[str, ...] = ()  # The kinds of the ops whose sub-program this is, the outermost first.
+        self.weights = {param.name for param in program.params}  # The arguments that are the same in every run.
+        self.tally: Counter[str] = Counter()  # For rules to count what they did.
+        self.memo: dict[str, Any] = {}  # For what a matcher works out. Any change empties it.
+        self._inputs, self._params = list(program.inputs), list(program.params)
+        self._outputs, self._overrides = list(program.outputs), list(program.overrides)
+        self._alias: dict[str, str] = {}  # What a value that was replaced, or renamed, is called now.
+        self._made: set[str] = set()  # The generated names, which give way to the name of what they replace.
+        self._inference, self._fixed = inference, set[str]()
+        self._inserted = self._refused = False
+        self._start()
+        hidden = [self.producers[item.name] for item in program.overrides if item.name in self.producers]
+        for node in hidden + [node for node in self.nodes if self._is_held(node.op)] if held else hidden:
+            node.signature, node.kind = OPAQUE, OPAQUE.name
+
+    def _start(self) -> None:
+        program, signatures = self.program, {kind: SIGNATURES[kind] for kind in {op.kind for op in self.program.ops}}
+        self.end = self._cursor = Node(Op("", [output.value for output in program.outputs], ()), OPAQUE)
+        """The reader of the outputs."""
+        self._order = [*(Node(op, signatures[op.kind]) for op in program.ops), self.end]
+        self.producers = {name: node for node in self._order for name in node.outputs}
+        self.producers.pop("", None)
+        self.readers: defaultdict[str, list[Node]] = defaultdict(list)
+        """A node is listed once for each time that it reads the value."""
+        readers, needed = self.readers, self.readers.keys()
+        for node in reversed(self._order):
+            if not needed.isdisjoint(node.outputs) or node is self.end or has_effects(node.op):
+                node.live = True
+                for name in node.inputs:
+                    if name:
+                        readers[name].append(node)
+        for nodes in readers.values():
+            nodes.reverse()
+        self._taken = {*program.arguments, *self.producers}
+        self._count = len(self._taken)
+
+    # What is known.
+
+    @cached_property
+    def inference(self) -> Inference:
+        return self._inference or infer(self.program, self.held)
+
+    @cached_property
+    def facts(self) -> dict[str, Fact]:
+        return self.inference.facts
+
+    @property
+    def fixed(self) -> set[str]:
+        """What follows from weights and constants alone, and so is the same in every run. "" is in it."""
+        if not (fixed := self._fixed):
+            fixed.update(("", *self.weights))
+            for node in self._flat()[:-1]:
+                if fixed.issuperset(node.inputs) and SIGNATURES[node.op.kind].is_pure:
+                    fixed.update(node.outputs)
+        return fixed
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes that the outputs or effects need, in order."""
+        return [node for node in self._flat() if node.live][:-1]
+
+    @property
+    def params(self) -> dict[str, Param]:
+        return {param.name: param for param in self._params}
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [item._replace(value=name) for item, name in zip(self._outputs, self.end.inputs, strict=True)]
+
+    @outputs.setter
+    def outputs(self, outputs: Sequence[Output]) -> None:
+        self._outputs = list(outputs)
+        self.rewire(self.end, [output.value for output in outputs])
+
+    def producer(self, name: str, *kinds: str) -> Node | None:
+        """The node whose first result is `name`, if it is of one of `kinds`, or of any but opaque."""
+        node = self.producers.get(name)
+        if node and (node.kind in kinds if kinds else node.signature is not OPAQUE) and node.outputs[0] == name:
+            return node
+        return None
+
+    def sole(self, name: str, *kinds: str) -> Node | None:
+        """`producer`, if `name` has one reader and the node's other results have none."""
+        node = self.producer(name, *kinds) if len(self.readers[name]) == 1 else None
+        return node if node and not any(self.readers[other] for other in node.outputs[1:]) else None
+
+    def only_reader(self, name: str, *kinds: str) -> Node | None:
+        """The node that reads the elements of `name`, if nothing else does and it is of one of `kinds`, or of any."""
+        nodes = [node for node in self.readers[name] if name in node.data_inputs()]
+        if len(nodes) == 1 and (nodes[0].kind in kinds if kinds else nodes[0].signature is not OPAQUE):
+            return nodes[0]
+        return None
+
+    def type(self, name: str) -> TensorType:
+        return to_type(self.facts[name])
+
+    def rank(self, name: str) -> int | None:
+        shape = self.facts[name].shape
+        return None if shape is None else len(shape)
+
+    def known(self, name: str) -> np.ndarray | None:
+        """The data of a constant, or of a few numbers that follow from constants and fixed dims."""
+        if node := self.producer(name, "constant"):
+            return node.attrs["value"].array
+        return self.facts[name].array if name else None
+
+    def literals(self, name: str) -> list[int | None] | None:
+        """The elements of a shape, with None for one that is computed; or None if not even its length is known."""
+        elements = self.facts[name].elements
+        return None if elements is None else [int(n) if type(n) in (int, float) else None for n in elements]
+
+    def is_single(self, name: str, beside: str) -> bool:
+        """Whether `name` has one element, and broadcasting it against `beside` changes no shape."""
+        shape = self.facts[name].shape
+        return shape == () or (shape is not None and set(shape) == {1} and len(shape) <= (self.rank(beside) or 0))
+
+    def number(self, name: str, beside: str, any_dtype: bool = False) -> Any:
+        """The value of `name`, if it is a constant that acts on `beside` as a plain number does, or else None."""
+        fact = self.facts[name]
+        if fact.values is None or len(fact.values) != 1 or type(fact.values[0]) not in (int, float):
+            return None
+        fits = any_dtype or fact.dtype == self.facts[beside].dtype
+        return fact.values[0] if fits and self.is_single(name, beside) else None
+
+    def broadcasts_plainly(self, node: Node) -> bool:
+        """Whether a binary op aligns its operands at their last dims, as NumPy does."""
+        if (axis := node.attrs.get("axis", -1)) == -1:
+            return True
+        first, second = map(self.rank, node.inputs)
+        return first is not None and second is not None and axis == abs(first - second)
+
+    # Adding: `op`, `ops`, `constant`, `input`, `param` and `output` are the builder's.
+
+    def at(self, node: Node, origin: str = "") -> None:
+        """Put the next ops just ahead of `node`, by default with its origin. At first they go ahead of `end`."""
+        self._cursor, self.origin, self._refused = node, origin or node.op.origin, False
+
+    def again(self, node: Node, operands: Mapping[int, str] | None = None, /, **attrs: Any) -> tuple[str, ...]:
+        """Add the node's op once more, with other operands at these positions, and with these attributes changed."""
+        inputs = [(operands or {}).get(at, name) for at, name in enumerate(node.inputs)]
+        outputs = [name and self.fresh() for name in node.outputs]
+        return self.ops(node.op.kind, *inputs, outputs=outputs, **{**node.attrs, **attrs})
+
+    def fresh(self) -> str:
+        self._made.add(name := super().fresh())
+        return name
+
+    def _declare(self, item: Input | Param) -> str:
+        self.facts[item.name] = settled(from_type(item.type))
+        if isinstance(item, Param):
+            self.weights.add(item.name)
+            self.fixed.add(item.name)
+        return super()._declare(item)
+
+    def output(self, name: str, value: str, shape: Any = None, dtype: Any = None) -> None:
+        super().output(name, value, shape, dtype)
+        self.rewire(self.end, (*self.end.inputs, value))
+
+    def _add(self, op: Op) -> None:
+        facts, signature = self.facts, SIGNATURES[op.kind]
+        node = Node(op, OPAQUE if self.held and self._is_held(op) else signature)
+        self._refused |= node.signature is OPAQUE
+        results = () if op.subprograms else self.inference.results(op, [facts.get(name) for name in op.inputs])
+        for index, name in enumerate(op.outputs):
+            if name:
+                facts[name] = settled(results[index]) if index < len(results) else UNKNOWN
+                self.producers[name] = node
+        if self._fixed and self._fixed.issuperset(op.inputs) and signature.is_pure:
+            self._fixed.update(op.outputs)
+        if self._cursor.before is None:
+            self._cursor.before, self._inserted = [], True
+        self._cursor.before.append(node)
+        if signature.effects:
+            self._link(node)
+
+    # Changing.
+
+    def apply(self, rule: Rule, *kinds: str) -> int:
+        """Offer `rule` each node of `kinds`, or each but the opaque ones, in order. Returns how many it replaced."""
+        count = 0
+        for node in [n for n in self._flat()[:-1] if (n.kind in kinds if kinds else n.signature is not OPAQUE)]:
+            if node.live:
+                self._cursor, self.origin, self._refused = node, node.op.origin, False
+                if values := rule(self, node):
+                    count += self.replace(node, values)
+        self.at(self.end)
+        self._fixed = set()  # What was replaced may have made more values fixed.
+        return count
+
+    def replace(self, node: Node, values: str | Sequence[str]) -> bool:
+        """Let `values` stand for the node's results, or for those of them that are not "" there.
+
+        This is refused if a user's kernel could receive one of the ops added since `at`.
+        """
+        if self._refused:
+            return False
+        self.memo.clear()
+        left = list(node.outputs)
+        for index, value in enumerate((values,) if isinstance(values, str) else values[: len(left)]):
+            if value and left[index] and (value := self._current(value)) != left[index]:
+                self._substitute(left[index], value)
+                left[index] = ""
+        if any(left):
+            node.outputs = tuple(left)
+        if node.live and not any(map(self.readers.get, left)):
+            self._unlink(node)
+        return True
+
+    def rewire(self, node: Node, inputs: Sequence[str]) -> None:
+        """Have `node`, which may be opaque, read other values. They must be defined ahead of it."""
+        old = Node(node.op, OPAQUE)
+        old.inputs, node.inputs = node.inputs, tuple(inputs)
+        self.memo.clear()
+        if node.live:
+            for name in filter(None, old.inputs):
+                self.readers[name][self.readers[name].index(node)] = old
+            self._link(node)
+            self._unlink(old)
+
+    def finish(self, **changes: Any) -> Program:
+        """The program as it is now, with all its arguments. `changes` are to its other fields."""
+        overrides = (item for item in self._overrides if item.name not in self.producers or self.readers[item.name])
+        fields = {"inputs": self._inputs, "params": self._params, "outputs": self.outputs, "overrides": overrides}
+        ops = tuple([node.finish() for node in self.nodes])
+        return replace(self.program, ops=ops, **{name: tuple(items) for name, items in fields.items()} | changes)
+
+    def part(self, name: str) -> Program:
+        """The program that gives one value from the parameters, even a draft's."""
+        needed, pending, read = set[Node](), [name], set[str]()
+        while pending:
+            read.add(value := self._current(pending.pop()))
+            if (node := self.producers.get(value)) and node not in needed:
+                needed.add(node)
+                pending += node.inputs
+        ops = (n.op.rewired(tuple(map(self._current, n.inputs)), n.outputs) for n in self._flat() if n in needed)
+        params = tuple(param for param in self._params if param.name in read)
+        return Program((), params, tuple(ops), (Output(name, self._current(name)),))
+
+    def _program(self) -> Program:
+        return self.finish()
+
+    def _is_held(self, op: Op) -> bool:
+        return self.held is not None and is_held(self.held, op, [self.facts.get(name) for name in op.inputs])
+
+    def _current(self, name: str) -> str:
+        while name in self._alias:
+            name = self._alias[name]
+        return name
+
+    def _substitute(self, old: str, new: str) -> None:
+        source = self.producers.get(new)
+        if source and new in self._made and not self.readers[new]:
+            source.outputs = tuple([old if name == new else name for name in source.outputs])
+            self.producers[old], self._alias[new] = source, old
+            (self._fixed.add if new in self._fixed else self._fixed.discard)(old)
+            wanted = bool(self.readers[old])
+        else:
+            self._alias[old], moved = new, self.readers.pop(old, ())
+            for reader in moved:
+                reader.inputs = tuple([new if name == old else name for name in reader.inputs])
+            self.readers[new] += moved
+            wanted = bool(moved)
+        if wanted and source and not source.live:
+            self._link(source)
+
+    def _link(self, node: Node) -> None:
+        """Make `node` live, with all that it needs."""
+        node.live, pending = True, [node]
+        while pending:
+            node = pending.pop()
+            if not self._alias.keys().isdisjoint(node.inputs):
+                node.inputs = tuple(map(self._current, node.inputs))
+            for name in filter(None, node.inputs):
+                self.readers[name].append(node)
+                if (source := self.producers.get(name)) and not source.live:
+                    source.live = True
+                    pending.append(source)
+
+    def _unlink(self, node: Node) -> None:
+        """Drop `node`, and whatever only it needed."""
+        node.live, pending, readers = False, [node], self.readers
+        while pending:
+            node = pending.pop()
+            for name in filter(None, node.inputs):
+                (others := readers[name]).remove(node)
+                if others or not (source := self.producers.get(name)) or not source.live:
+                    continue
+                if not (len(source.outputs) > 1 and any(map(readers.get, source.outputs)) or has_effects(source.op)):
+                    source.live = False
+                    pending.append(source)
+
+    def _flat(self) -> list[Node]:
+        """All nodes in order, drafts too, and then `end`."""
+        if self._inserted:
+            self._order, self._inserted = list(_flattened(self._order)), False
+        return self._order
+
+
+def _flattened(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node.before is not None:
+            before, node.before = node.before, None
+            yield from _flattened(before)
+        yield node

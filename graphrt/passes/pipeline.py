@@ -1,0 +1,129 @@
+"""The order of the passes, for each executor and target. None needs an input's shape, and each is linear in the ops."""
+
+from collections.abc import Callable, Collection, Mapping
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from graphrt.errors import GraphrtError
+from graphrt.ir import Program, verify
+from graphrt.ir.claims import Held
+from graphrt.ir.driver import rewrite
+from graphrt.ir.dtypes import HALVES
+from graphrt.ir.graph import Graph
+
+
+class Goal(NamedTuple):
+    """How a program will be run."""
+
+    executor: str = "compiled"
+    target: str = "cpu"
+    optimize: bool = True
+    precision: str = "float32"
+    differentiated: bool = False
+    packs: bool = True  # What depends only on the parameters will be computed ahead, on one CPU.
+
+
+class Pass(NamedTuple):
+    """A function of a graph in this package. Its module is imported only for a program with one of the ops `needs`."""
+
+    name: str
+    needs: Collection[str] = ()
+    options: Mapping[str, Any] = {}
+
+    def run(self, g: Graph) -> None:
+        module, _, function = self.name.rpartition(".")
+        getattr(import_module(f"{__package__}.{module}"), function)(g, **self.options)
+
+
+Watch = Callable[[Pass, Graph], None]
+
+_SLOPES = [
+    Pass("straight_through.pass_through_rounding", ("quantize", "dynamic_quantize")),
+    Pass("slopes.mend_angles", ("atan",)),
+    Pass("slopes.guard_branches", ("where",)),
+]
+_PHASES = [Pass("phases.mend_phases", ("stft", "dft"))]
+FUSE = [Pass("tidy.tidy", options={"direct": False}), Pass("fusion.formulas.fuse", options={"direct": False})]
+"""For every target."""
+FUSE_DIRECT = [
+    Pass("tidy.tidy", options={"direct": True}),
+    Pass("fusion.integers.use_integer_products", ("dequantize", "integer_matmul", "integer_conv")),
+    Pass("fusion.blocks.use_block_products", ("dequantize_packed", "dequantize_gguf")),
+    Pass("fusion.formulas.fuse", options={"direct": True}),
+    Pass("fusion.decoders.share_heads", ("expand",)),
+    Pass("fusion.siblings.merge_siblings", ("matmul",)),
+]
+"""With what pays only where ops run one by one."""
+
+
+def mends(goal: Goal, inside: Collection[str]) -> list[Pass]:
+    """What right results and gradients need. `inside` are the kinds of the ops around a sub-program."""
+    return (_SLOPES if goal.differentiated or "run_program_grad" in inside else []) + _PHASES
+
+
+def optimisations(goal: Goal, inside: Collection[str], halves: bool) -> list[Pass]:
+    """`halves` says that the program has 16-bit floats."""
+    fuse, rounds = FUSE if goal.optimize else [], goal.precision == "bfloat16"
+    if goal.target != "cpu":
+        return fuse
+    # Fusions allow for how a formula's numbers were rounded, so they also come before the widening.
+    first = [*fuse, Pass("halves.widen_halves")] if halves else []
+    if not goal.optimize:
+        return first
+    if goal.executor == "compiled":
+        products = Pass("products.lower_products", options={"half": rounds, "packs": goal.packs and not inside})
+        return [*first, *FUSE, products, Pass("layout.keep_channels_last"), Pass("products.use_twins")]
+    if "run_program_grad" in inside:  # That runs under JAX.
+        return [*first, *FUSE]
+    narrow = [Pass("narrow_weights.narrow_weights", options={"rounds": rounds})] if rounds or halves else []
+    return [*first, *FUSE_DIRECT, Pass("epilogues.attach_epilogues"), *narrow]
+
+
+def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watch | None = None) -> Program:
+    """A program with the same arguments and outputs, for `goal`. Inner values may lose their names.
+
+    The ops that are `held` for a user's kernel get exactly the operands that they had. `watch` sees each pass's result.
+    """
+    if goal.precision == "bfloat16" and goal.target != "cpu":
+        raise GraphrtError(f"precision='bfloat16' is for the CPU, not for {goal.target!r}. On a GPU, use 'tf32'.")
+    result, kinds, halves = program, {op.kind for op in program.walk()}, _has_halves(program)
+    if any(not kinds.isdisjoint(item.needs) for item in mends(goal, kinds)):  # A user's kernel needs them too.
+        result = run(result, lambda g: mends(goal, g.inside), None, watch)
+    if optimisations(goal, (), halves):
+        result = run(result, lambda g: optimisations(goal, g.inside, halves), held, watch)
+    if goal.executor == "compiled" and not watch:  # Verifying takes as long as a pass, so the direct executor does not.
+        try:
+            verify(result)
+        except GraphrtError:
+            optimize(program, goal, held, verifying)
+            raise
+    return result
+
+
+def run(
+    program: Program, passes: Callable[[Graph], list[Pass]], held: Held | None = None, watch: Watch | None = None
+) -> Program:
+    """Take the program, and each sub-program, through the passes that `passes` lists for its graph."""
+
+    def change(g: Graph) -> None:
+        kinds = {op.kind for op in g.program.ops}
+        for item in passes(g):
+            if not item.needs or not kinds.isdisjoint(item.needs):
+                item.run(g)
+                if watch:
+                    watch(item, g)
+
+    return rewrite(program, change, held)
+
+
+def verifying(item: Pass, g: Graph) -> None:
+    try:
+        g.build()
+    except GraphrtError as error:
+        raise GraphrtError(f"The pass {item.name} broke the program, so please report this: {error}") from error
+
+
+def _has_halves(program: Program) -> bool:
+    declared = {item.type.dtype for items in (program.inputs, program.params) for item in items}
+    made = {op.attrs["value"].dtype if op.kind == "constant" else op.attrs.get("dtype") for op in program.walk()}
+    return not (declared | made).isdisjoint(HALVES)
