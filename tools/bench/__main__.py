@@ -9,9 +9,9 @@ SECTIONS = {
     "forests": "forests",
     "gpu": "gpu",
     "libraries": "libraries",
-    "load": "load_time",
     "recompute": "recompute",
     "scale": "scale",
+    "start": "start",
     "written": "written",
 }
 
