@@ -1,58 +1,82 @@
 """Run, differentiate and fine-tune saved ONNX and Paddle models on JAX.
 
-The names in `__all__` are the whole public API. They load on first use, with the installed plugins, so that
-`graphrt --help` need not wait for JAX.
+The names in `__all__` are the whole public API. Each is imported when it is first used, so a program pays only for what
+it calls. The installed plugins are loaded before the first.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphrt.errors import GraphrtError
-from graphrt.forks import Lock
+from graphrt.errors import GraphrtError as GraphrtError
+from graphrt.extras import import_jax
+from graphrt.plugins import load_plugins_once
 
 if TYPE_CHECKING:
-    from graphrt.api import *  # noqa: F403
+    from graphrt import edit as edit
+    from graphrt.convert.custom import lowering as lowering
+    from graphrt.convert.load import export_weights as export_weights
+    from graphrt.formats.program_file import load_program as load_program
+    from graphrt.formats.program_file import save_program as save_program
+    from graphrt.ir import Builder as Builder
+    from graphrt.ir import Program as Program
+    from graphrt.kernels.base import Host as Host
+    from graphrt.kernels.base import Static as Static
+    from graphrt.kernels.table import kernel as kernel
+    from graphrt.kernels.table import public_op
+    from graphrt.model import Model as Model
+    from graphrt.model import load as load
+    from graphrt.runtime.checkpoints import load_combine as load_combine
+    from graphrt.runtime.checkpoints import save_combine as save_combine
+    from graphrt.runtime.compiled.recompiles import RecompileWarning as RecompileWarning
+    from graphrt.runtime.devices import register_device as register_device
+    from graphrt.runtime.run import run_program as run_program
+    from graphrt.runtime.run import run_program_grad as run_program_grad
+    from graphrt.training.call import train as train
+
+    op = public_op
 
 __version__ = "0.2.0"
-__all__ = [  # noqa: F405
-    "Builder",
-    "GraphrtError",
-    "Host",
-    "Model",
-    "Program",
-    "RecompileWarning",
-    "Static",
-    "edit",
-    "export_weights",
-    "kernel",
-    "load",
-    "load_combine",
-    "load_program",
-    "lowering",
-    "op",
-    "register_device",
-    "run_program",
-    "run_program_grad",
-    "save_combine",
-    "save_program",
-    "train",
-]
 
-_loading = Lock()  # Other threads wait for the plugins; the plugins themselves get the names at once.
-_plugins_started = False
+_HOMES = {
+    "Builder": "ir:Builder",
+    "GraphrtError": "errors:GraphrtError",
+    "Host": "kernels.base:Host",
+    "Model": "model:Model",
+    "Program": "ir:Program",
+    "RecompileWarning": "runtime.compiled.recompiles:RecompileWarning",
+    "Static": "kernels.base:Static",
+    "edit": "edit",
+    "export_weights": "convert.load:export_weights",
+    "kernel": "kernels.table:kernel",
+    "load": "model:load",
+    "load_combine": "runtime.checkpoints:load_combine",
+    "load_program": "formats.program_file:load_program",
+    "lowering": "convert.custom:lowering",
+    "op": "kernels.table:public_op",
+    "register_device": "runtime.devices:register_device",
+    "run_program": "runtime.run:run_program",
+    "run_program_grad": "runtime.run:run_program_grad",
+    "save_combine": "runtime.checkpoints:save_combine",
+    "save_program": "formats.program_file:save_program",
+    "train": "training.call:train",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    global _plugins_started
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'graphrt' has no attribute {name!r}")
-    api = importlib.import_module("graphrt.api")
-    with _loading():
-        if not _plugins_started:
-            _plugins_started = True
-            importlib.import_module("graphrt.plugins").load_plugins()
-            globals().update((public, getattr(api, public)) for public in __all__ if hasattr(api, public))
-    return getattr(api, name)
+    is_final = load_plugins_once()
+    home, _, member = _HOMES[name].partition(":")
+    try:
+        module = importlib.import_module(f"graphrt.{home}")
+    except ModuleNotFoundError:
+        import_jax()  # If that is what is missing, it says so.
+        raise
+    value = getattr(module, member) if member else module
+    if is_final:  # A name that a plugin uses is not kept, so that other threads still come here and wait.
+        globals()[name] = value
+    return value
 
 
 def __dir__() -> list[str]:

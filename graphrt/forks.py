@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import import_jax
 
 _PATIENCE = 30  # Seconds. The import may itself be waiting for the thread that forks.
 
@@ -41,7 +42,9 @@ def claim_jax() -> None:
             "This process was forked after JAX had started, so it cannot compile or run JAX code. Use the direct "
             "executor, or start the process with multiprocessing.get_context('spawn'): a Model can be pickled."
         )
-    _jax_started = True
+    if not _jax_started:
+        import_jax()
+        _jax_started = True
 
 
 def _before_fork() -> None:
@@ -68,7 +71,7 @@ def _imports(frame: FrameType | None) -> bool:
     inside_import = False
     while frame:
         name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] == "graphrt" and (inside_import or name in ("<module>", "load_plugins")):
+        if module.partition(".")[0] == "graphrt" and (inside_import or name in ("<module>", "load_plugins_once")):
             return True
         inside_import = inside_import or name == "_find_and_load"
         frame = frame.f_back

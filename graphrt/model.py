@@ -7,14 +7,13 @@ from typing import Any
 
 from graphrt.convert.load import read_model, write_model
 from graphrt.errors import GraphrtError
+from graphrt.forks import claim_jax
 from graphrt.ir import Program, verify
-from graphrt.runtime.buckets import Buckets, sample_inputs
 from graphrt.runtime.devices import DeviceLike, detached, resolve, to_host
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import check_inputs, check_params, require_mapping
-from graphrt.runtime.plan import Plan, delivered, plan_for
-from graphrt.runtime.run import Folder, apply_plan, checked_threads, options_for
+from graphrt.runtime.plan import Folder, Plan, checked_threads, delivered, options_for, plan_for
 from graphrt.runtime.weights import Weights
 
 
@@ -51,7 +50,11 @@ class Model:
         self._options = options_for(resolve(device), optimize, precision, executor)
         self._threads = checked_threads(threads)
         self._padding = {"buckets": buckets, "pad_values": pad_values}
-        self._buckets = Buckets(program, buckets or {}, pad_values or {}) if buckets or pad_values else None
+        self._buckets = None
+        if buckets or pad_values:
+            from graphrt.runtime.buckets import Buckets
+
+            self._buckets = Buckets(program, buckets or {}, pad_values or {})
         self._plans: dict[Any, Plan] = {}
         self._weights = Weights(program, {} if params is None else params, self._options.device)
         self.params: dict[str, Any] = dict(self._weights.values)
@@ -107,6 +110,9 @@ class Model:
         A parameter that is not in `params` keeps the model's value. A name that the model lacks is an error.
         `seed` is an integer or a JAX random key.
         """
+        from graphrt.runtime.run import apply_plan
+
+        claim_jax()
         require_mapping(params, "params")
         plan = plan_for(self._program, inputs, fetch, self._options, training=True, kept=self._plans)
         own = self._current_weights().values
@@ -120,6 +126,8 @@ class Model:
 
     def warm_up(self, shapes: Iterable[Mapping[str, Any]], fetch: Sequence[str] | None = None) -> None:
         """Prepare ahead. Each item maps inputs to shapes (or to arrays), or dynamic dims to sizes."""
+        from graphrt.runtime.buckets import sample_inputs
+
         for sizes in shapes if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping) else [shapes]:
             self._run(sample_inputs(self._program, sizes), fetch, 0, None, self.executor == "compiled", watch=False)
 

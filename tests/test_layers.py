@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
-    *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "api", "plugins", "training", "edit", "model"),
+    *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "plugins", "training", "edit", "model"),
     *("convert", "runtime", "passes", "cpu", "kernels", "native", "formats", "ir", "forks", "extras", "errors"),
 ]
 

@@ -21,8 +21,8 @@ def run(args: Namespace) -> None:
     from graphrt.cli.feeds import inputs_from
     from graphrt.convert.load import read_model
     from graphrt.runtime.devices import resolve
+    from graphrt.runtime.plan import checked_threads, options_for
     from graphrt.runtime.profile import Row, profile
-    from graphrt.runtime.run import checked_threads, options_for
 
     settings = options_for(resolve(args.device), args.optimize, args.precision, args.executor)
     with progress("Loading the model"):

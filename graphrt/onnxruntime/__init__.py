@@ -1,9 +1,7 @@
 """onnxruntime's Python interface, over `Model`. After `install()`, `import onnxruntime` gives this module."""
 
-from contextlib import suppress
 from typing import Any
 
-from graphrt.errors import GraphrtError
 from graphrt.onnxruntime.binding import IOBinding, OrtValue
 from graphrt.onnxruntime.description import ModelMetadata, NodeArg
 from graphrt.onnxruntime.exceptions import (
@@ -31,11 +29,6 @@ from graphrt.onnxruntime.options import (
 )
 from graphrt.onnxruntime.providers import OrtDevice, get_all_providers, get_available_providers, get_device
 from graphrt.onnxruntime.session import InferenceSession, set_seed
-
-with suppress(GraphrtError):  # Without the `convert` extra, a session still opens a .grt.
-    from graphrt.convert.onnx.registry import all_lowerings
-
-    all_lowerings()  # Imports them, so that the first session does not wait for that.
 
 __version__ = VERSION
 __all__ = [  # Without the exceptions, as in onnxruntime: one of them would hide the built-in NotImplemented.

@@ -1,7 +1,6 @@
 """Make `import onnxruntime` give this package."""
 
 import importlib
-import importlib.metadata
 import sys
 import warnings
 from importlib.machinery import ModuleSpec, PathFinder
@@ -14,6 +13,7 @@ from graphrt.onnxruntime import real
 VERSION = "1.32.0"
 """The release of onnxruntime whose interface this follows. Libraries compare it with the oldest that they support."""
 
+_METADATA = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {VERSION}\n"
 _BINDINGS = (real.NATIVE, "_pybind_state", "onnxruntime_inference_collection")
 
 
@@ -51,12 +51,17 @@ def _module(name: str, /, **members: Any) -> ModuleType:
     return module
 
 
-class _Distribution(importlib.metadata.Distribution):
-    def read_text(self, filename: str) -> str | None:
-        return f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {VERSION}\n" if filename == "METADATA" else None
+def _distribution() -> Any:
+    from importlib.metadata import Distribution
 
-    def locate_file(self, path: Any) -> Any:
-        return Path(real.STAND_IN, path)
+    class StandIn(Distribution):
+        def read_text(self, filename: str) -> str | None:
+            return _METADATA if filename == "METADATA" else None
+
+        def locate_file(self, path: Any) -> Any:
+            return Path(real.STAND_IN, path)
+
+    return StandIn()
 
 
 class _Finder:
@@ -66,6 +71,6 @@ class _Finder:
         return PathFinder.find_spec(name, real.folders()) if package == "onnxruntime" and rest in real.TOOLS else None
 
     @staticmethod
-    def find_distributions(context: Any = None) -> list[_Distribution]:
+    def find_distributions(context: Any = None) -> list[Any]:
         """Some libraries ask `importlib.metadata` whether onnxruntime is installed, and else run pip."""
-        return [_Distribution()] if getattr(context, "name", None) == "onnxruntime" else []
+        return [_distribution()] if getattr(context, "name", None) == "onnxruntime" else []

@@ -23,7 +23,7 @@ from graphrt.onnxruntime.options import GraphOptimizationLevel, RunOptions, Sess
 from graphrt.onnxruntime.providers import Providers, chosen, device_for
 from graphrt.onnxruntime.reading import read, without_seeds
 from graphrt.runtime.inputs import check_inputs
-from graphrt.runtime.run import MOST_THREADS
+from graphrt.runtime.plan import MOST_THREADS
 
 Names = Sequence[str] | None
 _seed: int | None = None

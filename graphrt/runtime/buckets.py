@@ -4,10 +4,10 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import is_jax, jax
 from graphrt.ir import Input, Program, TensorType
 from graphrt.runtime.compiled.recompiles import dim_names
 from graphrt.runtime.dispatch import Env
@@ -63,7 +63,7 @@ class Buckets:
                     size = array.shape[axis]
                     if (padded := next((n for n in sizes if n >= size), size)) > size:
                         widths = [(0, padded - size if i == axis else 0) for i in range(array.ndim)]
-                        pad: Any = exact(jax.numpy.pad) if isinstance(array, jax.Array) else np.pad
+                        pad: Any = exact(jax.numpy.pad) if is_jax(array) else np.pad
                         inputs[name] = pad(array, widths, constant_values=self._fill.get(name, 0))
                         changes[name, axis] = size, padded
         return inputs, changes
@@ -71,7 +71,7 @@ class Buckets:
     def crop(self, plan: Plan, inputs: Env, results: Env, changes: Changes) -> None:
         """Cut the padding off each axis of a result that has a padded dim's size. `inputs` are without padding."""
         program, grown = plan.source, {after for _, after in changes.values()}
-        arrays = {name: array for name, array in results.items() if isinstance(array, jax.Array | np.ndarray)}
+        arrays = {name: array for name, array in results.items() if isinstance(array, np.ndarray) or is_jax(array)}
         axes = [(name, axis) for name, array in arrays.items() for axis, n in enumerate(array.shape) if n in grown]
         shapes = {name: value.shape for name, value in inputs.items() if hasattr(value, "shape")}
         known = self._followers.get(program.digest, followers, program)
@@ -88,7 +88,7 @@ class Buckets:
                 size = max((before for before, after in pairs if after == padded), default=padded)
             if (size, padded) in changes.values():
                 cut = operator.itemgetter((slice(None),) * axis + (slice(size),))
-                results[name] = (exact(cut) if isinstance(results[name], jax.Array) else cut)(results[name])
+                results[name] = (exact(cut) if is_jax(results[name]) else cut)(results[name])
 
 
 def _checked_sizes(dim: str, listed: Any) -> list[int]:

@@ -1,20 +1,20 @@
 """Checkpoints to and from devices, meshes and several processes."""
 
-import os
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
-import jax
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import jax
 from graphrt.formats import checkpoint
-from graphrt.runtime.devices import DeviceLike, put, resolve, to_host
+from graphrt.runtime.devices import MAPPED, DeviceLike, put, resolve, to_host
 
-MAPPED: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
-"""The JAX arrays that may be views of a file, and so can change after all, by id."""
+if TYPE_CHECKING:
+    from jax.sharding import Sharding
 
 
 def load_combine(
@@ -27,11 +27,13 @@ def load_combine(
     """
     if device is None:
         return checkpoint.read_checkpoint(path, names, mmap=mmap)
-    as_given = isinstance(device, Sharding) or (callable(device) and not isinstance(device, Mesh))
+    as_given = isinstance(device, jax.sharding.Sharding) or (
+        callable(device) and not isinstance(device, jax.sharding.Mesh)
+    )
     where = device if as_given else resolve(device).sharding
 
     def place(name: str, array: np.ndarray) -> jax.Array:
-        sharding = _where_it_fits(where, array.shape) if isinstance(where, Sharding) else where(name, array.shape)
+        sharding = where(name, array.shape) if callable(where) else _where_it_fits(where, array.shape)
         try:
             placed = put(array, sharding).block_until_ready()
         except ValueError as error:
@@ -46,13 +48,13 @@ def load_combine(
 
 def _where_it_fits(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
     """One sharding rarely suits a whole set: a tensor whose dims it does not divide is replicated over its mesh."""
-    if not isinstance(sharding, NamedSharding):
+    if not isinstance(sharding, jax.sharding.NamedSharding):
         return sharding
     try:
         sharding.check_compatible_aval(shape)
         sharding.shard_shape(shape)
     except ValueError:
-        return NamedSharding(sharding.mesh, PartitionSpec())
+        return jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
     return sharding
 
 

@@ -1,23 +1,28 @@
 """Where programs run, and whose kernels they get there."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import os
-import pkgutil
 import re
+import sys
 import warnings
+import weakref
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import is_jax, jax
 from graphrt.forks import claim_jax
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.table import ANY
+
+if TYPE_CHECKING:
+    from jax.sharding import Sharding
 
 DeviceLike: TypeAlias = Any
 """None, "cpu", "gpu", "gpu:1", a registered name, a jax.Device, or a jax.sharding.Mesh."""
@@ -34,7 +39,7 @@ class Device:
     def sharding(self) -> Sharding:
         """Where a whole copy of a value goes."""
         claim_jax()
-        return self.place_of_copies or make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+        return self.place_of_copies or jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
 
     @property
     def key(self) -> str:
@@ -47,7 +52,7 @@ class Device:
 
     @functools.cached_property
     def jax_devices(self) -> list[Any]:
-        if isinstance(self.sharding, NamedSharding):
+        if isinstance(self.sharding, jax.sharding.NamedSharding):
             return list(self.sharding.mesh.devices.flat)
         return list(self.sharding.device_set)
 
@@ -71,6 +76,8 @@ class Device:
 
 _FIRST_CPU = Device("cpu", ("cpu", ANY))
 REGISTERED: dict[str, Device] = {}
+MAPPED: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+"""The JAX arrays that may be views of a file, and so can change after all, by id."""
 _START_FAILURES: list[str] = []  # JAX reports one only once, and then goes on with the back ends that did start.
 _NVIDIA_NODES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
 
@@ -91,7 +98,7 @@ def register_device(name: str, device: Any, *, fallback: str | None = ANY) -> No
     chains |= {other: registered.targets for other, registered in REGISTERED.items()}
     if fallback not in chains:
         raise GraphrtError(f"{fallback!r} cannot be the fallback of {name!r}. Use one of {list(chains)}.")
-    REGISTERED[name] = Device(name, (name, *chains[fallback]), make_single_device_sharding(device))
+    REGISTERED[name] = Device(name, (name, *chains[fallback]), jax.sharding.make_single_device_sharding(device))
 
 
 def resolve(device: DeviceLike) -> Device:
@@ -100,7 +107,10 @@ def resolve(device: DeviceLike) -> Device:
         return device
     if isinstance(device, str) and device in REGISTERED:
         return REGISTERED[device]
-    if not (device is None or isinstance(device, str | jax.Device | Mesh)):
+    if not (
+        isinstance(device, str | None)
+        or (sys.modules.get("jax") and isinstance(device, jax.Device | jax.sharding.Mesh))
+    ):
         raise GraphrtError(f"{device!r} is not a device. Use a name such as 'cpu', a jax.Device, or a Mesh.")
     return _built_in(device)
 
@@ -117,9 +127,9 @@ def _built_in(device: DeviceLike) -> Device:
         return _built_in(_default())
     if isinstance(device, str) and device.lower() in ("cpu", "cpu:0"):
         return _FIRST_CPU
-    if isinstance(device, Mesh):
-        mesh = Mesh(device.devices, device.axis_names)  # With automatic axes: XLA works out each op's sharding.
-        whole, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    if isinstance(device, jax.sharding.Mesh):
+        mesh = jax.sharding.Mesh(device.devices, device.axis_names)  # With automatic axes: XLA works out the shardings.
+        whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P(mesh.axis_names)))
         return Device(f"mesh of {mesh.size}", (mesh.devices.flat[0].platform, ANY), whole, split)
     if not isinstance(device, str):
         local = _local(device.platform)
@@ -127,7 +137,7 @@ def _built_in(device: DeviceLike) -> Device:
         name = f"{device.platform}:{index}" if index else device.platform
         if name == "cpu":
             return _FIRST_CPU
-        return Device(name, (device.platform, ANY), make_single_device_sharding(device))
+        return Device(name, (device.platform, ANY), jax.sharding.make_single_device_sharding(device))
     match = re.fullmatch(r"(cpu|gpu)(?::(\d+))?", device.lower())
     if match and int(match[2] or 0) < len(_local(match[1])):
         return _built_in(_local(match[1])[int(match[2] or 0)])
@@ -157,11 +167,14 @@ def _default() -> str:
 
 
 def _chosen_platforms() -> set[str]:
-    return set(filter(None, (jax.config.jax_platforms or "").split(",")))  # type: ignore[attr-defined]
+    chosen = jax.config.jax_platforms if sys.modules.get("jax") else os.environ.get("JAX_PLATFORMS")  # type: ignore[attr-defined]
+    return set(filter(None, (chosen or "").split(",")))
 
 
 def _gpu_failure() -> str | None:
     """Why JAX has no GPU, if it should have one."""
+    import pkgutil
+
     _local("cuda")  # A failure that JAX kept quiet about comes out only under this name.
     if _START_FAILURES:
         return f"JAX could not start a GPU: {_START_FAILURES[0].rstrip('.')}."
@@ -192,8 +205,10 @@ def _is_zipped(value: Any) -> bool:
     return type(value) is list and bool(value) and all(type(item) is dict for item in value)
 
 
-def _is_on_one_cpu(array: Any) -> bool:
-    return [device.platform for device in array.devices()] == ["cpu"]
+def _is_ready_on_one_cpu(array: Any) -> bool:
+    return (
+        hasattr(array, "is_ready") and array.is_ready() and [device.platform for device in array.devices()] == ["cpu"]
+    )
 
 
 def put(array: Any, sharding: Sharding) -> jax.Array:
@@ -217,7 +232,7 @@ def detached(values: dict[str, Any]) -> dict[str, Any]:
 
 def to_host(array: Any) -> np.ndarray:
     """The whole of `array` in this process. If it is split over processes, all of them must call this."""
-    if hasattr(array, "is_ready") and not (array.is_ready() and _is_on_one_cpu(array)):
+    if is_jax(array) and not _is_ready_on_one_cpu(array):
         claim_jax()
     if not (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated):
         from jax.experimental.multihost_utils import process_allgather

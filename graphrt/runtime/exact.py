@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import jax
-
 from graphrt.errors import GraphrtError
+from graphrt.extras import jax
 from graphrt.forks import claim_jax
 
 P = ParamSpec("P")

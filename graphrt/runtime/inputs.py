@@ -5,12 +5,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-import ml_dtypes
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import DTYPES, Input, Param, TensorType, dtype_name, is_inexact, is_integer
+from graphrt.extras import is_jax, is_tracer
+from graphrt.ir import DTYPES, Input, Param, TensorType, dtype_name, is_inexact, is_integer, limits
 from graphrt.ir.strings import as_strings
 from graphrt.kernels.base import Value
 from graphrt.kernels.operands import dtype_for
@@ -71,15 +70,15 @@ def seed_data(seed: int | None) -> np.ndarray:
 
 
 def untraced(name: str, value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
+    if is_tracer(value):
         raise GraphrtError(f"{name!r} is being traced by JAX. Under jit, grad or vmap, use `Model.apply`.")
     return value
 
 
 def as_array(label: str, value: Any) -> Any:
     """A JAX array as it is, and anything else as a NumPy array of numbers."""
-    if isinstance(value, jax.Array):
-        if not isinstance(value, jax.core.Tracer) and value.is_deleted():
+    if is_jax(value):
+        if not is_tracer(value) and value.is_deleted():
             raise GraphrtError(f"{label} was deleted, as by donating it to a jitted function. Give a copy of it.")
         return value
     try:
@@ -152,11 +151,11 @@ def _converted(label: str, array: Any, wanted: str, plain: bool) -> Any:
         allowed = (is_integer(found) and (default or wanted != "bool")) or (
             plain and (found == "bool" or not array.size)
         )
-    if isinstance(array, jax.core.Tracer) and array.dtype == dtype_for(target):
+    if is_tracer(array) and array.dtype == dtype_for(target):
         return array  # Under `apply` with x64 off, int32 stands for int64.
     if not allowed:
         raise GraphrtError(f"{label} must be {wanted}, but is {found}. If that is meant, pass x.astype({wanted!r}).")
-    if isinstance(array, jax.core.Tracer):
+    if is_tracer(array):
         if not (is_inexact(wanted) or np.can_cast(array.dtype, target)):
             raise GraphrtError(f"{label} must be {wanted}, but is {found}, and a traced value cannot be range-checked.")
         return array.astype(dtype_for(target))
@@ -166,7 +165,7 @@ def _converted(label: str, array: Any, wanted: str, plain: bool) -> Any:
     if is_inexact(wanted):
         lost = np.isfinite(array) & ~np.isfinite(converted)
     else:
-        low, high = (0, 1) if wanted == "bool" else (ml_dtypes.iinfo(target).min, ml_dtypes.iinfo(target).max)
+        low, high = (0, 1) if wanted == "bool" else (limits(target).min, limits(target).max)
         lost = (array < low) | (array > high) if found != "bool" else np.zeros(array.shape, bool)
     if lost.any():
         raise GraphrtError(f"{label} must be {wanted}, which cannot hold its value {array[lost].flat[0]}.")

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
+import numpy as np
 
+from graphrt.extras import jax
 from graphrt.forks import claim_jax
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.ir.claims import Claims
@@ -17,7 +18,6 @@ from graphrt.kernels.table import Kernel
 from graphrt.passes.pipeline import FUSE_DIRECT, run
 from graphrt.passes.prune import feeding
 from graphrt.passes.scalars import scalar_names, with_constants
-from graphrt.runtime.compiled.trace import TracingContext, semantics, trace_ops
 from graphrt.runtime.devices import DeviceLike, resolve
 from graphrt.runtime.dispatch import Env, kernels_for
 from graphrt.runtime.inputs import refuse_unknown, seed_data
@@ -72,13 +72,15 @@ def _first_kernel(op: Op, types: Mapping[str, TensorType], targets: Sequence[str
     tensors = [types[name] for name in op.inputs if name and not types[name].sequence][:1]
     if any(type_.dtype is None for type_ in tensors):
         return None
-    operands = [jax.ShapeDtypeStruct((), DTYPES[str(type_.dtype)]) for type_ in tensors]
+    operands = [np.empty((), DTYPES[str(type_.dtype)]) for type_ in tensors]
     return next(iter(kernels_for(op, operands, targets)), None)
 
 
 def _traced(program: Program, arguments: dict[str, TensorType], targets: tuple[str, ...]) -> dict[str, TensorType]:
     """Whatever follows a shape that depends on data is left out."""
     claim_jax()
+    from graphrt.runtime.compiled.trace import TracingContext, semantics, trace_ops
+
     types = {}
 
     def visit(env: Env) -> None:

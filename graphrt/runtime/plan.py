@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import functools
+import numbers
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import jax
+from graphrt.forks import claim_jax
 from graphrt.ir import Program, Tensor, verify
 from graphrt.ir.claims import Claims
 from graphrt.ir.garbage import collection_paused
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
-from graphrt.passes.hoist import hoist
 from graphrt.passes.pipeline import Goal, optimize
 from graphrt.passes.prune import feeding, fetching, prune
 from graphrt.passes.scalars import scalar_names, with_constants
-from graphrt.runtime.compiled.driver import Compiler, Driver
-from graphrt.runtime.compiled.recompiles import RecompileWatch
+from graphrt.runtime.compiled import Compiler
 from graphrt.runtime.devices import Device, to_host
 from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.dispatch import Env
@@ -31,6 +32,12 @@ from graphrt.runtime.inputs import names_in, refuse_unknown, require_mapping, se
 from graphrt.runtime.lru import LRU
 from graphrt.runtime.sharing import Sharing
 
+if TYPE_CHECKING:
+    from graphrt.runtime.compiled.driver import Driver
+    from graphrt.runtime.compiled.recompiles import RecompileWatch
+
+Folder = str | os.PathLike[str] | None
+MOST_THREADS = 256
 PLANS = 64
 PRECISIONS = ("float32", "tf32", "bfloat16")
 EXECUTORS = ("auto", "direct", "compiled")
@@ -61,6 +68,22 @@ class Options:
         return repr((self.device.key, self.optimize, self.precision, self.executor))
 
 
+@functools.lru_cache(64)
+def options_for(device: Device, optimize: bool, precision: str, executor: str = "compiled") -> Options:
+    """The executor "auto" becomes the one that suits the device."""
+    if executor == "auto":
+        executor = "direct" if device.is_host else "compiled"
+    return Options(device, optimize, precision, executor)
+
+
+def checked_threads(threads: Any) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or not 1 <= int(threads) <= MOST_THREADS:
+        raise GraphrtError(f"threads={threads!r} is not supported. Give 1 to {MOST_THREADS}, or None for every core.")
+    return int(threads)
+
+
 class Plan:
     """`fed` are the overrides that the caller feeds. `training` says that the plan will be differentiated."""
 
@@ -70,6 +93,8 @@ class Plan:
         verify(program)
         self.options, self.generation = options, generation()
         self.direct = options.executor == "direct" and not training
+        if not self.direct:
+            claim_jax()
         self.input_names = frozenset(item.name for item in program.inputs + program.overrides)
         self.source = feeding(program, fed)
         self.source = prune(self.source if fetch is None else fetching(self.source, fetch))
@@ -79,7 +104,6 @@ class Plan:
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
         self.compiler = Compiler(options.device, options.precision, persistent=not (self.custom or program.is_private))
-        self.watch = RecompileWatch(self.source.inputs)
         self.derived: LRU[Any] = LRU(16)  # Gradient programs and jitted functions made from this plan.
 
     def is_current(self) -> bool:
@@ -111,7 +135,16 @@ class Plan:
         return _optimized(with_constants(self.source, scalars), self.options, self._opaque, False, True)
 
     @functools.cached_property
+    def watch(self) -> RecompileWatch:
+        from graphrt.runtime.compiled.recompiles import RecompileWatch
+
+        return RecompileWatch(self.source.inputs)
+
+    @functools.cached_property
     def drivers(self) -> tuple[Driver, Driver]:
+        from graphrt.passes.hoist import hoist
+        from graphrt.runtime.compiled.driver import Driver
+
         prepare, main = hoist(self.program)
         return Driver(prepare, self.compiler), Driver(main, self.compiler)
 

@@ -12,15 +12,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 from graphrt.errors import GraphrtError
+from graphrt.extras import jax
 from graphrt.ir import Op, Program
-from graphrt.runtime.compiled.driver import Driver
 from graphrt.runtime.direct.timing import Timers
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
@@ -87,6 +84,8 @@ def _kind(op: Op) -> str:
 
 @exact
 def _compiled(plan: Plan, params: Env, values: Env, runs: int) -> Profile:
+    from graphrt.runtime.compiled.driver import Driver
+
     ranked = sorted(plan.source.walk(), key=lambda op: op.kind in _PRODUCTS)  # A node's product names it.
     source_kinds = {op.origin: op.kind for op in ranked if op.origin and op.kind != "identity"}
     owners: dict[Place, tuple[str, str]] = {}
@@ -96,7 +95,7 @@ def _compiled(plan: Plan, params: Env, values: Env, runs: int) -> Profile:
             op = compiled.ops[position]
             owners[place] = op.origin or op.outputs[0], source_kinds.get(op.origin, op.kind)
 
-    driver = Driver(plan.drivers[1].program, replace(plan.compiler, persistent=False, on_compile=on_compile))
+    driver = Driver(plan.drivers[1].program, plan.compiler._replace(persistent=False, on_compile=on_compile))
     weights = plan.prepare(plan.options.device.place(params))
 
     def run(count: int) -> float:

@@ -1,15 +1,12 @@
 """Run a program, and differentiate it."""
 
-import functools
-import numbers
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.extras import jax
 from graphrt.forks import claim_jax
 from graphrt.ir import Builder, Program
 from graphrt.ir.strings import holds_text
@@ -18,9 +15,7 @@ from graphrt.kernels.checks import collecting
 from graphrt.kernels.flow.calls import default_wrt, has_gradient
 from graphrt.kernels.operands import on_device
 from graphrt.passes.prune import feeding
-from graphrt.runtime.compiled.driver import Driver
-from graphrt.runtime.compiled.trace import TracingContext, semantics, trace
-from graphrt.runtime.devices import Device, DeviceLike, resolve
+from graphrt.runtime.devices import DeviceLike, resolve
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
 from graphrt.runtime.inputs import (
@@ -33,10 +28,10 @@ from graphrt.runtime.inputs import (
     seed_data,
     untraced,
 )
-from graphrt.runtime.plan import Options, Plan, delivered, plan_for
+from graphrt.runtime.plan import Folder, Plan, delivered, options_for, plan_for
 
-Folder = str | os.PathLike[str] | None
-MOST_THREADS = 256
+if TYPE_CHECKING:
+    from graphrt.runtime.compiled.driver import Driver
 
 
 def run_program(
@@ -109,6 +104,8 @@ def run_program_grad(
 def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any]:
     """The plan as a pure JAX function of checked arguments, under the caller's x64 flag and transforms."""
     claim_jax()
+    from graphrt.runtime.compiled.trace import TracingContext, semantics, trace
+
     args = [(inputs if name in inputs else params)[name] for name in plan.program.arguments]
     if isinstance(seed, jax.Array):
         seed = jax.random.key_data(seed) if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) else seed
@@ -135,22 +132,6 @@ def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any
                 "fetch a value that comes before this op, or pass the deciding input as a NumPy array."
             ) from None
     return {output.name: result for output, result in zip(plan.program.outputs, results, strict=True)}
-
-
-@functools.lru_cache(64)
-def options_for(device: Device, optimize: bool, precision: str, executor: str = "compiled") -> Options:
-    """The executor "auto" becomes the one that suits the device."""
-    if executor == "auto":
-        executor = "direct" if device.is_host else "compiled"
-    return Options(device, optimize, precision, executor)
-
-
-def checked_threads(threads: Any) -> int | None:
-    if threads is None:
-        return None
-    if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or not 1 <= int(threads) <= MOST_THREADS:
-        raise GraphrtError(f"threads={threads!r} is not supported. Give 1 to {MOST_THREADS}, or None for every core.")
-    return int(threads)
 
 
 def _checked_params(plan: Plan, params: Mapping[str, Any] | None) -> Env:
@@ -187,8 +168,10 @@ def _zeros(template: Value) -> Value:
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
 
 
-def _gradient_driver(plan: Plan, wrt: tuple[str, ...]) -> tuple[Driver, list[str]]:
+def _gradient_driver(plan: Plan, wrt: tuple[str, ...]) -> tuple["Driver", list[str]]:
     """A program of one `run_program_grad` op, which compiles and caches like any other, and its cotangents' names."""
+    from graphrt.runtime.compiled.driver import Driver
+
     program = plan.program
     b = Builder(program.arguments)
     args = [b.input(name) for name in program.arguments]

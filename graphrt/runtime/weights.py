@@ -5,14 +5,13 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
+from graphrt.extras import is_jax
 from graphrt.forks import Lock
 from graphrt.formats.buffers import frozen_copy, is_frozen
 from graphrt.ir import Program
-from graphrt.runtime.checkpoints import MAPPED
-from graphrt.runtime.devices import Device
+from graphrt.runtime.devices import MAPPED, Device
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.inputs import check_params, refuse_unknown, require_mapping, untraced
 from graphrt.runtime.lru import LRU
@@ -27,11 +26,10 @@ class Weights:
     ) -> None:
         require_mapping(params, "params")
         refuse_unknown("parameter", params, [param.name for param in program.params])
-        with jax.enable_x64(True):
-            checked = check_params(program.params, params)
+        checked = check_params(program.params, params)
         self.values = {name: _immutable(untraced(name, checked[name])) for name in params}
         self._names, self._arrays = list(self.values), list(self.values.values())
-        self._donatable = [array for array in self._arrays if isinstance(array, jax.Array)]
+        self._donatable = [array for array in self._arrays if is_jax(array)]
         self._program, self._device = program, device
         self.changing: Lock = previous.changing if previous else Lock()
         self._placed: Env = {}
@@ -58,8 +56,7 @@ class Weights:
         _exchange(params, given, copies)
         for param in self._program.params:  # An array may have been refilled, and assigned again, since it was copied.
             if (name := param.name) in copies:
-                with jax.enable_x64(True):
-                    now = check_params([param], given)[name]
+                now = check_params([param], given)[name]
                 if not np.array_equal(_bytes_of(now), _bytes_of(copies[name])):
                     _exchange(params, copies, {name: given[name]})
         return weights

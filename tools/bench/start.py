@@ -1,6 +1,6 @@
 """Whole processes beside onnxruntime's: start Python, import, load a model, call it once, and exit.
 
-The bytecode is cached, as it is after `pip install`. The sides take turns, and each ratio is the median over the rounds.
+The bytecode is cached, as it is after `pip install`. The sides take turns, and each ratio is the rounds' median.
 """
 
 import argparse

@@ -46,7 +46,7 @@ def main(engine: str, model: str, inputs: str, output: str) -> None:
         print(json.dumps({"seconds": seconds, "calls": count, **memory, **more}), file=answers)
 
     if module == "jax":
-        importlib.import_module("graphrt.api")  # Counts as memory, but comes before `load`.
+        importlib.import_module("graphrt.model")  # Counts as memory, but comes before `load`.
     start = time.perf_counter()
     run = load(model)
     results, early = [], 0.0

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphrt.errors import GraphrtError
+from graphrt.extras import jax as jax
 from graphrt.kernels.arrays.updates import Place
 
 ON_NUMPY: ContextVar[bool] = ContextVar("on_numpy", default=False)
@@ -29,18 +29,6 @@ def on_numpy() -> Iterator[None]:
             yield
     finally:
         ON_NUMPY.reset(token)
-
-
-class _Jax:
-    """Stands for the module, and imports it when it is first used."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            module = import_module("jax")
-        except ImportError as error:
-            raise GraphrtError(f"This needs JAX, which cannot be imported ({error}). Run: pip install jax") from error
-        setattr(self, name, value := getattr(module, name))
-        return value
 
 
 def _namespace(in_jax: str, in_numpy: list[str], otherwise: Any = None) -> Any:
@@ -66,13 +54,11 @@ def _namespace(in_jax: str, in_numpy: list[str], otherwise: Any = None) -> Any:
 
 
 if TYPE_CHECKING:
-    import jax as jax
     import jax.lax as lax
     import jax.nn as nn
     import jax.numpy as xp
     import jax.random as rng
 else:
-    jax = _Jax()
     xp = _namespace("numpy", ["basics"], np)
     lax = _namespace("lax", ["primitives", "loops", "special", "windows"])
     nn = _namespace("nn", ["activations"])

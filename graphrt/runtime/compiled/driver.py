@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from graphrt.ir.schema import is_random
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import FOLD_LIMIT, Value
 from graphrt.kernels.checks import collecting
-from graphrt.runtime.compiled import disk_cache
+from graphrt.runtime.compiled import Compiler, disk_cache
 from graphrt.runtime.compiled.segments import Cut, Given, Stage, segment_function
 from graphrt.runtime.compiled.trace import TracingContext, bind, semantics, trace_ops
 from graphrt.runtime.devices import Device, to_host
@@ -28,16 +28,6 @@ SHAPES_PER_SEGMENT = 64
 COMPILER_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}  # Else a cast to 16 bits may not round.
 _ONLY_DATA = Given()
 _serial = itertools.count()
-
-
-@dataclass(frozen=True)
-class Compiler:
-    """All that decides how a program's segments are compiled."""
-
-    device: Device
-    precision: str
-    persistent: bool  # Whether executables may go to the disk cache, which cannot see changes in users' kernels.
-    on_compile: Callable[[Program, Any], None] | None = None  # For the profiler, which also needs ops labelled.
 
 
 class Segment(NamedTuple):

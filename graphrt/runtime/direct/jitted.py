@@ -10,7 +10,8 @@ import numpy as np
 
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.kernels.base import Value
-from graphrt.runtime.compiled.driver import Compiler, Driver
+from graphrt.runtime.compiled import Compiler
+from graphrt.runtime.compiled.driver import Driver
 from graphrt.runtime.direct.context import FOLDER, base_key
 from graphrt.runtime.dispatch import kernels_for
 from graphrt.runtime.exact import exact

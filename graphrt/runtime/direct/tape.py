@@ -17,15 +17,15 @@ from numpy import ndarray
 
 from graphrt.cpu.direct import LATER, UNSUITABLE, Absorbing, Call
 from graphrt.errors import GraphrtError
+from graphrt.extras import import_jax
 from graphrt.formats.shelf import let_go
 from graphrt.ir import Op, Output, Program
 from graphrt.ir.schema import SIGNATURES, attributes_of
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, NATIVE, Key
 from graphrt.passes.prune import prune
-from graphrt.runtime.compiled.driver import Compiler
+from graphrt.runtime.compiled import Compiler
 from graphrt.runtime.direct.context import DirectContext
-from graphrt.runtime.direct.jitted import jitted_where_needed
 from graphrt.runtime.direct.memo import by_identity, by_shape
 from graphrt.runtime.dispatch import as_result, failure
 from graphrt.runtime.sharing import Sharing, is_pure
@@ -162,12 +162,12 @@ class Tape:
         signature, settings = SIGNATURES[op.kind], self._settings
         generic = KERNELS[op.kind].get(_GENERIC)
         if generic is None or not generic.builtin or signature.jax_only:
-            return jitted_where_needed(op, None, settings.compiler)
+            return _jitted(op, None, settings.compiler)
         context = [DirectContext(op, operands, functools.partial(Tape, settings=settings))] if signature.context else []
         body = generic.function
         if context or op.attrs:
             body = functools.partial(body, *context, **op.attrs)
-        return jitted_where_needed(op, body, settings.compiler) if op.kind in settings.custom else body
+        return _jitted(op, body, settings.compiler) if op.kind in settings.custom else body
 
     def _with_weights_again(self, op: Op, operands: list[Value]) -> Call:
         """The op's body, for a kernel that has packed its weights. They are computed again if it ever declines, so that
@@ -196,6 +196,13 @@ class Tape:
                 raise _named(op, operands, error) from error
 
         return instead
+
+
+def _jitted(op: Op, body: Call | None, compiler: Compiler) -> Call:
+    import_jax()
+    from graphrt.runtime.direct.jitted import jitted_where_needed
+
+    return jitted_where_needed(op, body, compiler)
 
 
 def _native(op: Op, operands: list[Value]) -> Any:
