@@ -104,6 +104,7 @@ def run_program_grad(
 def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any]:
     """The plan as a pure JAX function of checked arguments, under the caller's x64 flag and transforms."""
     claim_jax()
+    from graphrt.runtime.compiled.meshes import placed_by_xla
     from graphrt.runtime.compiled.trace import TracingContext, semantics, trace
 
     args = [(inputs if name in inputs else params)[name] for name in plan.program.arguments]
@@ -113,10 +114,13 @@ def apply_plan(plan: Plan, params: Env, inputs: Env, seed: Any) -> dict[str, Any
     else:
         seed = seed_data(seed)
 
-    def function(seed: Any, *args: Value) -> list[Value]:
+    def traced(values: Sequence[Value]) -> list[Value]:
         with plan.options.device.as_default(), semantics(plan.options.precision), collecting(None):
-            results = trace(plan.program, args, TracingContext(plan.options.device.targets, "apply", seed))
+            results = trace(plan.program, values[1:], TracingContext(plan.options.device.targets, "apply", values[0]))
             return [result if holds_text(result) else on_device(result) for result in results]
+
+    def function(*values: Value) -> list[Value]:
+        return placed_by_xla(traced, values, range(1, 1 + len(plan.program.inputs)))
 
     def jitted() -> Any:
         return jax.jit(lambda *args: on_device(function(*args)))  # It gives up where a result is text.

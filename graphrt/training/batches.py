@@ -1,30 +1,60 @@
 """The caller's batches: which one belongs to each step, and how it gets to the device."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+import xxhash
 
 from graphrt.errors import GraphrtError
+from graphrt.runtime.devices import to_host
 from graphrt.runtime.inputs import as_array
 
 Batch: TypeAlias = tuple[Mapping[str, Any], Any]
 Batches: TypeAlias = Iterable[Batch] | Callable[[int], Batch]
 
 _FORMS = "a list of (inputs, targets) pairs, an iterator over such pairs, or a function from the step to one"
+_COMPARED = 100  # The most batches that a function is asked for again, on a resume.
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples keep step with no period.
 
 
-def numbered(batches: Batches, start: int, steps: int | None) -> Iterator[tuple[int, Batch]]:
-    """Each step from `start` on, with the batch that an unbroken run would have had there."""
+class OtherBatch(Exception):
+    """The batch of the step `args[0]` is not the one that the checkpoint's run had."""
+
+
+def continued(batches: Batches, seen: Sequence[int], steps: int | None) -> tuple[Batch | None, Iterator[Batch]]:
+    """The first step's batch if that step is done, and those that an unbroken run would have had for the steps left.
+
+    `seen` has the `digest_of` each batch that is done, or 0. The first batch is None too where `batches` differ from
+    one reading to the next, as a loader that shuffles does. Other batches than those seen raise `OtherBatch`.
+    """
     if isinstance(batches, Mapping) or not (isinstance(batches, Iterable) or callable(batches)):
         raise GraphrtError(f"`batches` must be {_FORMS}, but is a {type(batches).__name__}.")
-    if not isinstance(batches, Iterable):
-        if steps is None:
-            raise GraphrtError("`batches` is a function, so it never ends. Pass `steps`.")
-        return ((step, as_pair(batches(step), step)) for step in range(start, steps))
-    return _skipping(itertools.islice(batches if steps is None else _passes(batches), steps), start)
+    if not isinstance(batches, Iterable) and steps is None:
+        raise GraphrtError("`batches` is a function, so it never ends. Pass `steps`.")
+    try:
+        if not (seen and not seen[0] and _varies(batches, 0)):
+            return _wound(batches, seen, steps)
+    except OtherBatch as other:
+        reordered = isinstance(batches, list | tuple) and {0, *map(digest_of, batches)} >= {*seen[: len(batches)]}
+        if not (reordered or _varies(batches, other.args[0])):
+            raise
+    return None, _wound(batches, [0] * len(seen), steps)[1]
+
+
+def digest_of(value: Any) -> int:
+    """Of the numbers and texts in a pytree."""
+    hasher = xxhash.xxh3_64()
+    for leaf in jax.tree.leaves(_plain(value), is_leaf=_is_list_of_numbers):
+        array = np.ascontiguousarray(to_host(leaf) if isinstance(leaf, jax.Array) else leaf)
+        hasher.update(f"{array.dtype}{array.shape}".encode())
+        hasher.update(
+            ascii(array.tolist()).encode() if array.dtype.hasobject else array.reshape(-1).view(np.uint8).data
+        )
+    return hasher.intdigest()
 
 
 def narrowed(label: str, value: Any) -> Any:
@@ -46,8 +76,8 @@ def narrowed_tree(label: str, value: Any) -> Any:
     return jax.tree.map(lambda leaf: narrowed(label, leaf), value, is_leaf=_is_list_of_numbers)
 
 
-def held_apart(batches: Batches, validation: Any) -> tuple[Batches, Iterable[Batch] | None]:
-    """The batches to train on and those to validate on. A share is taken from the end, so no seed can move it."""
+def held_apart(batches: Batches, validation: Any, spread: bool) -> tuple[Batches, Iterable[Batch] | None]:
+    """The batches to train on and those to validate on. No seed moves a share. Unless `spread`, it is the list's end."""
     if validation is None:
         return batches, None
     if not isinstance(validation, float):
@@ -61,7 +91,39 @@ def held_apart(batches: Batches, validation: Any) -> tuple[Batches, Iterable[Bat
         raise GraphrtError("A share as `validation` must lie between 0 and 1, and needs `batches` to be a list.")
     if (held := max(round(len(batches) * validation), 1)) >= len(batches):
         raise GraphrtError(f"Holding out {held} of {len(batches)} batches leaves none to train on. Give more data.")
-    return batches[:-held], batches[-held:]
+    out = _spread(batches, held) if spread else range(len(batches) - held, len(batches))
+    return [batch for index, batch in enumerate(batches) if index not in out], [batches[index] for index in sorted(out)]
+
+
+def _spread(batches: Sequence[Batch], count: int) -> set[int]:
+    """One batch from each of `count` stretches of the list, but none that takes the last examples of a class."""
+    classes = [_classes(as_pair(batch, index)[1]) for index, batch in enumerate(batches)]
+    holders, out = Counter(label for labels in classes for label in labels), set()
+    for number, stretch in enumerate(np.array_split(np.arange(len(batches)), count), 1):
+        for index in np.roll(stretch, -int(number * _GOLDEN % 1 * len(stretch))).tolist():
+            if all(holders[label] > 1 for label, examples in classes[index].items() if examples > 1):
+                holders.subtract(classes[index].keys())
+                out.add(index)
+                break
+    if not out:
+        raise GraphrtError(
+            "Each batch has a class that no other has, so none can be held out. "
+            "Shuffle the examples before you cut them into batches, or give `validation` batches of its own."
+        )
+    return out
+
+
+def _classes(targets: Any) -> Counter[int]:
+    """The number of examples of each class, where the targets are class numbers."""
+    labels = np.asarray(targets) if hasattr(targets, "shape") or _is_list_of_numbers(targets) else np.zeros(0)
+    return Counter(labels.ravel().tolist() if labels.dtype.kind in "iu" and labels.squeeze().ndim < 2 else ())
+
+
+def _plain(value: Any) -> Any:
+    """JAX looks into no mapping but a dict."""
+    if isinstance(value, tuple | list) and not _is_list_of_numbers(value):
+        return tuple(map(_plain, value))
+    return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def _is_list_of_numbers(value: Any) -> bool:
@@ -81,18 +143,37 @@ def _passes(batches: Iterable[Batch]) -> Iterator[Batch]:
             return
 
 
-def _skipping(batches: Iterable[Batch], start: int) -> Iterator[tuple[int, Batch]]:
-    step = -1
-    for step, batch in enumerate(batches):
-        if step >= start:
-            yield step, as_pair(batch, step)
-    if step + 1 < start:
+def _wound(batches: Batches, seen: Sequence[int], steps: int | None) -> tuple[Batch | None, Iterator[Batch]]:
+    """Only the first pass over a collection is compared, since the caller may reorder it between epochs."""
+    done, first, step = len(seen), None, -1
+    if isinstance(batches, Iterable):
+        rest = enumerate(batches if steps is None else itertools.islice(_passes(batches), max(steps, done)))
+        past: Iterable[tuple[int, Batch]] = itertools.islice(rest, done)
+    else:
+        some = np.linspace(0, done - 1, min(done, _COMPARED)).round().astype(int).tolist()
+        past, rest = (((step, batches(step)) for step in each) for each in (some, range(done, steps or 0)))
+    for step, batch in past:
+        first = first or as_pair(batch, step)
+        if seen[step] and step < (len(batches) if isinstance(batches, Sized) else done):
+            if seen[step] != digest_of(batch):
+                raise OtherBatch(step)
+    if step + 1 < done:
         raise GraphrtError(
-            f"The checkpoint has done {start} steps, but `batches` ended after {step + 1}. "
+            f"The checkpoint has done {done} steps, but `batches` ended after {step + 1}. "
             "To resume, pass all the batches again, from the first."
         )
-    if step < 0:
+    following = list(itertools.islice(rest, 1))
+    if not (done or following):
         raise GraphrtError("`batches` is empty. If it is an iterator, something may have used it up.")
+    return first, (as_pair(batch, step) for step, batch in itertools.chain(following, rest))
+
+
+def _varies(batches: Batches, step: int) -> bool:
+    """Whether asking for the same batch again gives another."""
+    if isinstance(batches, Iterator | list | tuple):
+        return False
+    readings = (next(iter(batches), None) if isinstance(batches, Iterable) else batches(step) for _ in range(8))
+    return len(set(map(digest_of, readings))) > 1
 
 
 def as_pair(batch: Any, step: int) -> Batch:

@@ -1,7 +1,7 @@
 """`train`: the caller's loss, batches and optimiser."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
@@ -14,10 +14,20 @@ from graphrt.forks import claim_jax
 from graphrt.formats.reading import PathLike, as_path
 from graphrt.model import Model
 from graphrt.runtime.compiled.trace import semantics
-from graphrt.training.batches import Batch, Batches, as_pair, held_apart, narrowed_tree, numbered
+from graphrt.training.batches import (
+    Batch,
+    Batches,
+    OtherBatch,
+    as_pair,
+    continued,
+    digest_of,
+    held_apart,
+    narrowed_tree,
+)
 from graphrt.training.history import Figures
 from graphrt.training.loop import Epochs, Loop, Saving, Trained, matches_paths
 from graphrt.training.losses import examples_in, figures_of, weighted_means
+from graphrt.training.origin import another_run, follows
 from graphrt.training.state import Snapshot
 from graphrt.training.tuning import Choice, Tuning
 
@@ -45,6 +55,7 @@ def train(
     monitor: str = "loss",
     patience: int | None = None,
     callback: Callable[[Figures], Any] | None = None,
+    better: str | None = None,
 ) -> Trained:
     """Train a copy of the model's weights with an optax optimiser, on the model's device. The model is not changed.
 
@@ -59,9 +70,11 @@ def train(
 
     An epoch is `epoch_steps` steps: by default a pass over a collection, or else 100. After each, the `validation`
     batches (or that share of `batches`) are scored, and `callback` gets the figures; a true result stops the run. So
-    do `patience` epochs without a better `monitor`. The best epoch's weights are returned.
+    do `patience` epochs without a better `monitor`. The best epoch's weights are returned. `better` is "lower" or
+    "higher", and is needed unless the figure has a well-known name.
 
     The file `checkpoint` is written every `checkpoint_every` steps and at the end; if it exists, the run resumes.
+    That of a run with another model, loss or batches is refused.
     """
     claim_jax()
     counts = {"steps": steps, "lora": lora, "epoch_steps": epoch_steps, "patience": patience}
@@ -76,9 +89,10 @@ def train(
         raise GraphrtError("`patience` and `monitor` go by held-out figures, so they need `validation`.")
     if not (callback is None or callable(callback)):
         raise GraphrtError(f"`callback` must be a function of an epoch's figures, but is {callback!r}.")
-    batches, held_out = held_apart(batches, validation)
-    saving = None if checkpoint is None else Saving(as_path(checkpoint), checkpoint_every)
-    choice = Choice(freeze, train_only, lora, training_mode, by_path=matches_paths(saving.path if saving else None))
+    path = None if checkpoint is None else as_path(checkpoint)
+    batches, held_out = held_apart(batches, validation, spread := follows(path, "spread"))
+    saving = path and Saving(path, checkpoint_every, _facts(batches, held_out), {"spread": spread})
+    choice = Choice(freeze, train_only, lora, training_mode, by_path=matches_paths(path))
     tuning = Tuning(model, fetch, choice, {} if extra is None else extra, seed)
     count = len(batches) if isinstance(batches, Sized) else 0
     if isinstance(batches, list | tuple) and 0 < count < (steps or 0):
@@ -87,18 +101,45 @@ def train(
             tuning.split_front(batches[0][0])
 
     validate = None if held_out is None else _validator(tuning, loss, held_out)
-    epochs = Epochs(epoch_steps or count or 100, validate, monitor, patience, callback)
+    epochs = Epochs(epoch_steps or count or 100, validate, monitor, patience, callback, better)
     loop = Loop(tuning, optimizer, epochs, saving, seed)
-    if steps is not None and (done := loop.history.steps) > steps:
-        raise GraphrtError(f"{checkpoint} has done {done} steps, and `steps` is {steps}. Raise it, or start afresh.")
-    remaining = (
-        (tuning.front.features(inputs, number % count) if tuning.front else inputs, targets)
-        for number, (inputs, targets) in numbered(batches, loop.history.steps, steps)
-    )
-    trained = loop.run(loss, remaining, steps or count or None, recompute, progress)
+    first, remaining = _batches_for(loop, batches, steps)
+    trained = loop.run(loss, remaining, steps or count or None, recompute, progress, first)
     if steps is not None and len(trained.losses) < steps and not loop.stopped:
         warnings.warn(f"The batches ran out after {len(trained.losses)} of {steps} steps.", stacklevel=2)
     return trained
+
+
+def _facts(batches: Batches, held_out: Iterable[Batch] | None) -> dict[str, Any]:
+    """Held-out batches that differ between two readings have no digest."""
+    facts: dict[str, Any] = {"batches": len(batches)} if isinstance(batches, Sized) else {}
+    if held_out is not None:
+        one, other = ([digest_of(batch) for batch in held_out] for _ in range(2))
+        facts |= {"held-out batches": digest_of(np.array(sorted(one), np.uint64))} if one == other else {}
+    return facts
+
+
+def _batches_for(loop: Loop, batches: Batches, steps: int | None) -> tuple[Batch | None, Iterator[Batch]]:
+    """What `Loop.run` takes as `first` and `batches`."""
+    seen, tuning = loop.history.batches, loop.tuning
+    try:
+        first, remaining = continued(batches, seen, steps)
+    except OtherBatch as other:
+        assert loop.saving
+        raise another_run(loop.saving.path, f"other batches (that of step {other.args[0]} differs)") from None
+    if seen and first is None:
+        loop.changed = "batches that came in another order, or differ from one reading to the next"
+
+    def recorded(batch: Batch) -> Batch:
+        seen.append(digest_of(batch) if loop.saving else 0)
+        return _fed(tuning, batch[0]), batch[1]
+
+    return first and (_fed(tuning, first[0]), first[1]), map(recorded, remaining)
+
+
+def _fed(tuning: Tuning, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A front's features are kept under their inputs' digest, since the caller may reorder or change the batches."""
+    return tuning.front.features(inputs, digest_of(inputs)) if tuning.front else inputs
 
 
 def _validator(tuning: Tuning, loss: Callable[..., Any], batches: Iterable[Batch]) -> Callable[[Snapshot], Figures]:
@@ -114,8 +155,7 @@ def _validator(tuning: Tuning, loss: Callable[..., Any], batches: Iterable[Batch
         weights = jax.device_put({name: trained[name] for name in tuning.weights})
         for index, batch in enumerate(batches):
             inputs, targets = as_pair(batch, index)
-            key = ("held out", index) if isinstance(batches, list | tuple) else None
-            outputs = model.run(tuning.front.features(inputs, key) if tuning.front else inputs, seed=0)
+            outputs = model.run(_fed(tuning, inputs), seed=0)
             scored.append((measure(outputs, narrowed_tree("A target", targets), weights), examples_in(inputs)))
         if not scored:
             raise GraphrtError("`validation` is empty.")

@@ -12,7 +12,7 @@ from graphrt.ir import Program, is_inexact
 from graphrt.training.ahead import ahead
 from graphrt.training.batches import Batch
 from graphrt.training.front import Front
-from graphrt.training.state import digest
+from graphrt.training.origin import digest
 
 Read: TypeAlias = Callable[[np.ndarray, np.random.Generator | None], dict[str, Any]]
 """The model's inputs for some rows. With a generator, they may be varied at random."""

@@ -64,8 +64,41 @@ def test_tensors_are_matched_by_name(killed, unbroken, tmp_path):
 
 def test_a_finished_run_takes_no_more_steps(tmp_path):
     first = train(tmp_path / "run")
-    again = train(tmp_path / "run", batches=lambda step: pytest.fail("A batch was asked for."))
+    again = train(tmp_path / "run")
     np.testing.assert_equal((again.params, again.losses), (first.params, first.losses))
+
+
+def test_a_finished_run_is_not_taken_for_another(tmp_path):
+    path, (one, two) = tmp_path / "run", map(line_batch, range(2))
+    train(path, batches=[one, two])
+    for change, message in [
+        ({"batches": [one, (two[0], -two[1])]}, "other batches .that of step 1"),
+        ({"batches": iter([one, one]), "steps": 3}, "other batches"),
+        ({"batches": lambda step: one, "steps": 3}, "other batches"),
+        ({"batches": [one, two, one]}, "other batches"),
+        ({"batches": [two, one]}, "finished run with batches that came in another order"),
+        ({"loss": lambda outputs, targets: jnp.abs(outputs["y"] - targets).mean(), "steps": 3}, "another loss"),
+        ({"optimizer": optax.sgd(0.2)}, "finished run with other settings of the optimiser"),
+        ({"seed": 1}, "finished run with another seed"),
+        ({"validation": [one]}, "finished run with no `validation`"),
+    ]:
+        with pytest.raises(GraphrtError, match=message):
+            train(path, **{"batches": [one, two]} | change)
+    lower = {"optimizer": optax.sgd(0.01), "steps": 3}
+    assert train(path, **lower).losses == train(path, **lower).losses
+
+
+def test_batches_that_are_drawn_at_random_go_on(tmp_path):
+    steps = itertools.count()
+    train(tmp_path / "run", batches=lambda _: line_batch(next(steps)))
+    assert len(train(tmp_path / "run", batches=lambda _: line_batch(next(steps)), steps=4).losses) == 4
+
+
+def test_weights_are_exported_only_beside_the_frozen_ones_of_their_run(tmp_path):
+    trained, model = train(tmp_path / "run", freeze="b"), linear()
+    assert list(model_weights(tmp_path / "run", lambda: (model.program, trained.params))) == ["w"]
+    with pytest.raises(GraphrtError, match="'b' has other values"):
+        model_weights(tmp_path / "run", lambda: (model.program, model.params | {"b": np.ones(2, "float32")}))
 
 
 def test_a_bad_batch_stops_the_run_and_the_checkpoint_can_go_on(tmp_path):
@@ -133,7 +166,7 @@ def test_only_the_models_own_weights_are_exported(tmp_path):
         return squared_error({"y": outputs["y"] * extra["gain"]}, targets)
 
     trained = train(tmp_path / "run", loss=loss, extra={"gain": 1.0})
-    np.testing.assert_equal(model_weights(tmp_path / "run"), trained.params)
+    np.testing.assert_equal(model_weights(tmp_path / "run", lambda: (linear().program, {})), trained.params)
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path):
@@ -143,7 +176,7 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path):
     for inputs, targets in map(line_batch, range(3)):
         slope = 2 * (inputs["x"] @ w + b - targets) / targets.size
         w, b = w - 0.1 * inputs["x"].T @ slope, b - 0.1 * slope.sum(0)
-    resumed = train(path, batches=lambda step: line_batch(2), steps=3).params
+    resumed = train(path, steps=3).params
     np.testing.assert_allclose(np.vstack([resumed["w"], resumed["b"]]), np.vstack([w, b]), atol=1e-6)
 
 

@@ -10,7 +10,8 @@ from graphrt.cli.finetune.job import Job
 from graphrt.cli.terminal import counted, tell
 from graphrt.errors import GraphrtError
 from graphrt.ir.schema import is_random
-from graphrt.training.state import losses_in, notes_in
+from graphrt.training.origin import notes_in
+from graphrt.training.state import losses_in
 from graphrt.training.tasks import Objective
 
 _AFRESH = "To start afresh, remove it or choose another --checkpoint."

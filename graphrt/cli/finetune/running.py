@@ -107,7 +107,7 @@ def _train(args: Namespace, job: Job, objective: Objective, size: int, edited: b
     """The held-out figures before training, and the run's result."""
     epoch, saving = job.training.batches_per_epoch(size), None
     if args.checkpoint:
-        saving = Saving(Path(args.checkpoint), epoch, notes_for(args, job, size, edited))
+        saving = Saving(Path(args.checkpoint), epoch, notes=notes_for(args, job, size, edited))
         check_checkpoint(args, job, objective, size, dict(saving.notes))
     tuning = Tuning(objective.model, [objective.output], _choice(args, job, saving), {}, args.seed)
     optimizer = _optimizer(args, job, tuning, args.epochs * epoch)

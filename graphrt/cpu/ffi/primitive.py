@@ -149,9 +149,24 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, form: Form, on_cpu
     return mlir.lower_fun(functools.partial(_exactly, form.native if on_cpu else form.body))(context, *operands)
 
 
+@functools.partial(jax.jit, static_argnames="form")
+def _compiled(*operands: Any, form: Form) -> Any:
+    return _form_p.bind(*operands, form=form)
+
+
+def _eagerly(*operands: Any, form: Form) -> Any:
+    """A handler runs only in compiled code. JAX's debugging modes would undo the jit, and so come back here."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(*operands, form=form)
+    for what, sought, test in (("nan", jax.debug_nans.value, np.isnan), ("inf", jax.debug_infs.value, np.isinf)):
+        if sought and any(test(result).any() for result in (results if isinstance(form, _Slope) else results[:1])):
+            raise FloatingPointError(f"invalid value ({what}) encountered in {form}")
+    return results
+
+
 _form_p = Primitive("graphrt_native")
 _form_p.multiple_results = True
-_form_p.def_impl(jax.jit(lambda *operands, form: _form_p.bind(*operands, form=form), static_argnames="form"))
+_form_p.def_impl(_eagerly)
 _form_p.def_abstract_eval(lambda *xs, form: [jax.core.ShapedArray(s, np.float32) for s in _shapes(form, *xs)])
 mlir.register_lowering(_form_p, _lower)
 mlir.register_lowering(_form_p, functools.partial(_lower, on_cpu=True), platform="cpu")

@@ -32,6 +32,8 @@ def evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str]
     except NeedsValue as error:
         raise NeedsValue(f"{op.label}: {error}") from None
     except Exception as error:
+        if isinstance(error, FloatingPointError) and (jax.debug_nans.value or jax.debug_infs.value):
+            raise FloatingPointError(f"{op.label}: {error}") from error
         raise failure(op, args, error) from error
     return list(map(as_result, results))
 
