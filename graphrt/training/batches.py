@@ -77,7 +77,7 @@ def narrowed_tree(label: str, value: Any) -> Any:
 
 
 def held_apart(batches: Batches, validation: Any, spread: bool) -> tuple[Batches, Iterable[Batch] | None]:
-    """The batches to train on and those to validate on. No seed moves a share. Unless `spread`, it is the list's end."""
+    """The batches to train on and those to validate on. No seed moves a share: it is `spread`, or the end."""
     if validation is None:
         return batches, None
     if not isinstance(validation, float):
@@ -154,9 +154,9 @@ def _wound(batches: Batches, seen: Sequence[int], steps: int | None) -> tuple[Ba
         past, rest = (((step, batches(step)) for step in each) for each in (some, range(done, steps or 0)))
     for step, batch in past:
         first = first or as_pair(batch, step)
-        if seen[step] and step < (len(batches) if isinstance(batches, Sized) else done):
-            if seen[step] != digest_of(batch):
-                raise OtherBatch(step)
+        compared = seen[step] and step < (len(batches) if isinstance(batches, Sized) else done)
+        if compared and seen[step] != digest_of(batch):
+            raise OtherBatch(step)
     if step + 1 < done:
         raise GraphrtError(
             f"The checkpoint has done {done} steps, but `batches` ended after {step + 1}. "

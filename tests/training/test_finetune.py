@@ -96,7 +96,7 @@ def test_regression_with_a_fixed_batch_writes_a_grt(capsys):
 def test_a_grt_keeps_its_softmax_and_a_checkpoint_resumes():
     options = "--epochs", "1", "--checkpoint", "run.safetensors", "--recompute"
     assert not finetune("-o", "first.grt", *options)
-    assert not finetune("-o", "again.grt", *options, "--learning-rate", "5")  # No step is left to take at this rate.
+    assert not finetune("-o", "again.grt", *options)
     first, again = graphrt.load("first.grt"), graphrt.load("again.grt")
     assert first.program == graphrt.load("m.onnx").program
     np.testing.assert_equal(first.params, again.params)

@@ -65,14 +65,27 @@ def test_lora_merges_into_its_own_source_only_and_goes_on():
     options = {"steps": 3, "lora": 1, "fetch": ["logits"], "checkpoint": path}
     resumed = train(model, cross_entropy, [token_batch()], optax.adam(0.1), **options)
     logits = graphrt.Model(model.program, model.params | merged).run(token_batch()[0], ["logits"])
-    assert resumed.losses[2] == pytest.approx(cross_entropy(logits, token_batch()[1]), rel=1e-5)
+    assert resumed.losses[2] == pytest.approx(float(cross_entropy(logits, token_batch()[1])), rel=1e-5)
 
 
 def test_the_commands_checkpoint_goes_on_with_its_own_seed_only(capsys):
     write_model("m.onnx", "Softmax")
     np.savez("train.npz", **dict(zip(("image", "labels"), stripes(200, seed=0), strict=True)))
     losses = graphrt.load_combine(shutil.copy(FILES / "ed95c04/finetune.safetensors", "run"))["graphrt.train/losses"]
-    command = ["finetune", "m.onnx", "--data", "train.npz", "-o", "tuned.onnx", "--checkpoint", "run", "--epochs", "2", "--freeze", "bn.*"]
+    command = [
+        "finetune",
+        "m.onnx",
+        "--data",
+        "train.npz",
+        "-o",
+        "tuned.onnx",
+        "--checkpoint",
+        "run",
+        "--epochs",
+        "2",
+        "--freeze",
+        "bn.*",
+    ]
     assert main([*command, "--seed", "1"]) and "belongs to a run with" in capsys.readouterr().err
     assert not main(command)
     resumed = graphrt.load_combine("run")["graphrt.train/losses"]
