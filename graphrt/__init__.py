@@ -14,11 +14,13 @@ from graphrt.plugins import load_plugins_once
 if TYPE_CHECKING:
     from graphrt import edit as edit
     from graphrt.convert.custom import lowering as lowering
+    from graphrt.convert.custom import onnx_form as onnx_form
     from graphrt.convert.load import export_weights as export_weights
     from graphrt.formats.program_file import load_program as load_program
     from graphrt.formats.program_file import save_program as save_program
     from graphrt.ir import Builder as Builder
     from graphrt.ir import Program as Program
+    from graphrt.ir.facts import Fact as Fact
     from graphrt.kernels.base import Host as Host
     from graphrt.kernels.base import Static as Static
     from graphrt.kernels.table import kernel as kernel
@@ -39,6 +41,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "Builder": "ir:Builder",
+    "Fact": "ir.facts:Fact",
     "GraphrtError": "errors:GraphrtError",
     "Host": "kernels.base:Host",
     "Model": "model:Model",
@@ -52,6 +55,7 @@ _HOMES = {
     "load_combine": "runtime.checkpoints:load_combine",
     "load_program": "formats.program_file:load_program",
     "lowering": "convert.custom:lowering",
+    "onnx_form": "convert.custom:onnx_form",
     "op": "kernels.table:public_op",
     "register_device": "runtime.devices:register_device",
     "run_program": "runtime.run:run_program",

@@ -64,13 +64,13 @@ def load_plugins() -> None:
     """Load each plugin wholly or not at all. Its entry point is a function to call, or a module to import."""
     from importlib.metadata import entry_points
 
-    from graphrt.convert.custom import USER_LOWERINGS
+    from graphrt.convert.custom import USER_FORMS, USER_LOWERINGS
     from graphrt.kernels.table import transaction
     from graphrt.runtime.devices import REGISTERED
 
     for point in sorted(entry_points(group=GROUP), key=lambda point: (point.name, point.value)):
         try:
-            with transaction(), _restoring(REGISTERED), _restoring(USER_LOWERINGS):
+            with transaction(), _restoring(REGISTERED), _restoring(USER_LOWERINGS), _restoring(USER_FORMS):
                 if callable(register := point.load()):
                     register()
             STATUS[point.name] = None

@@ -41,13 +41,13 @@ def corpus():
 @pytest.fixture
 def registries():
     """Forget the ops, kernels, devices and lowerings that a test registers."""
-    from graphrt.convert.custom import USER_LOWERINGS
+    from graphrt.convert.custom import USER_FORMS, USER_LOWERINGS
     from graphrt.ir.schema import SIGNATURES, every_signature
     from graphrt.kernels.table import KERNELS, _changed
     from graphrt.runtime.devices import REGISTERED
 
     every_signature()
-    saved = [(registry, dict(registry)) for registry in (USER_LOWERINGS, SIGNATURES, KERNELS, REGISTERED)]
+    saved = [(registry, dict(registry)) for registry in (USER_FORMS, USER_LOWERINGS, SIGNATURES, KERNELS, REGISTERED)]
     yield
     for registry, content in saved:
         registry.clear()

@@ -3,6 +3,7 @@
 import numpy as np
 
 import graphrt
+from graphrt.runtime.profile import profile
 
 
 def one_op(kind, *args, outputs=1, **attrs):
@@ -50,3 +51,8 @@ def assert_same(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     wide = {"b": bool, "i": np.int64, "u": np.uint64}.get(want.dtype.kind, np.complex128)
     np.testing.assert_array_equal(np.asarray(got).astype(wide), want.astype(wide))
+
+
+def steps_of(model, inputs):
+    """What the direct executor runs, as its profile names it."""
+    return [row.kind for row in profile(model.program, model.params, model._options, inputs, runs=1).rows]

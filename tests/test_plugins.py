@@ -9,7 +9,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError, plugins
-from graphrt.convert.custom import USER_LOWERINGS
+from graphrt.convert.custom import USER_FORMS, USER_LOWERINGS
 from tests.programs import one_op, run_op
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +34,14 @@ import onnx.parser
 source = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 20, "com.example": 1]>
     g (float[3, 200] x) => (float[3, 200] y) { y = com.example.Snake<alpha = 2.0>(x) }''')
 np.testing.assert_allclose(graphrt.load(source).run({"x": x})["y"], x + np.sin(2 * x) ** 2 / 2, atol=1e-6)
+
+import onnxruntime, sys
+from graphrt.ir.inference import infer_types
+model = graphrt.load(source)
+assert str(infer_types(model.program)["y"]) == "float32[3, 200]"
+model.save(sys.argv[1])
+(y,) = onnxruntime.InferenceSession(sys.argv[1]).run(None, {"x": x})
+np.testing.assert_allclose(y, x + np.sin(2 * x) ** 2 / 2, atol=1e-6)
 """
 
 
@@ -42,7 +50,7 @@ def test_the_example_plugins_kernel_runs_and_is_differentiated_on_its_device_onl
     options = ["--quiet", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
     env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run([sys.executable, "-c", USES_THE_EXAMPLE], env=env, cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-c", USES_THE_EXAMPLE, tmp_path / "snake.onnx"], env=env, cwd=ROOT, check=True)
 
 
 @pytest.fixture
@@ -64,6 +72,7 @@ def test_a_broken_plugin_is_named_leaves_nothing_and_stops_no_other(install):
     half = """
 graphrt.register_device("half", jax.devices()[0])
 graphrt.op(name="half_op")(lambda x: x)
+graphrt.onnx_form("half_op")(lambda g, x: x)
 graphrt.kernel("relu", dtype="float64")(lambda x: x + 100)
 graphrt.lowering("onnx", "half.Op")(lambda b, x: x)
 raise RuntimeError("no driver")
@@ -76,7 +85,7 @@ raise RuntimeError("no driver")
     assert ["'a_half'" in str(caught[0].message), "no driver" in str(caught[0].message)] == [True, True]
     assert [name for name, problem in plugins.STATUS.items() if problem] == ["a_half", "b_absent"]
     assert run_op("twice", run_op("relu", np.array([-1.0, 2.0]))).tolist() == [0, 4]
-    assert ("onnx", "half.Op") not in USER_LOWERINGS
+    assert ("onnx", "half.Op") not in USER_LOWERINGS and "half_op" not in USER_FORMS
     with pytest.raises(GraphrtError, match="no op named 'half_op'"):
         run_op("half_op", np.ones(1))
     with pytest.raises(GraphrtError, match="no device 'half'"):

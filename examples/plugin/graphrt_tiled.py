@@ -49,9 +49,15 @@ def snake(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
     return x + jnp.sin(alpha * x) ** 2 / alpha
 
 
+def snake_as_onnx(g: Any, x: Any, *, alpha: float) -> Any:
+    wave = g.node("Sin", x * alpha)
+    return x + wave * wave / alpha
+
+
 def register() -> None:
     """graphrt calls this once. If it raises, nothing that it registered stays."""
     graphrt.register_device("tiled", jax.devices("cpu")[0], fallback="cpu")
     graphrt.kernel("silu", target="tiled", dtype="float32")(silu)
-    graphrt.op(snake)
+    graphrt.op(snake, elementwise=True, types=lambda x: x)
+    graphrt.onnx_form("snake")(snake_as_onnx)
     graphrt.lowering("onnx", "com.example.Snake")(lambda b, x, alpha=1.0: b.op("snake", x, alpha=alpha))

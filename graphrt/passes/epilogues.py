@@ -1,6 +1,6 @@
 """Give each product the elementwise ops that follow it, and join other elementwise ops into chains."""
 
-from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS, STEPS_WITH_CONSTANTS
+from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS_WITH_CONSTANTS, is_step
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.exposure import inner_convolutions
@@ -46,7 +46,7 @@ def _runs(g: Graph) -> Runs:
 def _is_step(g: Graph, node: Node) -> bool:
     if node.kind == "pow" and (g.facts[node.inputs[1]].shape, g.facts[node.inputs[1]].values) != ((), (2,)):
         return False
-    return g.fixed.issuperset(node.inputs[1:]) if node.kind in STEPS_WITH_CONSTANTS else node.kind in STEPS
+    return g.fixed.issuperset(node.inputs[1:]) if node.kind in STEPS_WITH_CONSTANTS else is_step(node)
 
 
 def _casts_sums(node: Node, runs: Runs) -> bool:
@@ -58,7 +58,7 @@ def _extends(g: Graph, run: list[Node], node: Node) -> bool:
     reads = node.inputs.count(last := run[-1].outputs[0])
     if len(g.readers[last]) != reads or not (reads == 1 or node.kind == "mul"):
         return False
-    steps = sum(3 if item.kind == "batch_norm" else item.kind in STEPS for item in (*run, node))
+    steps = sum(3 if item.kind == "batch_norm" else is_step(item) for item in (*run, node))
     commutes = node.kind not in ("prelu", "_add_codes") and node.attrs.get("axis", -1) == -1
     return (node.inputs[0] == last or commutes) and steps <= MOST_STEPS
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from graphrt.errors import GraphrtError
 from graphrt.extras import jax
 from graphrt.ir import Op, Program
+from graphrt.ir.schema import SIGNATURES
 from graphrt.runtime.direct.timing import Timers
 from graphrt.runtime.dispatch import Env
 from graphrt.runtime.exact import exact
@@ -25,7 +26,6 @@ from graphrt.runtime.inputs import check_inputs, check_params
 from graphrt.runtime.plan import Options, Plan, plan_for
 
 Place = tuple[str, str]  # An executable, and a kernel in it.
-_PRODUCTS = ("conv", "conv_transpose", "matmul")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = ")
 _LABEL = re.compile(r'op_name="[^"]*?\bop(\d+)_')
 
@@ -86,7 +86,7 @@ def _kind(op: Op) -> str:
 def _compiled(plan: Plan, params: Env, values: Env, runs: int) -> Profile:
     from graphrt.runtime.compiled.driver import Driver
 
-    ranked = sorted(plan.source.walk(), key=lambda op: op.kind in _PRODUCTS)  # A node's product names it.
+    ranked = sorted(plan.source.walk(), key=lambda op: SIGNATURES[op.kind].product)  # A node's product names it.
     source_kinds = {op.origin: op.kind for op in ranked if op.origin and op.kind != "identity"}
     owners: dict[Place, tuple[str, str]] = {}
 

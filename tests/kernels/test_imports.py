@@ -4,9 +4,11 @@ import pickle
 import subprocess
 import sys
 
+from graphrt.ir import DTYPES
 from graphrt.ir.schema import SIGNATURES
 from tests.kernels.test_facts import Case, all_rows
 
+NARROW = [b"mxfp4", *(name.encode() for name, dtype in DTYPES.items() if dtype.isbuiltin == 2)]
 RUN = """if True:
     import pickle, sys
     sys.modules["jax"] = sys.modules["ml_dtypes"] = None
@@ -27,6 +29,6 @@ RUN = """if True:
 def test_every_body_runs_without_jax_and_ml_dtypes():
     cases = [Case(row) for row in all_rows() if not SIGNATURES[row.kind].context]
     calls = [(case.kind, case.args, case.attrs) for case in cases]
-    usual = [call for call in calls if not any(word in pickle.dumps(call) for word in (b"ml_dtypes", b"mxfp4"))]
+    usual = [call for call in calls if not any(word in pickle.dumps(call) for word in NARROW)]
     assert len(usual) > 0.9 * len(calls)
     subprocess.run([sys.executable, "-c", RUN], input=pickle.dumps(usual), check=True)

@@ -8,7 +8,7 @@ import pytest
 import graphrt
 from graphrt import GraphrtError
 from graphrt.kernels.table import KERNELS, candidates
-from tests.programs import dense, dense_reference, one_op, run_op
+from tests.programs import dense, dense_reference, one_op, run_op, steps_of
 
 pytestmark = pytest.mark.usefixtures("registries")
 X = np.array([-1, 2], np.float32)
@@ -68,6 +68,57 @@ def test_the_passes_leave_an_op_with_a_custom_kernel_alone():
     x = np.ones((2, 3), np.float32)
     got = graphrt.run_program(program, {"x": x}, params, "cpu")["y"]
     np.testing.assert_allclose(got, dense_reference(2 * x, params), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "fuses"),
+    [
+        ("gather", {"dtype": "complex64"}, True),
+        ("gather", {"dtype": "float32"}, True),
+        ("sqrt", {"dtype": "float16"}, True),
+        ("sqrt", {"layout": "nhwc"}, True),
+        ("sqrt", {"dtype": "float32"}, False),
+        ("sqrt", {"target": "cpu"}, False),
+    ],
+)
+def test_a_kernel_holds_back_only_the_ops_that_it_could_receive(kind, key, fuses):
+    b, table = graphrt.Builder(), np.arange(12, dtype=np.float32).reshape(3, 4) ** 2
+    x = b.op("gather", b.param("table", [3, 4], "float32"), b.input("ids", [None], "int64"))
+    centred = b.op("sub", x, b.op("reduce_mean", x, [-1], keepdims=True))
+    variance = b.op("reduce_mean", b.op("mul", centred, centred), [-1], keepdims=True)
+    b.output("y", b.op("div", centred, b.op("sqrt", b.op("add", variance, np.float32(1e-5)))))
+    graphrt.kernel(kind, **key)({"gather": lambda x, ids: x[ids], "sqrt": jnp.sqrt}[kind])
+    model = graphrt.Model(b.build(), {"table": table})
+    assert ("layer_norm" in steps_of(model, {"ids": [2, 0]})) == fuses
+    want = (table - table.mean(1, keepdims=True)) / np.sqrt(table.var(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(model.run({"ids": [2, 0]})["y"], want[[2, 0]], rtol=1e-5)
+
+
+def test_a_users_result_is_held_to_the_type_rule():
+    graphrt.kernel("relu", dtype="float16")(lambda x: jnp.maximum(x, 0).astype("float32"))
+    assert run_op("relu", np.ones(2, np.float16)).dtype == np.float16
+    graphrt.op(name="halve", types=lambda x: x)(lambda x: x[::2])
+    with pytest.raises(GraphrtError, match=r"gave the shape \[2\], but the op's type rule says float64\[4\]"):
+        run_op("halve", np.ones(4))
+
+
+def test_a_users_rule_never_stands_for_its_body():
+    graphrt.op(name="next", elementwise=True, types=lambda x: x)(lambda x: x + 1)
+    b = graphrt.Builder()
+    b.output("y", b.op("neg", b.op("next", b.op("shape", b.input("x", [3], "float32")))))
+    assert graphrt.run_program(b.build(), {"x": np.ones(3)})["y"].tolist() == [-4]
+
+
+def test_facts_that_make_no_sense_are_refused():
+    for facts, message in [
+        ({"folds": True}, "no fact named"),
+        ({"types": 1}, "function"),
+        ({"moves": "y"}, "operands"),
+    ]:
+        with pytest.raises(GraphrtError, match=message):
+            graphrt.op(name="new", **facts)(lambda x: x)
+    with pytest.raises(GraphrtError, match="built in"):
+        graphrt.onnx_form("relu")
 
 
 def test_a_kernel_can_decline():

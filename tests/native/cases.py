@@ -7,12 +7,16 @@ replaced by awkward ones, so that it may make no sense.
 import numpy as np
 
 import graphrt
-from graphrt.cpu.emitted.epilogue import BINARY_STEPS, UNARY_STEPS
+from graphrt.cpu.emitted.epilogue import STEPS, STEPS_WITH_CONSTANTS
+from graphrt.ir.schema import SIGNATURES
 from tests.forests import random_forest
 from tests.native import decoder_cases
 
 FAMILIES = [*decoder_cases.FAMILIES]
-SMOOTH = sorted(UNARY_STEPS - {"sqrt", "rsqrt", "reciprocal", "exp"})
+UNARY_STEPS, BINARY_STEPS = (
+    {kind for kind in STEPS - STEPS_WITH_CONSTANTS if len(SIGNATURES[kind].operands) == count} for count in (1, 2)
+)
+SMOOTH = sorted({*UNARY_STEPS, "softsign"} - {"sqrt", "rsqrt", "reciprocal", "exp"})
 
 
 class Case:

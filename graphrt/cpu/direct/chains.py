@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrt.cpu.direct.binding import LATER, Absorbing, Operand, is_float32
-from graphrt.cpu.emitted.epilogue import BINARY_STEPS, STEPS, STEPS_WITH_CONSTANTS, UNARY_STEPS
+from graphrt.cpu.emitted.epilogue import STEPS, STEPS_WITH_CONSTANTS
 from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 
@@ -27,16 +27,20 @@ class Step(NamedTuple):
 
 def steps_of(kind: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> list[Step]:
     """Raises ValueError if the op cannot be a step."""
-    if kind in BINARY_STEPS:
+    if len(operands) == 2 and kind in STEPS - STEPS_WITH_CONSTANTS:
         return [_binary(kind, operands[0], operands[1], attrs.get("axis", -1))]
     if kind == "_add_codes":
         if operands[0] is not RUNNING or operands[1] is RUNNING:
             raise ValueError("The codes are not the second operand.")
         return [_with_codes("add", *operands[2:])._replace(operand=None if operands[1] is LATER else operands[1])]
-    if kind not in UNARY_STEPS | STEPS_WITH_CONSTANTS:
-        raise ValueError(f"{kind} is not a step.")
     if operands[0] is not RUNNING or any(operand is LATER or operand is RUNNING for operand in operands[1:]):
         raise ValueError(f"Only the first operand of {kind} may vary.")
+    if kind not in STEPS:
+        from graphrt.cpu.emitted.formulas import formula_of
+
+        if (number := formula_of(kind, attrs)) is None:
+            raise ValueError(f"{kind} is not a step.")
+        return [Step("formula", number)]
     if kind == "batch_norm":
         return _batch_norm(*operands[1:], **attrs)
     if kind in ("quantize", "dequantize"):

@@ -3,22 +3,18 @@
 import itertools
 
 from graphrt.ir import Op, Program
+from graphrt.ir.schema import HOMES, SIGNATURES, Call
 from graphrt.kernels.base import Context, Value
 from graphrt.kernels.table import op
+from graphrt.native import kernels
 
 INTEGER_PRODUCTS = frozenset({"integer_conv", "integer_matmul"})
 FLOAT_PRODUCTS = frozenset({"conv", "conv_transpose", "matmul"})
 PRODUCTS = INTEGER_PRODUCTS | FLOAT_PRODUCTS | {"_block_matmul", "_gguf_matmul"}
-UNARY_STEPS = frozenset(
-    {
-        *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "erf", "tanh", "affine"),
-        *("relu", "leaky_relu", "elu", "sigmoid", "silu", "mish", "gelu", "hard_sigmoid", "hard_swish"),
-    }
-)
-BINARY_STEPS = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "prelu"})
 STEPS_WITH_CONSTANTS = frozenset({"clip", "pow", "batch_norm", "quantize", "dequantize"})
 """These are steps only where all operands but the first are constants, and `pow` only as a square."""
-STEPS = UNARY_STEPS | BINARY_STEPS | STEPS_WITH_CONSTANTS | {"_add_codes"}
+STEPS = STEPS_WITH_CONSTANTS | {"_add_codes", *(filter(kernels.has_step, HOMES) if kernels else ())}
+"""The ops that a native chain has steps for."""
 MOST_STEPS = 10
 """A batch norm counts as three."""
 
@@ -33,6 +29,15 @@ def _fused(
     "bfloat16", a cast before the first op widens its second operand. If it is "rounded", casts round both to bfloat16.
     """
     return tuple(ctx.call(body, args, None))
+
+
+def is_step(op: Call) -> bool:
+    """Whether the op can be part of a chain, by a step of its own or as a formula of steps."""
+    if op.kind in STEPS or not SIGNATURES[op.kind].elementwise:
+        return op.kind in STEPS
+    from graphrt.cpu.emitted.formulas import formula_of
+
+    return formula_of(op.kind, op.attrs) is not None
 
 
 def links_of(body: Program, weights: str) -> list[Op]:

@@ -67,6 +67,15 @@ INLINE Vec div(Vec x, Vec y) { return x / y; }
 INLINE Vec div_into(Vec x, Vec y) { return y / x; }
 INLINE Vec prelu(Vec x, Vec slope) { return x > 0.f ? x : x * slope; }
 INLINE Vec second(Vec, Vec y) { return y; }
+INLINE Vec is_above(Vec x, Vec y) { return x > y ? splat(1) : Vec{}; }
+INLINE Vec is_below(Vec x, Vec y) { return is_above(y, x); }
+INLINE Vec is_at_least(Vec x, Vec y) { return x >= y ? splat(1) : Vec{}; }
+INLINE Vec is_at_most(Vec x, Vec y) { return is_at_least(y, x); }
+INLINE Vec where_set(Vec flag, Vec y) { return flag != 0.f ? y : Vec{}; }
+INLINE Vec where_clear(Vec flag, Vec y) { return flag != 0.f ? Vec{} : y; }
+INLINE Vec bits_or(Vec x, Vec y) {
+  return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(x) | reinterpret_cast<BitsVec>(y));
+}
 
 INLINE Vec neg(Vec x) { return -x; }
 INLINE Vec square(Vec x) { return x * x; }
@@ -94,6 +103,13 @@ constexpr std::pair<std::string_view, Step> kSteps[] = {
     {"maximum", kBinary<maximum>},
     {"minimum", kBinary<minimum>},
     {"prelu", kBinary<prelu>},
+    {"is_above", kBinary<is_above>},
+    {"is_below", kBinary<is_below>},
+    {"is_at_least", kBinary<is_at_least>},
+    {"is_at_most", kBinary<is_at_most>},
+    {"where_set", kBinary<where_set>},
+    {"where_clear", kBinary<where_clear>},
+    {"bits_or", kBinary<bits_or>},
     {"add_uint8", kBinary<add, Type::kUint8>},
     {"add_int8", kBinary<add, Type::kInt8>},
     {"to_uint8", kUnary<to_codes<0>, 5>},

@@ -1,10 +1,12 @@
 #include "python/chain.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "kernels/copy.h"
+#include "kernels/formula.h"
 #include "python/module.h"
 
 namespace graphrt {
@@ -17,6 +19,20 @@ Index stored_size(const Tensor& x) {
   return size;
 }
 
+// Each term is a step's name, a number, and the places of its operands.
+std::optional<int> formula_from(const std::vector<std::tuple<std::string, float, int, int>>& descriptions) {
+  if (descriptions.empty() || descriptions.size() > kMostTerms) return {};
+  std::vector<Term> terms;
+  for (const auto& [name, number, x, y] : descriptions) {
+    const auto step = find_step(name, number, 0);
+    const int count = static_cast<int>(terms.size());
+    require(step && step->operand_type == Type::kFloat32, "There is no such step.");
+    require(0 <= x && x <= count && -1 <= y && y <= count, "A term reads what is not there yet.");
+    terms.push_back({*step, x, y});
+  }
+  return add_formula(std::move(terms));
+}
+
 }  // namespace
 
 Chain::Chain(const std::vector<Description>& descriptions, int least_rank, int input, int output)
@@ -25,7 +41,7 @@ Chain::Chain(const std::vector<Description>& descriptions, int least_rank, int i
           "There is no such type.");
   require(descriptions.size() <= kMostSteps, "The chain is too long.");
   for (const auto& [name, alpha, beta, axis, constant] : descriptions) {
-    const auto step = find_step(name, alpha, beta);
+    const auto step = name == "formula" ? find_formula(alpha) : find_step(name, alpha, beta);
     require(step && axis >= -1 && axis <= kMaxRank, "There is no such step.");
     steps_.push_back(*step), axes_.push_back(axis), constants_.push_back(constant);
   }
@@ -90,6 +106,8 @@ Plane Chain::as_plane(const Tensor& operand, const Dims& shape, const Order& ord
 }
 
 void define_chain(nb::module_& module) {
+  module.def("has_step", [](const std::string& name) { return find_step(name, 0, 0).has_value(); });
+  module.def("add_formula", formula_from);
   nb::class_<Chain>(module, "Chain")
       .def(nb::init<const std::vector<Chain::Description>&, int, int, int>())
       .def("run", &Chain::run);

@@ -10,7 +10,7 @@ import numpy as np
 from onnx.defs import OpSchema
 
 from graphrt.convert.onnx.writer import opsets, protos
-from graphrt.convert.onnx.writer.table import COMPLEX, FORMS, Form
+from graphrt.convert.onnx.writer.table import COMPLEX, Form, form_of
 from graphrt.convert.onnx.writer.values import Body, Call, Node, Value
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Program, TensorType, dtype_name
@@ -203,7 +203,9 @@ def refuse_complex(values: Sequence[Value | None]) -> None:
 
 
 def _form_for(kind: str, operands: Sequence[Value | None]) -> Form:
-    return COMPLEX[kind] if kind in COMPLEX and any(x and x.is_complex for x in operands) else FORMS[kind]
+    if form := COMPLEX[kind] if kind in COMPLEX and any(x and x.is_complex for x in operands) else form_of(kind):
+        return form
+    raise GraphrtError(f"ONNX has no form for the op {kind!r}.")
 
 
 def _keeps_name(kind: str, origin: str, constant: Value) -> bool:

@@ -15,7 +15,7 @@ from graphrt.convert.onnx.writer import opsets, tidy
 from graphrt.convert.onnx.writer.flow import conformed
 from graphrt.convert.onnx.writer.graph import VERSIONS, Graph
 from graphrt.convert.onnx.writer.naming import Serialiser
-from graphrt.convert.onnx.writer.table import FORMS
+from graphrt.convert.onnx.writer.table import form_of
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
 from graphrt.formats.neighbours import ONNX
@@ -97,11 +97,11 @@ def to_onnx(program: Program, params: Mapping[str, Any], opset: int | None = Non
 def _refuse_unwritable(program: Program) -> None:
     if not program.outputs:
         raise GraphrtError("The model has no outputs, and an ONNX model needs one.")
-    missing = {op.kind: op for op in reversed(list(prune(program).walk())) if op.kind not in FORMS}
+    missing = {op.kind: op for op in reversed(list(prune(program).walk())) if not form_of(op.kind)}
     if missing:
         raise GraphrtError(
             f"ONNX has no form for the {', or the '.join(missing[kind].label for kind in sorted(missing))}. "
-            "Save the model as a .grt, or cut it before that op."
+            "Save the model as a .grt, or cut it before that op. An op of yours gets a form from @graphrt.onnx_form."
         )
     if untyped := [item.name for item in program.inputs if item.type.dtype is None]:
         raise GraphrtError(f"The input {untyped[0]!r} takes any dtype, and ONNX needs one. Declare it.")

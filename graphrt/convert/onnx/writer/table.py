@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from graphrt.convert.custom import USER_FORMS
 from graphrt.errors import GraphrtError
 from graphrt.ir.schema import REQUIRED, SIGNATURES
 
@@ -45,6 +46,10 @@ class Form:
 
 FORMS: dict[str, Form] = {}
 COMPLEX: dict[str, Form] = {}  # For an op with a complex operand.
+
+
+def form_of(kind: str) -> Form | None:
+    return Form(kind, USER_FORMS[kind]) if kind in USER_FORMS else FORMS.get(kind)
 
 
 def writes(*kinds: str, table: dict[str, Form] = FORMS) -> Callable[[F], F]:
