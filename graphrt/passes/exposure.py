@@ -7,20 +7,7 @@ sums. An output, a comparison, a cast, a root, a logarithm or a division would s
 from collections.abc import Collection
 
 from graphrt.ir.graph import Graph, Node
-
-_PRODUCTS = {"conv", "conv_transpose", "matmul"}
-_CONTINUOUS = {
-    *("add", "sub", "mul", "neg", "abs", "affine", "maximum", "minimum", "clip", "prelu", "stop_gradient", "identity"),
-    *("relu", "leaky_relu", "elu", "celu", "gelu", "silu", "mish", "softplus", "softsign", "hard_swish"),
-    *("sigmoid", "hard_sigmoid", "tanh", "erf", "exp", "sin", "cos", "concat", "stack"),
-}
-"""A small change of any operand changes the result a little."""
-_CONTINUOUS_IN_FIRST = {
-    *("batch_norm", "max_pool", "avg_pool", "global_pool", "adaptive_pool", "resize", "pad", "gather"),
-    *("reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "depth_to_space", "space_to_depth"),
-    *("reshape", "flatten", "as_matrix", "squeeze", "unsqueeze", "transpose", "move_axis", "expand", "tile"),
-    *("slice", "split", "unstack", "flip", "roll"),
-}
+from graphrt.ir.schema import continuous_in, moved
 
 
 def inner_convolutions(g: Graph) -> set[str]:
@@ -40,11 +27,9 @@ def inner_convolutions(g: Graph) -> set[str]:
 
 def _hidden(node: Node, shown: bool, fixed: Collection[str]) -> Collection[int]:
     """The places of the operands whose noise the op does not show. `shown` says that one of its results is exposed."""
-    if node.kind in _PRODUCTS:
+    if node.signature.product:
         return (0, 1)
-    if not shown and node.kind in _CONTINUOUS:
-        return range(len(node.inputs))
-    scales = node.kind == "div" and node.inputs[1] in fixed
-    if not shown and (scales or (node.kind in _CONTINUOUS_IN_FIRST and node.attrs.get("mode") != "lp")):
-        return (0,)
-    return [index for index, role in enumerate(node.signature.roles(len(node.inputs))) if role == "shaped"]
+    shaped = [at for at, role in enumerate(node.signature.roles(len(node.inputs))) if role == "shaped"]
+    if shown or (len(node.outputs) > 1 and not moved(node)):  # A further result may be the place of a maximum.
+        return shaped
+    return (0,) if node.kind == "div" and node.inputs[1] in fixed else continuous_in(node) + shaped

@@ -4,8 +4,6 @@ from graphrt.ir import Input, Output, Program, TensorType
 from graphrt.ir.graph import Graph
 from graphrt.passes.prune import prune
 
-_VIEWS = frozenset({"identity", "reshape", "squeeze", "unsqueeze", "flatten", "expand"})  # Free; hoisting would copy.
-
 
 def hoist(program: Program) -> tuple[Program, Program]:
     """Split into (prepare, main): `prepare` maps parameters to values that `main` takes as further inputs.
@@ -21,7 +19,7 @@ def hoist(program: Program) -> tuple[Program, Program]:
         results = [name for name in node.outputs if name and name in g.fixed]
         if results and any(name in weights and role != "shaped" for name, role in pairs):
             weights.update(results)
-            if node.kind not in _VIEWS:
+            if not (node.signature.reshapes or node.kind == "expand"):  # Those are free, and hoisting would copy.
                 hoisted += results
                 continue
         main.append(node.op)

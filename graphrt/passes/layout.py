@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from graphrt.ir.graph import Graph, Node
-from graphrt.passes.kinds import BINARY, ELEMENTWISE, REDUCTIONS, SPATIAL
 
 
 def keep_channels_last(g: Graph) -> None:
@@ -21,7 +20,7 @@ def _past_the_op(g: Graph, node: Node) -> str | Sequence[str] | None:
         return None
     if node.kind == "_channels_last":
         return _twin(g, node.inputs[0])
-    if node.kind == "cast_like" and (like := _twin(g, node.inputs[1])):  # Only its dtype is read.
+    if node.signature.casts and (like := _twin(g, node.operand(1))):  # Only its dtype is read.
         return g.again(node, {1: like})
     rank = g.rank(node.outputs[0])
     return [g.op("_channels_first", name) for name in _moved(g, node, rank) or ()] if rank else None
@@ -32,12 +31,12 @@ def _moved(g: Graph, node: Node, rank: int) -> Sequence[str] | None:
     kind, rest, axis = node.kind, node.inputs[1:], {**node.signature.defaults, **node.attrs}.get("axis", -1)
     order = (0, rank - 1, *range(1, rank - 1))  # Where each old axis is now.
     same_ranks, has_axis = all(g.rank(name) == rank for name in node.inputs if name), axis in range(-rank, rank)
-    if kind in ELEMENTWISE:
+    if node.signature.elementwise:
         if axis not in (-1, 0) and same_ranks:
             return None  # Such an axis may shift one of two operands of equal rank.
-        operands = [_broadcast_operand(g, name, rank, axis) for name in node.inputs]
-        attrs = {} if kind in BINARY else node.attrs
-        return None if None in operands else g.ops(kind, *operands, outputs=len(node.outputs), **attrs)
+        places = node.signature.places(True, len(node.inputs))
+        operands = {at: _broadcast_operand(g, node.inputs[at], rank, axis) for at in places if node.inputs[at]}
+        return g.again(node, operands, **({} if axis == -1 else {"axis": -1})) if all(operands.values()) else None
     if kind == "concat" and has_axis and same_ranks:
         parts = [_twin(g, name) or g.op("_channels_last", name) for name in node.inputs]
         return g.ops(kind, *parts, outputs=1, axis=order[axis])
@@ -46,12 +45,12 @@ def _moved(g: Graph, node: Node, rank: int) -> Sequence[str] | None:
     if kind in ("quantize", "dequantize") and not node.attr("block_size") and has_axis:
         vectors = all(g.rank(name) in (0, 1) for name in rest if name)
         return g.again(node, {0: x}, axis=order[axis]) if vectors else None
-    if kind in SPATIAL and node.attr("layout") == "nchw":
+    if node.signature.spatial and node.attr("layout") == "nchw":
         vectors = kind != "batch_norm" or all(g.rank(name) == 1 for name in rest if name)
         return g.again(node, {0: x}, layout="nhwc") if vectors else None
     if kind == "split" and has_axis:
         return g.again(node, {0: x}, axis=order[axis])
-    if kind in REDUCTIONS and (axes := _axes(g, node.operand(1), rank)):
+    if node.signature.reduces and (axes := _axes(g, node.operand(1), rank)):
         return g.again(node, {0: x, 1: g.constant([order[n] for n in axes])})
     if kind == "pad" and (axes := _axes(g, node.inputs[3], rank) if node.operand(3) else list(range(rank))):
         return g.ops(kind, x, node.operand(1), node.operand(2), [order[n] for n in axes], outputs=1, **node.attrs)
@@ -63,13 +62,13 @@ def _axes(g: Graph, name: str, rank: int) -> list[int] | None:
     return None if axes is None or not ((-rank <= axes) & (axes < rank)).all() else axes.ravel().tolist()
 
 
-def _broadcast_operand(g: Graph, name: str, rank: int, axis: int) -> str | None:
-    """An operand as it broadcasts against a channels-last result of `rank`."""
-    if (own := g.rank(name) if name else 0) is None:
-        return None
+def _broadcast_operand(g: Graph, name: str, rank: int, axis: int) -> str:
+    """An operand as it broadcasts against a channels-last result of `rank`, or "" if that is not known."""
+    if (own := g.rank(name)) is None:
+        return ""
     before = rank - own if axis == -1 or own == rank else axis
     if not 0 <= before <= rank - own:
-        return None
+        return ""
     if own == 0:
         return name
     return (own == rank and _twin(g, name)) or g.op("_channels_last", name, before=before, after=rank - own - before)

@@ -6,9 +6,7 @@ runtime with a rougher transform divides its rounding errors.
 """
 
 from graphrt.ir.graph import Graph, Node
-
-_SPECTRA = ("stft", "dft")
-_MOVES = ("identity", "gather", "slice", "split", "transpose", "reshape", "squeeze", "unsqueeze")
+from graphrt.ir.schema import moved
 
 
 def mend_phases(g: Graph) -> None:
@@ -27,6 +25,6 @@ def _phase(g: Graph, atan: Node) -> str | None:
 
 
 def _transform_of(g: Graph, name: str) -> Node | None:
-    while (node := g.producers.get(name)) and node.kind in _MOVES:
+    while (node := g.producers.get(name)) and moved(node) == [0]:
         name = node.inputs[0]
-    return g.producer(name, *_SPECTRA)
+    return g.producer(name, "stft", "dft")

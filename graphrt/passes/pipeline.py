@@ -43,8 +43,8 @@ _SLOPES = [
     Pass("slopes.guard_branches", ("where",)),
 ]
 _PHASES = [Pass("phases.mend_phases", ("stft", "dft"))]
-FUSE = [Pass("tidy.tidy", options={"direct": False}), Pass("fusion.formulas.fuse", options={"direct": False})]
-"""For every target."""
+FUSE = [Pass("tidy.tidy"), Pass("fusion.formulas.fuse")]
+_FUSE_ELSEWHERE = [Pass("tidy.tidy"), Pass("fusion.formulas.fuse", options={"halves": True})]
 FUSE_DIRECT = [
     Pass("tidy.tidy", options={"direct": True}),
     Pass("fusion.integers.use_integer_products", ("dequantize", "integer_matmul", "integer_conv")),
@@ -63,11 +63,11 @@ def mends(goal: Goal, inside: Collection[str]) -> list[Pass]:
 
 def optimisations(goal: Goal, inside: Collection[str], halves: bool) -> list[Pass]:
     """`halves` says that the program has 16-bit floats."""
-    fuse, rounds = FUSE if goal.optimize else [], goal.precision == "bfloat16"
     if goal.target != "cpu":
-        return fuse
+        return _FUSE_ELSEWHERE * goal.optimize + [Pass("halves.widen_halves", options={"sums_only": True})] * halves
     # Fusions allow for how a formula's numbers were rounded, so they also come before the widening.
-    first = [*fuse, Pass("halves.widen_halves")] if halves else []
+    first = [*FUSE * goal.optimize, Pass("halves.widen_halves")] if halves else []
+    rounds = goal.precision == "bfloat16"
     if not goal.optimize:
         return first
     if goal.executor == "compiled":

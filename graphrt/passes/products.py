@@ -8,13 +8,13 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from graphrt.cpu.emitted.folding import ACTIVATIONS
 from graphrt.cpu.ffi.rows import TWINS
 from graphrt.ir import Op
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.exposure import inner_convolutions
 
 _FEW_WEIGHTS = 1 << 16  # A scaled copy of these costs less than another argument in each call.
-_ACTIVATIONS = {"relu", "leaky_relu", "hard_swish", "silu", "gelu"}
 
 
 @dataclass
@@ -104,7 +104,7 @@ class _Products:
 
     def _absorb(self, layer: _Layer, op: Node, y: str) -> bool:
         attrs, kind, rank = {**op.signature.defaults, **op.attrs}, layer.product.kind, len(self.type(y).shape or ())
-        if op.kind in _ACTIVATIONS:
+        if op.kind in ACTIVATIONS and op.kind != "clip":
             name = "gelu_tanh" if attrs.get("approximate") else op.kind
             layer.activation = {
                 "activation": name,

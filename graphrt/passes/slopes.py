@@ -5,12 +5,6 @@ Exporters take an op apart into steps whose gradients may be 0 or NaN where that
 
 from graphrt.ir.graph import Graph, Node
 
-_SINGULAR = {
-    *("div", "pow", "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10"),
-    *("asin", "acos", "acosh", "atanh", "sinh", "cosh", "erfinv", "lgamma", "digamma"),
-}
-"""Their slope can be infinite or NaN at a finite operand."""
-_REGULAR = {"add", "sub", "mul", "neg", "abs", "affine", "identity", "cast", "sin", "cos", "tanh", "maximum", "minimum"}
 _LONGEST_BRANCH = 6  # Ops, from a singular one to the `where`.
 
 
@@ -33,10 +27,10 @@ def guard_branches(g: Graph) -> None:
     varying = _varying(g)
 
     def singular(name: str, depth: int) -> Node | None:
-        node = g.producer(name, *_SINGULAR, *_REGULAR) if depth and name in varying else None
-        if node is None or node.attrs.get("axis", -1) != -1:
+        node = g.producer(name) if depth and name in varying else None
+        if not node or not (node.signature.elementwise or node.kind == "identity") or node.attrs.get("axis", -1) != -1:
             return None
-        is_itself = node.kind in _SINGULAR and (node.kind != "div" or node.inputs[1] in varying)
+        is_itself = node.signature.singular and (node.kind != "div" or node.inputs[1] in varying)
         return node if is_itself or any(singular(operand, depth - 1) for operand in node.inputs) else None
 
     def guarded(name: str, depth: int, condition: str, taken_if: bool) -> str:

@@ -9,19 +9,7 @@ from collections.abc import Sequence
 
 from graphrt.ir import is_inexact
 from graphrt.ir.graph import Graph, Node
-
-_FIRST, _ALL = slice(0, 1), slice(None)
-_ON_CODES = {
-    **dict.fromkeys(("identity", "reshape", "flatten", "as_matrix", "squeeze", "unsqueeze", "transpose"), _FIRST),
-    **dict.fromkeys(("move_axis", "expand", "tile", "slice", "split", "unstack", "flip", "roll", "triangle"), _FIRST),
-    **dict.fromkeys(("gather", "gather_elements", "gather_nd", "depth_to_space", "space_to_depth", "resize"), _FIRST),
-    **dict.fromkeys(("max_pool", "global_pool", "reduce_max", "reduce_min", "reduce_sum", "reduce_mean"), _FIRST),
-    **dict.fromkeys(("relu", "neg", "abs", "affine", "top_k"), _FIRST),
-    **dict.fromkeys(("concat", "stack", "add", "sub", "mul", "maximum", "minimum", "clip", "matmul"), _ALL),
-    **dict.fromkeys(("scatter_nd", "scatter_elements", "pad"), slice(0, 3, 2)),
-    "where": slice(1, 3),
-}
-"""Ops that take codes and floats alike, and which of their operands have the result's dtype."""
+from graphrt.ir.schema import continuous_in, moved
 
 
 def pass_through_rounding(g: Graph) -> None:
@@ -52,13 +40,13 @@ class _Shadows:
             return self._grafted(node, g.op(kind, *operands, **node.attrs))
         if kind == "cast" and not is_inexact(node.attrs["dtype"]):
             return None if node.attrs["dtype"] == "bool" else self._shadowed(node, g.again(node), operands[0])
-        if kind in ("cast", "cast_like", "saturating_cast") and node.inputs[0] in self.shadows:
+        if node.signature.casts and node.inputs[0] in self.shadows:
             return self._grafted(node, operands[0])
-        if kind in _ON_CODES and not self.shadows.keys().isdisjoint(node.inputs[_ON_CODES[kind]]):
-            places = range(len(node.inputs))[_ON_CODES[kind]]
-            floats = {at: self.shadows.get(name) or self._float(name) for at in places if (name := node.inputs[at])}
-            return self._shadowed(node, g.again(node), *g.again(node, floats)[: 1 if kind == "top_k" else None])
-        return None
+        places = continuous_in(node)  # These have the result's dtype, and may be floats as well as codes.
+        if self.shadows.keys().isdisjoint(node.inputs[at] for at in places):
+            return None
+        floats = {at: self.shadows.get(node.inputs[at]) or self._float(node.inputs[at]) for at in places}
+        return self._shadowed(node, g.again(node), *g.again(node, floats)[: None if moved(node) else 1])
 
     def _product(self, node: Node, x: str, w: str, x_zero: str, w_zero: str, *rest: str) -> Sequence[str]:
         """An integer product is the float product of its dequantised operands. `rest` is a bias, or two scales."""

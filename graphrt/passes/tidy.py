@@ -9,10 +9,8 @@ from graphrt.ir.facts import Fact
 from graphrt.ir.graph import Graph, Node
 from graphrt.ir.sizes import Symbol
 
-_CASTS = {"cast", "cast_like", "saturating_cast"}
 
-
-def tidy(g: Graph, direct: bool) -> None:
+def tidy(g: Graph, direct: bool = False) -> None:
     """Without `direct`, only identities, casts and constants are tidied: a compiler does the rest."""
     g.apply(_Tidying(direct).visit)
 
@@ -32,13 +30,13 @@ class _Tidying:
         if len(outputs) == 1:
             if same := self._unchanged_operand(g, node, fact):
                 return same
-            if fact.values is not None and (self.direct or kind in _CASTS) and None not in fact.values:
+            if fact.values is not None and (self.direct or node.signature.casts) and None not in fact.values:
                 return self._foreseen(g, node, fact)
         if not self.direct:
             return None
         if kind == "reshape" and (dims := _constant_shape(g, node)) is not None:
             return self._made(g, kind, node.inputs[0], self._constant(g, Fact("int64", (len(dims),), dims))[0])
-        if kind in _CASTS and fact.dtype and not fact.dtype.startswith("float8") and kind != "cast":
+        if node.signature.casts and fact.dtype and not fact.dtype.startswith("float8") and kind != "cast":
             return self._made(g, "cast", node.inputs[0], dtype=fact.dtype)
         return self._earlier((kind, node.inputs, len(outputs), node.attrs and repr([*node.attrs.items()]) or ""), node)
 
@@ -60,7 +58,7 @@ class _Tidying:
         kind = node.kind
         if kind == "identity" or (self.direct and kind == "stop_gradient"):
             return node.inputs[0]
-        if kind in _CASTS:
+        if node.signature.casts:
             same = fact.dtype is not None and fact.dtype == g.facts[node.inputs[0]].dtype
         elif kind in ("reshape", "expand"):
             same = self.direct and fact.shape is not None and fact.shape == g.facts[node.inputs[0]].shape

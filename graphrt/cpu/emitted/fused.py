@@ -39,10 +39,11 @@ def _attention(
     """
     if repeats != 1:
         k, v = xp.repeat(k, repeats, axis=-3), xp.repeat(v, repeats, axis=-3)
-    scores = matmul(q, k) * scale
+    is_half = q.dtype.itemsize == 2  # Only under JAX, off the CPU.
+    scores = (xp.matmul(q, k, preferred_element_type="float32") if is_half else matmul(q, k)) * scale
     if mask is not None:
         scores = xp.where(mask == 0, scores, mask) if replaces else scores + mask
-    weights = softmax(scores)
+    weights = softmax(scores).astype(v.dtype) if is_half else softmax(scores)
     return matmul(xp.where(xp.isnan(weights), 0, weights) if zero_nan else weights, v)
 
 

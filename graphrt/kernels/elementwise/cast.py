@@ -82,7 +82,7 @@ def _limit_type(like: Fact, *, lowest: bool) -> Fact:
     return Fact(like.dtype, (), values)
 
 
-@op(folds=True, types=_limit_type)
+@op(folds=True, converts=True, types=_limit_type)
 def finite_limit(like: Shaped, *, lowest: bool = False) -> Array:
     """The largest finite number of the dtype of `like`, or the `lowest`."""
     return xp.asarray(np.asarray(limits(like.dtype).min if lowest else limits(like.dtype).max, like.dtype))

@@ -6,6 +6,7 @@ step by step, and not by one formula.
 
 from typing import Any, NamedTuple
 
+from graphrt.ir.dtypes import HALVES
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.fusion.patterns import rewrite
 
@@ -20,8 +21,18 @@ class _Scores(NamedTuple):
 
 @rewrite("attention", "matmul", needs=["softmax"])
 def attention(g: Graph, node: Node) -> str | None:
-    weights, v = node.inputs
-    if node.attr("transpose_a") or g.facts[node.outputs[0]].dtype != "float32":
+    return _attention(g, node) if g.facts[node.outputs[0]].dtype == "float32" else None
+
+
+@rewrite("attention", "matmul", needs=["softmax"])
+def half_attention(g: Graph, node: Node) -> str | None:
+    """Off the CPU, where 16-bit floats are not widened. The fused op keeps its scores in float32."""
+    return _attention(g, node) if g.facts[node.outputs[0]].dtype in HALVES else None
+
+
+def _attention(g: Graph, node: Node) -> str | None:
+    (weights, v), dtype = node.inputs, g.facts[node.outputs[0]].dtype
+    if node.attr("transpose_a"):
         return None
     cleaned = _before_zeroing_nan(g, weights)
     softmax = g.producer(cleaned, "softmax") if cleaned else g.sole(weights, "softmax")
@@ -33,7 +44,7 @@ def attention(g: Graph, node: Node) -> str | None:
         return None
     q, k = scores.product.inputs
     operands = [g.facts[name] for name in (q, k, v)]
-    if any(len(x.shape or ()) < 2 or x.dtype != "float32" for x in operands) or not g.weights.isdisjoint((k, v)):
+    if any(len(x.shape or ()) < 2 or x.dtype != dtype for x in operands) or not g.weights.isdisjoint((k, v)):
         return None  # A product with a weight is faster packed.
     (q, q_scale), (k, k_scale) = _unscaled(g, q), _unscaled(g, k)
     for factor in scores.factors:
@@ -59,13 +70,13 @@ def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, 
         return scores, "", {}
     if (add := g.sole(name, "add")) and g.broadcasts_plainly(add):
         for first, mask in (add.inputs, add.inputs[::-1]):
-            if g.facts[mask].dtype == "float32" and (scores := _scores(g, first)):
+            if g.facts[mask].dtype == g.facts[name].dtype and (scores := _scores(g, first)):
                 return scores, mask, {}
     if where := g.sole(name, "where"):
         condition, *choices = where.inputs
         for kept, fill in (choices, choices[::-1]):
             if (g.number(fill, kept) or 0) < 0 and (scores := _scores(g, kept)):
-                zero = g.constant(0, "float32")
+                zero = g.constant(0, g.facts[name].dtype)
                 return (
                     scores,
                     g.op("where", condition, *(zero if x == kept else x for x in choices)),

@@ -7,5 +7,5 @@ from graphrt.passes.fusion.patterns import apply_fusions
 _FUSIONS = (*norms.FUSIONS, *activations.FUSIONS, *attention.FUSIONS)
 
 
-def fuse(g: Graph, direct: bool) -> None:
-    apply_fusions(g, (*_FUSIONS, *decoders.FUSIONS) if direct else _FUSIONS)
+def fuse(g: Graph, direct: bool = False, halves: bool = False) -> None:
+    apply_fusions(g, (*_FUSIONS, *decoders.FUSIONS * direct, *[attention.half_attention] * halves))

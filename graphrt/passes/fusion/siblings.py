@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphrt.ir.graph import Graph, Node
-
-_TAKE_VIEWS = {"reshape", "transpose", "split_heads", "attention", "_attention", "shape"}
-"""Other readers would rather have a whole array, or become the product's epilogue."""
+from graphrt.ir.schema import moved
 
 
 class _Layer(NamedTuple):
@@ -32,7 +30,10 @@ def merge_siblings(g: Graph) -> None:
 
 
 def _gives_views(g: Graph, node: Node) -> bool:
-    return all(reader.kind in _TAKE_VIEWS or reader is g.end for reader in g.readers[node.outputs[0]])
+    """Whether a view does for all its readers. Others would rather have a whole array, or become its epilogue."""
+    name = node.outputs[0]
+    readers = (reader for reader in g.readers[name] if reader is not g.end and name in reader.data_inputs())
+    return all(moved(reader) or reader.kind in ("attention", "_attention") for reader in readers)
 
 
 def _is_weight(g: Graph, name: str, rank: int) -> bool:
