@@ -45,31 +45,31 @@ class Graph(Builder):
         self._made: set[str] = set()  # The generated names, which give way to the name of what they replace.
         self._inference, self._fixed = inference, set[str]()
         self._inserted = self._refused = False
-        self._start()
+        signatures = {kind: SIGNATURES[kind] for kind in {op.kind for op in program.ops}}
+        self.end = self._cursor = Node(Op("", [output.value for output in program.outputs], ()), OPAQUE)
+        """The reader of the outputs."""
+        self._order = [*[Node(op, signatures[op.kind]) for op in program.ops], self.end]
+        self.producers = {name: node for node in self._order for name in node.outputs}
+        self.producers.pop("", None)
+        self._taken = {*program.arguments, *self.producers}
+        self._count = len(self._taken)
+        self._index()
         hidden = [self.producers[item.name] for item in program.overrides if item.name in self.producers]
         for node in hidden + [node for node in self.nodes if self._is_held(node.op)] if held else hidden:
             node.signature, node.kind = OPAQUE, OPAQUE.name
 
-    def _start(self) -> None:
-        program, signatures = self.program, {kind: SIGNATURES[kind] for kind in {op.kind for op in self.program.ops}}
-        self.end = self._cursor = Node(Op("", [output.value for output in program.outputs], ()), OPAQUE)
-        """The reader of the outputs."""
-        self._order = [*(Node(op, signatures[op.kind]) for op in program.ops), self.end]
-        self.producers = {name: node for node in self._order for name in node.outputs}
-        self.producers.pop("", None)
-        self.readers: defaultdict[str, list[Node]] = defaultdict(list)
+    def _index(self) -> None:
+        readers = self.readers = defaultdict[str, list[Node]](list)
         """A node is listed once for each time that it reads the value."""
-        readers, needed = self.readers, self.readers.keys()
-        for node in reversed(self._order):
-            if not needed.isdisjoint(node.outputs) or node is self.end or has_effects(node.op):
-                node.live = True
+        unread = readers.keys().isdisjoint
+        for node in reversed(self._flat()):
+            node.live = not unread(node.outputs) or node is self.end or has_effects(node.op)
+            if node.live:
                 for name in node.inputs:
                     if name:
                         readers[name].append(node)
         for nodes in readers.values():
             nodes.reverse()
-        self._taken = {*program.arguments, *self.producers}
-        self._count = len(self._taken)
 
     # What is known.
 
@@ -224,6 +224,29 @@ class Graph(Builder):
         self._fixed = set()  # What was replaced may have made more values fixed.
         return count
 
+    def sweep(self, rule: Rule) -> None:
+        """`apply`, for a rule that drops many ops and asks for no readers: those are found again only at the end."""
+        alias, kept = self._alias, []
+        for node in [*self.nodes, self.end]:
+            if node.inputs and not alias.keys().isdisjoint(node.inputs):
+                node.inputs = tuple(map(self._current, node.inputs))
+            self._cursor, self.origin, self._refused = node, node.op.origin, False
+            values = node.signature is not OPAQUE and rule(self, node)
+            drafts, node.before = node.before, None
+            for draft in drafts or ():
+                draft.inputs = tuple(map(self._current, draft.inputs))
+                kept.append(draft)
+            if not values or self._refused:
+                kept.append(node)
+            elif drafts and drafts[-1].outputs == values:
+                for old, new in zip(node.outputs, values, strict=True):
+                    self._rename(drafts[-1], new, old)
+            else:
+                alias.update(zip(node.outputs, (values,) if type(values) is str else values, strict=True))
+        self._order, self._inserted, self._fixed = kept, False, set()
+        self.memo.clear()
+        self._index()
+
     def replace(self, node: Node, values: str | Sequence[str]) -> bool:
         """Let `values` stand for the node's results, or for those of them that are not "" there.
 
@@ -287,9 +310,7 @@ class Graph(Builder):
     def _substitute(self, old: str, new: str) -> None:
         source = self.producers.get(new)
         if source and new in self._made and not self.readers[new]:
-            source.outputs = tuple([old if name == new else name for name in source.outputs])
-            self.producers[old], self._alias[new] = source, old
-            (self._fixed.add if new in self._fixed else self._fixed.discard)(old)
+            self._rename(source, new, old)
             wanted = bool(self.readers[old])
         else:
             self._alias[old], moved = new, self.readers.pop(old, ())
@@ -299,6 +320,11 @@ class Graph(Builder):
             wanted = bool(moved)
         if wanted and source and not source.live:
             self._link(source)
+
+    def _rename(self, source: Node, generated: str, name: str) -> None:
+        source.outputs = tuple([name if item == generated else item for item in source.outputs])
+        self.producers[name], self._alias[generated] = source, name
+        (self._fixed.add if generated in self._fixed else self._fixed.discard)(name)
 
     def _link(self, node: Node) -> None:
         """Make `node` live, with all that it needs."""

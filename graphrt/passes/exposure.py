@@ -29,7 +29,8 @@ def _hidden(node: Node, shown: bool, fixed: Collection[str]) -> Collection[int]:
     """The places of the operands whose noise the op does not show. `shown` says that one of its results is exposed."""
     if node.signature.product:
         return (0, 1)
-    shaped = [at for at, role in enumerate(node.signature.roles(len(node.inputs))) if role == "shaped"]
+    roles = () if node.signature.takes_only_arrays else node.signature.roles(len(node.inputs))
+    shaped = [at for at, role in enumerate(roles) if role == "shaped"]
     if shown or (len(node.outputs) > 1 and not moved(node)):  # A further result may be the place of a maximum.
         return shaped
     return (0,) if node.kind == "div" and node.inputs[1] in fixed else continuous_in(node) + shaped

@@ -12,7 +12,7 @@ from graphrt.ir.sizes import Symbol
 
 def tidy(g: Graph, direct: bool = False) -> None:
     """Without `direct`, only identities, casts and constants are tidied: a compiler does the rest."""
-    g.apply(_Tidying(direct).visit)
+    g.sweep(_Tidying(direct).visit)
 
 
 class _Tidying:
