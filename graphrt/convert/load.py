@@ -89,7 +89,4 @@ def _identify(source: Any) -> tuple[str, Any]:
         return "onnx", source
     if isinstance(source, bytes | bytearray | memoryview):
         return "onnx", bytes(source)
-    found = find_model(source)
-    if found.format == "onnx":
-        require("google.protobuf.descriptor_pb2", extra="convert")
-    return found
+    return find_model(source)

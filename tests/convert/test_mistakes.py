@@ -153,9 +153,10 @@ def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch):
     for module in ("onnx", "google.protobuf.descriptor_pb2"):
         monkeypatch.setitem(sys.modules, module, None)
     graphrt.convert.paddle.proto._classes.cache_clear()
-    for path in (tmp_path / "model.onnx", DATA / "mlp_legacy"):
+    model = graphrt.load(tmp_path / "model.onnx")
+    for call in (lambda: model.save(tmp_path / "copy.onnx"), lambda: graphrt.load(DATA / "mlp_legacy")):
         with pytest.raises(GraphrtError, match=r'pip install "graphrt\[convert\]"'):
-            graphrt.load(path)
+            call()
 
 
 def test_a_model_given_as_a_checkpoint_and_the_reverse(tmp_path):

@@ -2,11 +2,8 @@
 
 from typing import Any
 
+from graphrt.convert.onnx.importer import import_onnx
 from graphrt.extras import require
-
-require("google.protobuf.descriptor_pb2", extra="convert")
-
-from graphrt.convert.onnx.importer import import_onnx  # noqa: E402
 
 __all__ = ["export_weights", "import_onnx"]
 

@@ -267,5 +267,5 @@ def _for_users(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_for_users, value))
     if is_message(value, "GraphProto") or is_message(value, "TypeProto"):
-        return getattr(require("onnx", extra="convert"), value.DESCRIPTOR.name).FromString(value.SerializeToString())
+        return getattr(require("onnx", extra="convert"), type(value).__name__).FromString(value.SerializeToString())
     return value

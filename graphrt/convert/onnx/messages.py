@@ -1,20 +1,23 @@
-"""ONNX's protobuf messages, with the fields that graphrt reads.
+"""ONNX's protobuf messages, with the fields that graphrt reads. `wire.py` fills them.
 
-Importing the `onnx` package takes as long as lowering a model of 1,000 nodes, so files are parsed with these. Its
-classes have the same names and fields, and the importer takes either.
+The `onnx` package's classes have the same names and fields, and the importer takes either.
 """
 
-from typing import TYPE_CHECKING, Any
-
-from google.protobuf.message import Message
-
-from graphrt.convert.protobuf import message_classes
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from onnx import GraphProto as GraphProto
 else:
-    GraphProto = Message
+    GraphProto = Any
 
+VARINT, FIXED_64, SIZED, FIXED_32 = 0, 1, 2, 5
+_NUMBERS = {
+    **{"int32": ("q", VARINT), "int64": ("q", VARINT), "uint64": ("Q", VARINT)},
+    **{"float": ("f", FIXED_32), "double": ("d", FIXED_64)},
+}
+"""Each type's code in `array` and `struct`, and its encoding."""
+
+# "number type name" for each field. A * marks a repeated one.
 _MESSAGES = {
     "ModelProto": "1 int64 ir_version, 2 string producer_name, 3 string producer_version, 4 string domain, "
     "5 int64 model_version, 6 string doc_string, 7 GraphProto graph, 8 *OperatorSetIdProto opset_import, "
@@ -44,7 +47,40 @@ _MESSAGES = {
     "TensorShapeProto": "1 *Dimension dim",
     "Dimension": "1 int64 dim_value, 2 string dim_param",
 }
-CLASSES = message_classes("onnx", _MESSAGES, check_text=False)
+
+
+class Message:
+    """Its fields are attributes. Its class has the defaults of those that the file leaves out."""
+
+    __slots__ = ("__dict__", "origin")
+    FIELDS: ClassVar[dict[int, tuple[str, str, bool]]]  # By tag: the name, the type, and whether it is repeated.
+    origin: tuple[Any, int, int]  # What read it, and between which places.
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def HasField(self, name: str) -> bool:
+        return name in vars(self)
+
+    def SerializeToString(self) -> bytes:
+        reader, start, end = self.origin
+        return reader.read(start, end)
+
+
+def _classes() -> dict[str, Any]:
+    classes: dict[str, Any] = {name: type(name, (Message,), {"FIELDS": {}}) for name in _MESSAGES}
+    for message, fields in _MESSAGES.items():
+        for number, type_, name in map(str.split, fields.split(",")):
+            repeated, type_ = type_.startswith("*"), type_.lstrip("*")
+            kind, encoding = _NUMBERS.get(type_, (type_, SIZED))
+            for way in {encoding, SIZED} if repeated else {encoding}:  # A list of numbers may be packed into one field.
+                classes[message].FIELDS[int(number) << 3 | way] = name, kind, repeated
+            default = classes[kind]() if kind in classes else {"string": "", "bytes": b"", "f": 0.0}.get(kind, 0)
+            setattr(classes[message], name, () if repeated else default)
+    return classes
+
+
+CLASSES = _classes()
 
 ELEMENT_TYPES = (
     *("UNDEFINED", "FLOAT", "UINT8", "INT8", "UINT16", "INT16", "INT32", "INT64", "STRING", "BOOL", "FLOAT16"),
@@ -62,4 +98,4 @@ EXTERNAL = 1  # A `TensorProto.data_location`.
 
 
 def is_message(value: Any, name: str) -> bool:
-    return isinstance(value, Message) and value.DESCRIPTOR.name == name
+    return type(value).__name__ == name

@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import os
 import stat
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from graphrt.convert.onnx.messages import EXTERNAL, is_message
 from graphrt.convert.onnx.types import dtype_of
-from graphrt.convert.onnx.wire import LEFT_ON_DISK
+from graphrt.convert.onnx.wire import OnDisk
 from graphrt.errors import GraphrtError
-from graphrt.extras import require
 from graphrt.formats.buffers import aligned_empty, freeze, frozen_copy
 from graphrt.formats.reading import kind_of, read_head, reading, wrong_kind
 from graphrt.formats.shelf import NO_SHELF, Shelf, let_go
@@ -28,11 +26,15 @@ if TYPE_CHECKING:
 
 MAX_SPARSE_BYTES = 2**30
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
-_PLAIN_FIELDS = {"float32": "float_data", "float64": "double_data", "int32": "int32_data", "int64": "int64_data"}
+_FIELDS = {
+    **dict.fromkeys(("float32", "complex64"), ("float_data", "float32")),
+    **dict.fromkeys(("float64", "complex128"), ("double_data", "float64")),
+    **dict.fromkeys(("uint32", "uint64"), ("uint64_data", "uint64")),
+    "int64": ("int64_data", "int64"),
+}
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """Where a tensor's external data is."""
 
     path: Path
@@ -61,11 +63,11 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 
 
 def plain_bytes(tensor: Any, dtype: str, count: int) -> bytes | None:
-    """The tensor's raw data, if that is in the message, and is just the bytes of its `count` elements."""
+    """The tensor's data, if that is in the message, and is just the bytes of its `count` elements."""
     if dtype in (*PACKED_BITS, "bool", "string") or not is_message(tensor, "TensorProto") or is_external(tensor):
         return None
-    data = tensor.raw_data
-    return data if data and len(data) == count * DTYPES[dtype].itemsize else None
+    data = _data_of(tensor, dtype)
+    return data if type(data) is bytes and len(data) == count * DTYPES[dtype].itemsize else None
 
 
 def read_tensor(tensor: Any, source_file: Path | None, shelf: Shelf = NO_SHELF) -> np.ndarray:
@@ -79,12 +81,10 @@ def read_tensor(tensor: Any, source_file: Path | None, shelf: Shelf = NO_SHELF) 
         return as_strings(tensor.string_data[:]).reshape(shape)
     if is_external(tensor):
         raw = read_extent(extent_of(tensor, source_file), shelf)
-    elif source_file and (notes := [item.value for item in tensor.external_data[:] if item.key == LEFT_ON_DISK]):
-        raw = read_extent(Extent(source_file, *map(int, notes[-1].split())), shelf)
-    elif tensor.HasField("raw_data"):
-        raw = shelf.keep(np.frombuffer(tensor.raw_data, np.uint8))
+    elif isinstance(data := _data_of(tensor, dtype), OnDisk):
+        raw = _read(shelf, *data)
     else:
-        return _read_numbers(tensor, dtype, shape)
+        raw = shelf.keep(np.frombuffer(data, np.uint8))
     if raw.size != (size := _size(dtype, shape)):
         raise GraphrtError(f"It holds {raw.size:,} bytes, but {dtype}{list(shape)} takes {size:,}.")
     if dtype in PACKED_BITS:
@@ -159,20 +159,26 @@ def _check_links(path: Path, source_file: Path) -> None:
 
 def read_extent(extent: Extent, shelf: Shelf = NO_SHELF) -> np.ndarray:
     with reading(extent.path) as file:
-        if (raw := shelf.read(file, extent.offset, extent.length)) is None:
-            raise GraphrtError(f"{extent.path} shrank while it was being read.")
+        return _read(shelf, file, extent.offset, extent.length)
+
+
+def _read(shelf: Shelf, file: BinaryIO, offset: int, length: int) -> np.ndarray:
+    if (raw := shelf.read(file, offset, length)) is None:
+        raise GraphrtError("Its file shrank while it was being read.")
     return raw
 
 
-def _read_numbers(tensor: onnx.TensorProto, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Data in the typed fields, such as `float_data`."""
-    try:
-        if dtype in _PLAIN_FIELDS and not tensor.HasField("segment"):
-            return frozen_copy(np.array(getattr(tensor, _PLAIN_FIELDS[dtype]), dtype).reshape(shape))
-        package = require("onnx", extra="convert")
-        return frozen_copy(package.numpy_helper.to_array(package.TensorProto.FromString(tensor.SerializeToString())))
-    except (ValueError, TypeError) as error:
-        raise GraphrtError(f"Its data does not fit its shape {list(tensor.dims)}: {error}.") from error
+def _data_of(tensor: Any, dtype: str) -> Any:
+    """What the message holds, as raw data. It may be in the typed fields, such as `float_data`."""
+    if tensor.HasField("raw_data"):
+        return tensor.raw_data
+    if tensor.HasField("segment"):
+        raise GraphrtError("It is stored in segments, which is not supported.")
+    field, stored = _FIELDS.get(dtype, ("int32_data", "int64"))
+    numbers = np.asarray(getattr(tensor, field), stored)
+    if field in ("int32_data", "uint64_data"):  # Each number has the bits of one element, or of a byte of packed ones.
+        numbers = numbers != 0 if dtype == "bool" else numbers.astype(f"u{DTYPES[dtype].itemsize}")
+    return numbers.tobytes()
 
 
 def _read_sparse(tensor: onnx.SparseTensorProto, source_file: Path | None) -> np.ndarray:

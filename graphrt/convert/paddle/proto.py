@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from graphrt.convert.protobuf import message_classes
+from graphrt.convert.paddle.protobuf import message_classes
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import TensorType
@@ -62,4 +62,4 @@ def tensor_type(desc: Any, *, sequence: bool = False) -> TensorType:
 
 @functools.cache
 def _classes() -> dict[str, type]:
-    return message_classes("paddle", _MESSAGES, check_text=True)
+    return message_classes("paddle", _MESSAGES)

@@ -14,6 +14,7 @@ from graphrt import GraphrtError, onnx_backend
 from graphrt.convert.onnx import import_onnx, survey, wire
 from tests.convert.onnx.graphs import assert_runs_as_onnxruntime, normal, parsed
 
+RARE = ("int16", "uint64", "complex64", "complex128", "float8_e4m3fn", "float4_e2m1fn")
 W, B, FEED = normal(3, 2048), normal(2048), {"x": normal(2, 3)}
 
 
@@ -112,16 +113,16 @@ def test_large_tensors_go_from_the_file_straight_to_their_arrays(tmp_path):
     source.graph.node[1].attribute[0].g.initializer.append(numpy_helper.from_array(weights["inner"], "inner"))
     onnx.save(source, path := tmp_path / "m.onnx")
     with path.open("rb") as file:
-        assert wire.parse_without_weights(file, path.stat().st_size).ByteSize() < 1000
+        assert wire.parse(file, path.stat().st_size).graph.initializer[0].raw_data.length == 2**20
     program, params = import_onnx(path)
     assert program == import_onnx(source)[0]
     np.testing.assert_equal(params, weights)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "uint32", "bool", "int4", "uint2"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "uint32", "bool", "int4", "uint2", *RARE])
 @pytest.mark.parametrize("raw", [False, True])
 def test_tensors_are_read_from_raw_and_typed_fields(dtype, raw):
-    values = np.array([1, 0, 1, 1, 0]).astype(dtype)
+    values = np.array([1, 0, -3, 2, -1]).astype(dtype)
     source = parsed("g () => (y) { y = Identity (w) }", opset=25)
     code = helper.np_dtype_to_tensor_dtype(values.dtype)
     source.graph.initializer.append(
@@ -264,7 +265,7 @@ def test_a_declared_size_is_not_allocated_before_it_is_checked():
 
 
 def test_a_file_of_countless_tiny_messages_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(wire, "MAX_FIELDS", 1000)
+    monkeypatch.setattr(wire, "MAX_MESSAGES", 1000)
     source = linear()
     source.graph.node.extend([onnx.NodeProto()] * 10000)
     onnx.save(source, tmp_path / "m.onnx")

@@ -1,29 +1,64 @@
-"""Our own description of ONNX's messages, against the `onnx` package's."""
+"""Our own reading of ONNX's messages, against the `onnx` package's."""
 
-import subprocess
-import sys
+import io
+import random
 from pathlib import Path
 
 import onnx
 
-from graphrt.convert.onnx import messages, registry
+from graphrt.convert.onnx import messages, registry, wire
 
 
-def test_every_field_is_as_in_onnx():
-    seen = set()
+def assert_same(ours, theirs):
+    for name, kind, repeated in set(ours.FIELDS.values()):
+        found, wanted = getattr(ours, name), getattr(theirs, name)
+        if isinstance(found, wire.OnDisk):
+            found = ours.origin[0].read(found.offset, found.offset + found.length)
+        assert repeated or ours.HasField(name) == theirs.HasField(name), name
+        if kind in messages.CLASSES:
+            for pair in zip(found, wanted, strict=True) if repeated else [(found, wanted)] * ours.HasField(name):
+                assert_same(*pair)
+        elif repeated or not hasattr(wanted, "SerializeToString"):
+            assert (list(found) == list(wanted)) if repeated else found == wanted, name
 
-    def compare(ours, theirs):
-        seen.add((ours.name, theirs.full_name))
-        for field in ours.fields:
-            other = theirs.fields_by_name[field.name]
-            assert (field.number, field.is_repeated) == (other.number, other.is_repeated)
-            alike = {field.TYPE_INT32: field.TYPE_ENUM, field.TYPE_BYTES: field.TYPE_MESSAGE}
-            assert other.type in (field.type, alike.get(field.type))
-            if field.message_type and (field.message_type.name, other.message_type.full_name) not in seen:
-                compare(field.message_type, other.message_type)
 
-    compare(messages.CLASSES["ModelProto"].DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)
-    assert {name for name, _ in seen} == set(messages.CLASSES)
+def fill(message, rng, depth):
+    """Give any fields, those that we pass over too, values of any size."""
+    for field in rng.sample(list(message.DESCRIPTOR.fields), min(9, len(message.DESCRIPTOR.fields))):
+        if field.message_type:
+            for _ in range(rng.randrange(3) if depth else 0):
+                inner = getattr(message, field.name)
+                fill(inner.add() if field.is_repeated else inner, rng, depth - 1)
+        elif field.is_repeated:
+            count = rng.choice([1, 3, 64, 65, 200])
+            getattr(message, field.name).extend(value_for(field, rng, 9) for _ in range(count))
+        else:
+            setattr(message, field.name, value_for(field, rng, rng.choice([0, 5, 200, 20000])))
+
+
+def value_for(field, rng, length):
+    if field.enum_type:
+        return rng.choice(field.enum_type.values).number
+    if field.type in (field.TYPE_STRING, field.TYPE_BYTES):
+        return rng.randbytes(length) if field.type == field.TYPE_BYTES else rng.choice("aé重") * length
+    if field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
+        return rng.gauss(0, 1)
+    bits = {field.TYPE_INT32: 31, field.TYPE_UINT64: 64}.get(field.type, 63)
+    return rng.getrandbits(rng.randrange(bits + 1)) * (1 if bits == 64 else rng.choice([1, -1]))
+
+
+def test_messages_are_read_as_protobuf_reads_them():
+    rng = random.Random(0)
+    for _ in range(40):
+        parts = [onnx.ModelProto(), onnx.ModelProto()]  # Messages that follow each other are merged.
+        for part in parts:
+            fill(part, rng, 1), fill(part.graph, rng, 3)
+        data = b"".join(part.SerializeToString() for part in parts)
+        for source in (data, io.BytesIO(data)):
+            assert_same(wire.parse(source, len(data)), onnx.ModelProto.FromString(data))
+
+
+def test_the_codes_are_those_of_onnx():
     assert all(onnx.TensorProto.DataType.Name(code) == name for code, name in enumerate(messages.ELEMENT_TYPES))
     assert {0, *messages.ATTRIBUTE_FIELDS} == set(onnx.AttributeProto.AttributeType.values())
 
@@ -33,11 +68,3 @@ def test_every_family_is_listed_and_no_op_is_in_two():
     assert set(registry.FAMILIES) == files
     for versions in registry.all_lowerings().values():
         assert len({item.function.__module__ for item in versions}) == 1
-
-
-def test_reading_a_file_imports_only_what_it_needs():
-    code = "import sys, graphrt; graphrt.load(sys.argv[1]); print(*sys.modules)"
-    case = Path(__file__).parents[2] / "data" / "onnx" / "softmax_opset11"
-    modules = subprocess.run([sys.executable, "-c", code, case], capture_output=True, check=True).stdout.split()
-    assert b"graphrt.convert.onnx.lowerings.norm" in modules
-    assert not {b"onnx", b"graphrt.convert.onnx.lowerings.fused"} & set(modules)

@@ -6,16 +6,12 @@ from typing import Any
 from graphrt.extras import require
 
 
-def message_classes(package: str, messages: Mapping[str, str], *, check_text: bool) -> dict[str, Any]:
-    """A class for each message, which lists "number type name" for each field. A * marks a repeated one.
-
-    A string that is not UTF-8 is refused with `check_text`, and is otherwise read as bytes.
-    """
+def message_classes(package: str, messages: Mapping[str, str]) -> dict[str, Any]:
+    """A class for each message, which lists "number type name" for each field. A * marks a repeated one."""
     descriptors = require("google.protobuf.descriptor_pb2", extra="convert")
     file = descriptors.FileDescriptorProto(name=f"{package}.proto", package=package)
-    if check_text:  # In all else this is proto2.
-        file.syntax, file.edition = "editions", descriptors.EDITION_2023
-        file.options.features.repeated_field_encoding = descriptors.FeatureSet.EXPANDED
+    file.syntax, file.edition = "editions", descriptors.EDITION_2023  # As proto2, but a string must be UTF-8.
+    file.options.features.repeated_field_encoding = descriptors.FeatureSet.EXPANDED
     for message, fields in messages.items():
         described = file.message_type.add(name=message)
         for number, type_, name in map(str.split, fields.split(",")):
