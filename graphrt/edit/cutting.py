@@ -7,6 +7,7 @@ from typing import Any
 from graphrt.edit.draft import CLASS_METADATA, derived, named_values, nearest, require_model, without
 from graphrt.errors import GraphrtError
 from graphrt.ir import Input, Output, Program, TensorType
+from graphrt.ir.graph import Graph
 from graphrt.model import Model
 from graphrt.passes.flow import Flow
 from graphrt.passes.heads import Head, find_heads
@@ -102,6 +103,6 @@ def _without_source(part: Program, starts: list[str]) -> str:
 
 def _has_the_classes(flow: Flow, part: Program) -> bool:
     """Whether an output of the part is still about the classes of the whole."""
-    heads = [head for head in find_heads(flow).values() if isinstance(head, Head)]
+    heads = [head for head in find_heads(Graph(flow.program)).values() if isinstance(head, Head)]
     about_classes = {name for head in heads for name in head.values} | flow.outputs
     return any(name in about_classes for output in part.outputs for name in output[:2])

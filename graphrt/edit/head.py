@@ -10,60 +10,75 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.edit.draft import CLASS_METADATA, Draft, nearest
+from graphrt.edit.graph import ModelGraph
+from graphrt.edit.names import CLASS_METADATA, nearest
 from graphrt.errors import GraphrtError
+from graphrt.ir.graph import Graph
+from graphrt.ir.node import Node
 from graphrt.model import Model
-from graphrt.passes.flow import Flow
-from graphrt.passes.heads import Head, find_heads, retyped
+from graphrt.passes.detectors import Detector, detector_in
+from graphrt.passes.heads import Head, PerClass, find_heads, retyped
 
 _SPREAD = 0.1  # Of a fresh class's score, for features of size 1. Small scores leave training little to undo.
+_RARE = math.log(0.01 / 0.99)  # The bias of a detector's fresh class, since nearly all candidates hold nothing.
 
 
 def resize_head(
     model: Model, classes: int, keep: Iterable[int | None] | None = None, *, output: str | None = None
 ) -> Model:
-    """A model whose last linear layer or convolution gives `classes` classes.
+    """A model whose last linear layer or convolution, or each class layer of a detector, gives `classes` classes.
 
     New class i starts from old class `keep[i]`. It starts fresh where that is None, or past the end of `keep`.
     `output` names the output whose head is meant, if the model has several heads.
     """
-    draft = Draft(model)
+    g = ModelGraph(model)
     if not _is_whole(classes) or classes < 1:
         raise GraphrtError(f"`classes` must be a whole number from 1 up, but is {classes!r}.")
-    head, classes = head_of(draft.flow, output), int(classes)
-    sources = _sources(keep, classes, head.classes)
-    operands: defaultdict[int, dict[int, str]] = defaultdict(dict)
-    for item in head.operands:
-        name = item.param or item.op.inputs[item.position]
-        array = _resized(draft.data(name), item.param_axis, sources, item.start)
-        stored = draft.flow.params.get(draft.root(name))
+    (head, detector), classes = _chosen(g, output), int(classes)
+    sources, constants = _sources(keep, classes, head.classes), detector.constants if detector else ()
+    arrays = [g.data(item.param or item.node.inputs[item.position]) for item in head.operands]
+    changes: defaultdict[Node, dict[int, str]] = defaultdict(dict)
+    for size in head.sizes:
+        node, count = size.node, size.after(classes - head.classes)
+        g.at(node)
+        old = changes[node].get(size.position) or node.operand(size.position) or g.constant([0] * len(node.outputs))
+        changes[node][size.position] = g.with_element(old, size.element, count)
+    for item, array in zip(head.operands, arrays, strict=True):
+        name, array = item.param or item.node.inputs[item.position], _resized(array, item, head, sources, detector)
+        stored = g.params.get(g.root(name))
         trainable = item.start is None or stored is None or stored.trainable
         if item.param:
-            draft.overwrite(name, array, trainable=trainable)
+            g.overwrite(name, array, trainable=trainable)
         else:  # A tied or computed weight: the head gets one of its own.
-            own = draft.store(f"{draft.root(name)}.head", array, trainable=trainable)
-            operands[id(item.op)][item.position] = own
-    sizes = {id(op): (position, index) for op, position, index in head.sizes}
-    for op in draft.flow.program.ops:
-        draft.origin = op.origin
-        if id(op) in sizes:
-            position, index = sizes[id(op)]
-            operands[id(op)][position] = draft.with_element(op.inputs[position], index, classes)
-        draft.keep(op, operands.get(id(op)))
-    outputs = draft.flow.program.outputs
-    return draft.finish(
-        outputs=tuple(item._replace(type=retyped(item.type, item.value, head, classes)) for item in outputs),
-        metadata=tuple(_metadata(model.metadata, head.classes, sources).items()),
-    )
+            changes[item.node][item.position] = g.store(f"{g.root(name)}.head", array, trainable=trainable)
+    for node, operands in changes.items():
+        g.at(node)
+        if node.kind == "split" and not node.operand(1):  # Its parts were equal.
+            g.replace(
+                node, g.ops("split", node.inputs[0], operands[1], axis=node.attr("axis"), outputs=len(node.outputs))
+            )
+        else:
+            g.rewire(node, [operands.get(position, name) for position, name in enumerate(node.inputs)])
+    for name in constants:
+        g.overwrite(name, g.arrays[name], trainable=False)
+    outputs = tuple(item._replace(type=retyped(item.type, item.value, head, classes)) for item in g.outputs)
+    return g.to_model(outputs=outputs, metadata=tuple(_metadata(model.metadata, head.classes, sources).items()))
 
 
-def head_of(flow: Flow, output: str | None = None) -> Head:
-    """The head behind `output`; or else the only head, or the only one that gives probabilities."""
-    found = find_heads(flow)
+def head_of(g: Graph, output: str | None = None) -> Head:
+    """The head behind `output`; or else a detector's, or the only head, or the only one that gives probabilities."""
+    return _chosen(g, output)[0]
+
+
+def _chosen(g: Graph, output: str | None) -> tuple[Head, Detector | None]:
+    found = find_heads(g)
     if output is not None:
         if not isinstance(output, str) or output not in found:
             raise GraphrtError(f"The model has no output named {output!r}. {nearest(output, found)}")
         found = {output: found[output]}
+    detector = detector_in(g)
+    if detector and (output is None or not isinstance(found[output], Head)):
+        return detector.head, detector
     heads = {id(head): (name, head) for name, head in reversed(found.items()) if isinstance(head, Head)}
     if not heads:
         reasons = " ".join([reason for reason in found.values() if isinstance(reason, str)][:4])
@@ -75,7 +90,7 @@ def head_of(flow: Flow, output: str | None = None) -> Head:
             f"The model has several heads, behind the outputs {listed}. "
             "Choose one with `output=`, or cut the model to that output."
         )
-    return likely[0]
+    return likely[0], None
 
 
 def _is_whole(value: Any) -> bool:
@@ -101,17 +116,23 @@ def _sources(keep: Any, classes: int, old: int) -> list[int | None]:
     return sources + [None] * (classes - len(sources))
 
 
-def _resized(array: np.ndarray, axis: int, sources: list[int | None], start: float | None) -> np.ndarray:
-    """Beside kept classes, fresh ones start at the average class, whose score is never above the best one's."""
-    old = np.moveaxis(array, axis, 0)
-    new = old[[source or 0 for source in sources]]
-    fresh = [index for index, source in enumerate(sources) if source is None]
-    values = old.astype(np.float64).mean(0) if len(fresh) < len(sources) else start or 0.0
-    if start is None:
-        spread = _SPREAD / math.sqrt(max(old[0].size, 1))
-        values = values + np.random.default_rng(0).normal(0, spread, (len(fresh), *old.shape[1:]))
-    new[fresh] = values
-    return np.ascontiguousarray(np.moveaxis(new, 0, axis))
+def _resized(
+    array: np.ndarray, item: PerClass, head: Head, sources: list[int | None], detector: Detector | None
+) -> np.ndarray:
+    old, parts, done = np.moveaxis(array, item.param_axis, 0), [], 0
+    fresh, rng = [index for index, source in enumerate(sources) if source is None], np.random.default_rng(0)
+    for first in item.runs:
+        before, done = old[done:first], first + head.classes
+        run = old[first:done][[source or 0 for source in sources]]
+        if detector:  # It starts at a score of 0.01: by itself, or beside that of "no object".
+            values = (old[done] if detector.no_object else item.start or 0.0) + _RARE * item.is_bias
+        else:  # Beside kept classes, it starts at the average class, whose score is never above the best one's.
+            values = old[first:done].astype(np.float64).mean(0) if len(fresh) < len(sources) else item.start or 0.0
+        if item.start is None:
+            values = values + rng.normal(0, _SPREAD / math.sqrt(max(old[0].size, 1)), (len(fresh), *old.shape[1:]))
+        run[fresh] = values
+        parts += [before, run]
+    return np.ascontiguousarray(np.moveaxis(np.concatenate([*parts, old[done:]]), 0, item.param_axis))
 
 
 def _metadata(metadata: Mapping[str, str], old: int, sources: list[int | None]) -> dict[str, str]:

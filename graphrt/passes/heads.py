@@ -1,276 +1,200 @@
 """Find a model's heads: the last linear layer or convolution before an output, and all else that counts its classes."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from graphrt.errors import GraphrtError
-from graphrt.ir import Dim, Op, TensorType
-from graphrt.ir.schema import attributes_of
-from graphrt.passes.flow import Flow, data_inputs
+import numpy as np
 
-_LAYERS = frozenset({"matmul", "conv", "conv_transpose"})
+from graphrt.errors import GraphrtError
+from graphrt.ir import TensorType
+from graphrt.ir.graph import Graph
+from graphrt.ir.node import Node
+from graphrt.passes.axes import place_after_reshape
+from graphrt.passes.channels import Operand, Trace, channel_count
+
+LAYERS = ("matmul", "conv", "conv_transpose")
 _PROBABILITIES = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid"})
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
-_RESHAPES = frozenset({"reshape", "flatten", "as_matrix", "squeeze", "unsqueeze"})
-_POOLS = frozenset({"global_pool", "avg_pool", "max_pool", "adaptive_pool", "resize"})
-_REDUCTIONS = frozenset({"reduce_mean", "reduce_sum", "reduce_max", "argmax", "argmin"})
 _SELECTIONS = frozenset({"slice", "gather"})
-_IN_PLACE = _PROBABILITIES | {"identity", "cast", "affine", "stop_gradient", "relu", "exp", "log", "clip"}
-_AFTER_A_HEAD = _IN_PLACE - {"clip"} | _ARITHMETIC | _RESHAPES | _POOLS | _REDUCTIONS | _SELECTIONS
-_AFTER_A_HEAD |= {"transpose", "top_k", "batch_norm"}
-_QUANTIZED = frozenset({"quantize", "dequantize", "integer_matmul", "integer_conv", "stop_gradient"})
+# Other activations, such as a tanh, make features.
+_AFTER_A_HEAD = _PROBABILITIES | _SELECTIONS | {"add", "sub", "mul", "div", "affine", "relu", "exp", "log", "cast"}
+_AFTER_A_HEAD |= {"transpose", "batch_norm", "top_k", "argmax", "argmin", "reduce_mean", "reduce_sum", "reduce_max"}
 
 
 class PerClass(NamedTuple):
-    """An operand with a slice for each class."""
+    """An operand with a slice for each class, in one run or several."""
 
-    op: Op
+    node: Node
     position: int
     axis: int
     start: float | None  # What a fresh class gets. None stands for random numbers.
+    runs: tuple[int, ...]  # Where each begins.
     param: str | None  # The parameter that holds it, if that serves nothing else.
     param_axis: int
+    is_bias: bool  # Whether it is the first that is added to its layer's result.
+
+
+class Size(NamedTuple):
+    """An element of an operand that counts the classes `runs` times."""
+
+    node: Node
+    position: int
+    element: int
+    stated: int
+    runs: int
+
+    def after(self, added: int) -> int:
+        """What it must be once so many classes are added. A negative one counts from the end."""
+        return self.stated + self.runs * (added if self.stated >= 0 else -added)
 
 
 @dataclass
 class Head:
-    layer: Op
+    layer: Node  # The first, if there are several.
     classes: int
-    gives_probabilities: bool
+    gives_probabilities: bool = False
     operands: list[PerClass] = field(default_factory=list)  # The layer's weight comes first.
-    sizes: list[tuple[Op, int, int]] = field(default_factory=list)  # (op, operand, element) that states the count.
+    sizes: list[Size] = field(default_factory=list)
     values: dict[str, int | None] = field(default_factory=dict)  # What has the classes, and on which axis, if known.
+    runs: dict[str, int] = field(default_factory=dict)  # How many times each of those has them.
 
 
-def find_heads(flow: Flow) -> dict[str, Head | str]:
+def find_heads(g: Graph) -> dict[str, Head | str]:
     """For each output, its head, or a sentence on what stands in the way. Outputs may share a head."""
     found: dict[str, Head | str] = {}
-    heads: dict[str, Head] = {}
-    for output in flow.program.outputs:
+    heads: dict[Node, Head] = {}
+    for output in g.outputs:
         try:
-            layer, passed = _last_layer(flow, output.value)
-            if layer.outputs[0] not in heads:
-                heads[layer.outputs[0]] = _survey(flow, layer)
-            found[output.name] = head = heads[layer.outputs[0]]
-            head.gives_probabilities |= not _PROBABILITIES.isdisjoint(passed)
+            layer, passed = _last_layer(g, output.value)
+            if layer not in heads:
+                trace = Trace(g, [layer])
+                heads[layer] = head_from(trace, trace.values[layer.outputs[0]].rows)
+            found[output.name] = heads[layer]
+            heads[layer].gives_probabilities |= not _PROBABILITIES.isdisjoint(passed)
         except GraphrtError as error:
             found[output.name] = f"Output {output.name!r} {error}."
     return found
+
+
+def head_from(trace: Trace, rows: np.ndarray) -> Head:
+    """The head whose classes are these rows of the trace: [runs, classes]."""
+    head, labels = Head(trace.layers[rows[0, 0]], rows.shape[1]), np.full(len(trace.layers) + 1, -1)
+    labels[rows] = np.arange(head.classes)
+
+    def runs_in(some: np.ndarray, node: Node) -> tuple[int, ...]:
+        each = labels[some]
+        firsts = np.flatnonzero(each.max(0) == 0)
+        places = (firsts[:, None] + np.arange(head.classes)).ravel()
+        if not np.array_equal(places, np.flatnonzero(each.max(0) >= 0)):
+            raise _in_the_way(head, node)
+        if (each[:, places] != np.tile(np.arange(head.classes), len(firsts))).any():
+            raise _in_the_way(head, node)
+        return tuple(firsts.tolist())
+
+    for name, found in trace.values.items():
+        if runs := runs_in(found.rows, trace.g.producers[name]):
+            head.values[name], head.runs[name] = found.axis, len(runs)
+    for node, name in trace.stuck:
+        if name in head.values:
+            raise _in_the_way(head, node)
+    sizes = [Size(*item[:4], len(runs_in(item.rows, item.node))) for item in trace.counts]
+    changing = {size.node for size in sizes if size.runs}
+    head.sizes += [size for size in sizes if size.node in changing]
+    operands = [(item, runs) for item in trace.operands if (runs := runs_in(item.rows, item.node))]
+    own, biased = {item.node for item, _ in operands}, set[Node]()
+    for item, runs in operands:
+        layer = trace.layers[item.rows[0, runs[0]]]
+        is_bias = item.start == 0 and item.node.kind != "sub" and layer not in biased
+        biased.update([layer] * is_bias)
+        param, axis = _parameter_behind(trace.g, head, own, item, len(runs))
+        head.operands.append(PerClass(*item[:4], runs, param, axis, is_bias))
+    return head
 
 
 def retyped(declared: TensorType, name: str, head: Head, classes: int) -> TensorType:
     """The type that a file declares for the value `name`, once the head has so many classes."""
     if name not in head.values or declared.shape is None:
         return declared
-    axis, dims = head.values[name], list(declared.shape)
+    axis, runs, dims = head.values[name], head.runs[name], list(declared.shape)
     for index, dim in enumerate(dims):
-        if isinstance(dim, int) and dim % head.classes == 0 and axis in (None, index, index - len(dims)):
-            dims[index] = None if axis is None else dim // head.classes * classes
+        if isinstance(dim, int) and axis in (index, index - len(dims)):
+            dims[index] = dim + runs * (classes - head.classes)
+        elif isinstance(dim, int) and axis is None and dim % head.classes == 0:
+            dims[index] = None
     return replace(declared, shape=tuple(dims))
 
 
-def _last_layer(flow: Flow, name: str) -> tuple[Op, list[str]]:
+def _last_layer(g: Graph, name: str) -> tuple[Node, list[str]]:
     passed: list[str] = []
     while True:
-        op = flow.producers.get(name)
+        node = g.producers.get(name)
         through = f", through {', '.join(dict.fromkeys(reversed(passed)))}" if passed else ""
-        if op is None:
+        if node is None:
             raise GraphrtError(f"comes from {name!r}{through}, without any layer")
-        if op.kind in _LAYERS and op.inputs[1] in flow.fixed:
+        if node.kind in LAYERS and node.inputs[1] in g.fixed:
             if {"relu", "batch_norm"} <= set(passed):
-                raise GraphrtError(f"comes from the {op.label}{through}, as features do")
-            return op, passed
-        sources = [source for source in data_inputs(op) if source not in flow.fixed]
-        sources = [name for name in sources if name == op.inputs[0]] if op.kind in _SELECTIONS else sources
-        if op.kind in _QUANTIZED or any(flow.producer(source, "cast") and _is_sums(flow, source) for source in sources):
-            raise GraphrtError(f"comes from the quantised {op.label}{through}: dequantize the model first")
-        if op.kind not in _AFTER_A_HEAD or len(sources) != 1:
-            raise GraphrtError(f"comes from the {op.label}{through}, which is not a layer with stored weights")
-        passed.append(op.kind)
+                raise GraphrtError(f"comes from the {node.label}{through}, as features do")
+            if channel_count(g, node) is None:
+                groups = f" in {node.attrs['groups']} groups" if node.attrs.get("groups", 1) != 1 else ""
+                raise GraphrtError(f"comes from the {node.label}, with weights {g.type(node.inputs[1])}{groups}")
+            return node, passed
+        sources = [source for source in node.data_inputs() if source not in g.fixed]
+        sources = [name for name in sources if name == node.inputs[0]] if node.kind in _SELECTIONS else sources
+        if node.signature.quantized or node.kind == "stop_gradient" or any(_is_sums(g, name) for name in sources):
+            raise GraphrtError(f"comes from the quantised {node.label}{through}: dequantize the model first")
+        if not (node.kind in _AFTER_A_HEAD or node.signature.reshapes or node.signature.pools) or len(sources) != 1:
+            raise GraphrtError(f"comes from the {node.label}{through}, which is not a layer with stored weights")
+        passed.append(node.kind)
         name = sources[0]
 
 
-def _is_sums(flow: Flow, cast: str) -> bool:
-    return flow.producer(flow.producers[cast].inputs[0], "integer_matmul", "integer_conv") is not None
+def _is_sums(g: Graph, name: str) -> bool:
+    """Whether this is an integer product's result, as floats."""
+    product = (cast := g.producer(name, "cast")) and g.producer(cast.inputs[0])
+    return bool(product and product.signature.quantized and product.signature.product)
 
 
-def _survey(flow: Flow, layer: Op) -> Head:
-    attrs, shape = attributes_of(layer), flow.shape(layer.inputs[1])
-    if shape is None or (layer.kind == "matmul" and len(shape) != 2) or attrs.get("groups", 1) != 1:
-        groups = f" in {attrs['groups']} groups" if attrs.get("groups", 1) != 1 else ""
-        raise GraphrtError(f"comes from the {layer.label}, with weights {flow.types[layer.inputs[1]]}{groups}")
-    axis = int(not attrs["transpose_b"]) if layer.kind == "matmul" else int(layer.kind == "conv_transpose")
-    if not isinstance(classes := shape[axis], int) or not classes:
-        raise GraphrtError(f"comes from the {layer.label}, whose number of classes is not known")
-    head = Head(layer, classes, False)
-    _add_operand(flow, head, layer, 1, axis, None)
-    if layer.inputs[2:3] not in ((), ("",)):
-        _add_operand(flow, head, layer, 2, 0, 0.0)
-    head.values[layer.outputs[0]] = -1 if layer.kind == "matmul" or attrs["layout"] == "nhwc" else 1
-    for op in flow.program.ops:
-        if source := next((n for n in data_inputs(op) if n in head.values and n not in flow.fixed), None):
-            _follow(flow, head, op, source)
-    return head
-
-
-def _follow(flow: Flow, head: Head, op: Op, source: str) -> None:
-    """Note where the classes are in the results of `op`, and which of its operands count them."""
-    axis, shape = head.values[source], flow.shape(source)
-    if axis is not None and shape is not None:
-        axis %= len(shape)
-    known = axis is not None and shape is not None
-    if op.kind in _IN_PLACE or op.kind == "cast_like":
-        pass
-    elif op.kind in _ARITHMETIC:
-        axis = _follow_arithmetic(flow, head, op, source, axis)
-    elif op.kind in _RESHAPES:
-        axis = _follow_reshape(flow, head, op, axis)
-    elif op.kind == "transpose" and axis is not None:
-        perm = op.attrs.get("perm")
-        axis = -1 - axis if perm is None else [n % len(perm) for n in perm].index(axis % len(perm))
-    elif op.kind == "batch_norm":
-        for position, start in enumerate((1.0, 0.0, 0.0, 1.0), 1):
-            _add_operand(flow, head, op, position, 0, start)
-    elif op.kind in _POOLS:
-        if op.kind == "resize" and op.inputs[2:3] not in ((), ("",)) and known:
-            axes = [n % len(shape or ()) for n in op.attrs.get("axes") or range(len(shape or ()))]
-            head.sizes += [(op, 2, axes.index(axis))] if axis in axes else []
-    elif op.kind in _REDUCTIONS | {"top_k"} and axis is not None and shape is not None:
-        reduced = _reduced_axes(flow, op, len(shape))
-        if axis in reduced:
-            return
-        if op.kind != "top_k" and not attributes_of(op)["keepdims"]:
-            axis -= sum(n < axis for n in reduced)
-    elif op.kind in _SELECTIONS and source == op.inputs[0] and axis is not None and shape is not None:
-        axis = _follow_selection(flow, head, op, axis, len(shape))
-    else:
-        raise _in_the_way(head, op)
-    head.values.update(dict.fromkeys(filter(None, op.outputs), axis))
-
-
-def _in_the_way(head: Head, op: Op) -> GraphrtError:
+def _in_the_way(head: Head, node: Node) -> GraphrtError:
     return GraphrtError(
-        f"comes from the {head.layer.label}, but the {op.label} after it depends on its {head.classes} classes: "
+        f"comes from the {head.layer.label}, but the {node.label} after it depends on its {head.classes} classes: "
         f"cut the model at {head.layer.outputs[0]!r} or another value before that op"
     )
 
 
-def _reduced_axes(flow: Flow, op: Op, rank: int) -> list[int]:
-    attrs = attributes_of(op)
-    listed = [attrs["axis"]] if "axis" in attrs else flow.literals(op.inputs[1]) if any(op.inputs[1:]) else None
-    return [n % rank for n in listed or () if n is not None] or list(range(rank))
+def _is_view(node: Node) -> bool:
+    """Whether it merely presents its operand in another shape or dtype."""
+    return node.signature.reshapes or node.signature.casts or node.kind == "transpose"
 
 
-def _follow_selection(flow: Flow, head: Head, op: Op, axis: int, rank: int) -> int:
-    """Taking some positions, such as the last token's, leaves the classes whole."""
-    if op.kind == "gather":
-        indices, along = flow.shape(op.inputs[1]), attributes_of(op)["axis"] % rank
-        if indices is not None and along != axis:
-            return axis + (len(indices) - 1) * (along < axis)
-    elif any(op.inputs[3:4]):
-        axes = flow.literals(op.inputs[3])
-        if axes is not None and all(n is not None and n % rank != axis for n in axes):
-            return axis
-    elif (starts := flow.literals(op.inputs[1])) is not None and len(starts) <= axis:
-        return axis
-    raise _in_the_way(head, op)
+def _serves_only(g: Graph, name: str, own: set[Node]) -> bool:
+    """Several levels of a detector may share one layer."""
+    readers = (node for node in g.readers[name] if name in node.data_inputs())
+    return all(node in own or (_is_view(node) and _serves_only(g, node.outputs[0], own)) for node in readers)
 
 
-def _follow_arithmetic(flow: Flow, head: Head, op: Op, source: str, axis: int | None) -> int | None:
-    position = 1 - op.inputs.index(source)
-    name, mine = op.inputs[position], flow.shape(source)
-    other = flow.shape(name)
-    if name in head.values and name not in flow.fixed:
-        return axis
-    if other is None or (mine is not None and len(other) > len(mine) and any(n != 1 for n in other[: -len(mine)])):
-        raise _in_the_way(head, op)
-    start = op.attrs.get("axis", -1)
-    if axis is not None and mine is not None:
-        place = axis - (len(mine) - len(other) if start < 0 else start)
-        axis += max(len(other) - len(mine), 0)
-    elif axis is not None and axis < 0 and start < 0:
-        place = len(other) + axis
-    else:
-        place = other.index(head.classes) if head.classes > 1 and head.classes in other else -1
-    if not 0 <= place < len(other):
-        return axis
-    if name in flow.fixed and other[place] == head.classes:
-        is_bias = op.kind in ("add", "sub")
-        if head.classes > 1 or (is_bias and flow.constant(name) is None):
-            _add_operand(flow, head, op, position, place, 0.0 if is_bias else 1.0)
-    elif other[place] != 1:
-        raise _in_the_way(head, op)
-    return axis
-
-
-def _follow_reshape(flow: Flow, head: Head, op: Op, axis: int | None) -> int | None:
-    before, after = flow.shape(op.inputs[0]), flow.shape(op.outputs[0])
-    literals = flow.literals(op.inputs[1]) if op.kind == "reshape" else None
-    if literals is not None and after is None:
-        after = tuple(n if n and n > 0 else None for n in literals)
-    if after is None and (op.kind != "reshape" or literals is not None):
-        return None
-    place = None if after is None else _place_after_reshape(before, axis, after, head.classes)
-    if after is None or place is None:
-        raise _in_the_way(head, op)
-    if op.kind == "reshape" and after[place] == head.classes:
-        stated = literals[place] if literals else None
-        if stated != -1 and not (stated == 0 and place == axis):
-            head.sizes.append((op, 1, place))
-    elif literals and (literals[place] or 0) > 0:
-        raise _in_the_way(head, op)
-    return place
-
-
-def _place_after_reshape(
-    before: Sequence[Dim] | None, axis: int | None, after: Sequence[Dim], classes: int
-) -> int | None:
-    """The axis of the result that has the classes: as many elements must lie on either side of it as did before."""
-    places = list(range(len(after)))
-    if before is not None and axis is not None:
-        sides = before[:axis], before[axis + 1 :]
-        places = [n for n in places if _may_equal(sides[0], after[:n]) and _may_equal(sides[1], after[n + 1 :])]
-    elif axis == -1:
-        places = places[-1:]
-    exact = [n for n in places if after[n] == classes]
-    open_ = [n for n in places if not isinstance(after[n], int) and classes > 1 and axis is not None]
-    if len(exact) > 1 and classes > 1:
-        return axis if axis in exact else None
-    return next(reversed(exact or open_), None)
-
-
-def _may_equal(first: Sequence[Dim], second: Sequence[Dim]) -> bool:
-    """Whether the two lists of dims can have the same product."""
-    a, b = (math.prod(n for n in dims if isinstance(n, int)) or 1 for dims in (first, second))
-    a_known, b_known = (all(isinstance(n, int) for n in dims) for dims in (first, second))
-    return (not a_known or a % b == 0) and (not b_known or b % a == 0)
-
-
-def _add_operand(flow: Flow, head: Head, op: Op, position: int, axis: int, start: float | None) -> None:
-    """Follow the operand back to its parameter, through ops that merely present it in another shape or dtype."""
-    name, inner = op.inputs[position], axis
+def _parameter_behind(g: Graph, head: Head, own: set[Node], item: Operand, runs: int) -> tuple[str | None, int]:
+    """Follow the operand back to a parameter that serves only the nodes in `own`."""
+    name, axis, width = item.node.inputs[item.position], item.axis, item.rows.shape[1]
     views: dict[str, int | None] = {}
-    sizes: list[tuple[Op, int, int]] = []
-    while len(flow.readers[name]) == 1 and name not in flow.outputs:
-        views[name] = inner
-        if name in flow.params:
-            head.operands.append(PerClass(op, position, axis, start, name, inner))
+    sizes: list[Size] = []
+    while _serves_only(g, name, own):
+        views[name] = axis
+        if name in g.weights:
             head.values |= views
+            head.runs |= dict.fromkeys(views, runs)
             head.sizes += sizes
-            return
-        view = flow.producer(name, "identity", "cast", "cast_like", "transpose", *_RESHAPES)
-        before, after = flow.shape(view.inputs[0]) if view else None, flow.shape(name)
-        if view is None or before is None or after is None:
+            return name, axis
+        view = g.producer(name)
+        if view is None or not _is_view(view):
+            break
+        if (before := g.type(view.inputs[0]).shape) is None or (after := g.type(name).shape) is None:
             break
         if view.kind == "transpose":
-            inner = (view.attrs.get("perm") or range(len(before))[::-1])[inner] % len(before)
-        elif view.kind in _RESHAPES:
-            if (place := _place_after_reshape(after, inner, before, head.classes)) is None:
+            axis = (view.attr("perm") or range(len(before))[::-1])[axis] % len(before)
+        elif view.signature.reshapes:
+            if (place := place_after_reshape(after, axis, before, width)) is None:
                 break
-            if view.kind == "reshape" and (flow.literals(view.inputs[1]) or [None] * len(after))[inner] != -1:
-                sizes.append((view, 1, inner))
-            inner = place
+            if view.kind == "reshape" and (g.literals(view.inputs[1]) or [None] * len(after))[axis] != -1:
+                sizes.append(Size(view, 1, axis, width, runs))
+            axis = place
         name = view.inputs[0]
-    head.operands.append(PerClass(op, position, axis, start, None, axis))
+    return None, item.axis

@@ -10,8 +10,8 @@ from graphrt.edit import resize_head
 from graphrt.edit.draft import Draft, unused_name
 from graphrt.errors import GraphrtError
 from graphrt.ir import Output, TensorType, is_float
+from graphrt.ir.graph import Graph
 from graphrt.model import Model
-from graphrt.passes.flow import Flow
 from graphrt.passes.heads import Head, find_heads
 from graphrt.passes.prune import fetching
 from graphrt.training.paths import stored_in
@@ -38,7 +38,7 @@ def chosen_output(model: Model, inputs: Mapping[str, Any], asked: str | None) ->
     floats = {name: v for name, v in results.items() if isinstance(v, np.ndarray) and is_float(v.dtype) and v.ndim}
     if not floats:
         raise GraphrtError(f"{', '.join(map(repr, results))} holds no floats to train on. Choose scores with --fetch.")
-    heads = find_heads(Flow(model.program))
+    heads = find_heads(Graph(model.program))
 
     def rank(name: str) -> tuple[bool, ...]:
         return "pooler" in name, not isinstance(heads.get(name), Head), not _is_vector(floats[name])
@@ -50,7 +50,7 @@ def chosen_output(model: Model, inputs: Mapping[str, Any], asked: str | None) ->
 
 
 def head_behind(model: Model, output: str) -> Head | None:
-    found = find_heads(Flow(fetching(model.program, [output])))[output]
+    found = find_heads(Graph(fetching(model.program, [output])))[output]
     return found if isinstance(found, Head) else None
 
 
@@ -62,7 +62,7 @@ def classifier_head(model: Model, output: str, sample: np.ndarray) -> Head | Non
 
 def head_weights(model: Model, output: str) -> tuple[str, ...]:
     head, owners = head_behind(model, output), stored_in(model.program)
-    operands = [item.op.inputs[item.position] for item in head.operands] if head else []
+    operands = [item.node.inputs[item.position] for item in head.operands] if head else []
     return tuple(name for name in dict.fromkeys(map(owners.get, operands)) if name in model.trainable and name)
 
 

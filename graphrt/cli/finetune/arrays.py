@@ -10,8 +10,8 @@ from graphrt.cli.finetune.job import LABEL_FLAGS, Job, objective_for, require_fl
 from graphrt.cli.terminal import tell
 from graphrt.edit.head import head_of
 from graphrt.errors import GraphrtError
+from graphrt.ir.graph import Graph
 from graphrt.model import Model
-from graphrt.passes.flow import Flow
 from graphrt.passes.prune import fetching
 from graphrt.training import heads
 from graphrt.training.dataset import batch_size_for, dataset_for
@@ -24,7 +24,7 @@ def arrays_job(model: Model, args: Namespace) -> Job:
     needed = output_program(model.program, args.fetch, arrays if args.target is None else [args.target])
     headed = heads.Headed(model, output := needed.outputs[0].name)
     if args.classes:
-        old = head_of(Flow(fetching(model.program, [output]))).classes
+        old = head_of(Graph(fetching(model.program, [output]))).classes
         headed = heads.resized(model, output, old, [None] * args.classes)
         tell(headed.remark)
     training = examples = dataset_for(needed, arrays, args.target)

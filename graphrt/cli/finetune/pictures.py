@@ -12,6 +12,7 @@ from graphrt.cli.finetune import job
 from graphrt.cli.terminal import tell
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
+from graphrt.ir.graph import Graph
 from graphrt.model import Model
 from graphrt.passes.flow import Flow
 from graphrt.passes.heads import Head, find_heads
@@ -47,7 +48,7 @@ def _reads_lines(model: Model, args: Namespace) -> bool:
     if args.dictionary or args.old_dictionary or companions.characters(job.model_file(args), model.metadata):
         return True
     flow = Flow(model.program)
-    found, output = find_heads(flow), model.program.outputs[0]
+    found, output = find_heads(Graph(model.program)), model.program.outputs[0]
     head = found[output.name]
     return isinstance(head, Head) and head.gives_probabilities and len(flow.shape(output.value) or ()) == 3
 

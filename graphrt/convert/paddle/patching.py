@@ -81,13 +81,16 @@ def _patched_legacy(data: bytes, resizing: Resizing) -> bytes:
 def _patched_pir(data: bytes, resizing: Resizing) -> bytes:
     document = json.loads(data)
     names = value_names(document)
-    makers: dict[str, Any] = {}
+    makers, types = dict[str, Any](), dict[int, Any]()
     for op in document["program"]["regions"][0]["blocks"][0]["ops"]:
         for result in _results(op):
             name = names.get(op["I"][0]["%"] if op["#"] == "1.fetch" else result["%"], "")
             makers.setdefault(name, op)
             if result["TT"]["#"] == "0.t_dtensor":
                 result["TT"]["D"][1] = resizing.dims(name, result["TT"]["D"][1])
+            elif op["#"] == "0.combine":  # A list, such as a concat's operand, repeats the types of its items.
+                result["TT"]["D"] = [types[item["%"]] for item in op["I"]]
+            types[result["%"]] = result["TT"]
     for name, attribute, index, value in resizing.literals:
         holder = next(attr["AT"] for attr in makers[name]["A"] if attr["N"] == attribute)
         if index is not None:

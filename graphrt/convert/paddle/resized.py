@@ -11,7 +11,8 @@ from graphrt.convert.paddle.importer import import_paddle
 from graphrt.errors import GraphrtError
 from graphrt.formats.reading import PathLike
 from graphrt.ir import TensorType
-from graphrt.passes.flow import Flow
+from graphrt.ir.graph import Graph as ProgramGraph
+from graphrt.passes.detectors import detector_in
 from graphrt.passes.heads import Head, find_heads, retyped
 
 Shape = tuple[int, ...]
@@ -53,29 +54,39 @@ def resizing_for(params: Mapping[str, Any], path: PathLike, graph: Graph, stored
         )
     if not changed:
         return resizing
-    flow = Flow(import_paddle(path)[0])
-    for head in {id(head): head for head in find_heads(flow).values() if isinstance(head, Head)}.values():
+    g = ProgramGraph(import_paddle(path)[0])
+    heads = {id(head): head for head in find_heads(g).values() if isinstance(head, Head)}.values()
+    for head in [detector.head] if (detector := detector_in(g)) else heads:
         weight = head.operands[0]
         shape = changed.get(weight.param or "", ())
         if weight.param is None or len(shape) != len(stored[weight.param]):
             continue
-        classes = shape[weight.param_axis]
-        if classes in (0, head.classes):
+        added = (shape[weight.param_axis] - stored[weight.param][weight.param_axis]) // len(weight.runs)
+        if not added or (classes := head.classes + added) < 1:
             continue
         for item in head.operands:
             if item.param is None or item.param not in params:
                 raise GraphrtError(
                     f"{weight.param!r} has {classes} classes in place of {head.classes}, but there are no such weights "
-                    f"for {item.op.inputs[item.position]!r}. Give all of the resized model's `params`."
+                    f"for {item.node.inputs[item.position]!r}. Give all of the resized model's `params`."
                 )
-            old = stored[item.param]
-            resizing.shapes[item.param] = (*old[: item.param_axis], classes, *old[item.param_axis + 1 :])
+            old, axis = stored[item.param], item.param_axis
+            resizing.shapes[item.param] = (*old[:axis], old[axis] + added * len(item.runs), *old[axis + 1 :])
         resizing.heads.append((head, classes))
-        for op, position, index in head.sizes:
-            literals = flow.literals(op.inputs[position])
-            if op.kind == "reshape" and literals and literals[index] is not None:
-                resizing.literals += _literals(graph, op.origin, index, classes)
+        for size in head.sizes:
+            if size.node.kind in ("split", "slice"):
+                raise _refusal(size.node.origin)
+            literals = g.literals(size.node.inputs[size.position])
+            if size.node.kind == "reshape" and literals and literals[size.element] is not None:
+                resizing.literals += _literals(graph, size.node.origin, size.element, size.after(added))
     return resizing
+
+
+def _refusal(result: str) -> GraphrtError:
+    return GraphrtError(
+        f"The op that gives {result!r} states the number of classes in a way that cannot be rewritten. "
+        "Save the model as ONNX, or as a .grt."
+    )
 
 
 def _literals(graph: Graph, result: str, index: int, classes: int) -> list[Literal]:
@@ -84,7 +95,7 @@ def _literals(graph: Graph, result: str, index: int, classes: int) -> list[Liter
 
     def maker(name: str) -> Node:
         if name not in makers or graph.block.reads[name] != 1:
-            raise refusal
+            raise _refusal(result)
         return makers[name]
 
     def in_list(names: tuple[str, ...], place: int) -> Literal:
@@ -98,14 +109,10 @@ def _literals(graph: Graph, result: str, index: int, classes: int) -> list[Liter
             return Literal(names[0], "value", None, classes)
         if node.type in ("builtin.combine", "stack", "cast", "assign", "reshape", "reshape2"):
             return in_list(node.inputs["X" if graph.format == "legacy" else "0"], place)
-        raise refusal
+        raise _refusal(result)
 
-    refusal = GraphrtError(
-        f"The op that gives {result!r} states the number of classes in a way that cannot be rewritten. "
-        "Save the model as ONNX, or as a .grt."
-    )
     if result not in makers:
-        raise refusal
+        raise _refusal(result)
     node = makers[result]
     if node.type not in ("reshape", "reshape2"):  # The reshape is part of our form of another op.
         return []
