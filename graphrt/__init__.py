@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphrt.errors import GraphrtError as GraphrtError
 from graphrt.extras import import_jax
+from graphrt.garbage import collection_paused
 from graphrt.plugins import load_plugins_once
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ def __getattr__(name: str) -> Any:
     is_final = load_plugins_once()
     home, _, member = _HOMES[name].partition(":")
     try:
-        module = importlib.import_module(f"graphrt.{home}")
+        with collection_paused():
+            module = importlib.import_module(f"graphrt.{home}")
     except ModuleNotFoundError:
         import_jax()  # If that is what is missing, it says so.
         raise

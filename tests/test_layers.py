@@ -11,7 +11,20 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
     *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "plugins", "training", "edit", "model"),
-    *("convert", "runtime", "passes", "cpu", "kernels", "native", "formats", "ir", "forks", "extras", "errors"),
+    *(
+        "convert",
+        "runtime",
+        "passes",
+        "cpu",
+        "kernels",
+        "native",
+        "formats",
+        "ir",
+        "garbage",
+        "forks",
+        "extras",
+        "errors",
+    ),
 ]
 
 

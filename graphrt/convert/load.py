@@ -13,8 +13,8 @@ from graphrt.formats.bundle import load_model, save_model
 from graphrt.formats.durable import target_of
 from graphrt.formats.reading import PathLike, as_path
 from graphrt.formats.together import read_whole
+from graphrt.garbage import collection_paused
 from graphrt.ir import Program
-from graphrt.ir.garbage import collection_paused
 
 if TYPE_CHECKING:
     from graphrt.convert.onnx.writer import OnnxModel

@@ -1,6 +1,5 @@
 """Which model a path means, and in which format. A file's content decides before its name does."""
 
-import difflib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,9 +45,11 @@ def _naming(path: PathLike) -> Iterator[None]:
 
 def _format_of(file: Path) -> Format:
     head = read_head(file)
-    kind, foreign = kind_of(head), foreign_format(head)
-    if kind == "program":
+    if file.suffix == ".onnx" and foreign_format(head) == ONNX:  # Ruling out every other kind takes milliseconds.
+        return "onnx"
+    if (kind := kind_of(head)) == "program":
         return "graphrt"
+    foreign = foreign_format(head)
     if kind is not None:
         raise GraphrtError(f"{wrong_kind(file, head, _WANTED)}{_suggestion(file) if kind == 'checkpoint' else ''}")
     if file.name.lower().endswith(_WEIGHTS) and foreign not in (LEGACY, ONNX):
@@ -100,6 +101,8 @@ def _completed(prefix: Path) -> Path:
         raise GraphrtError(f"{prefix} could mean {len(matches)} models: {_listed(matches)}. Give one of the files.")
     if matches:
         return matches[0]
+    import difflib
+
     close = difflib.get_close_matches(prefix.name, [model.name for model in models], n=1)
     advice = f"Did you mean {prefix.with_name(close[0])}?" if close else f"Give the path of {_WANTED}."
     raise GraphrtError(f"{prefix} does not exist. {advice}")
@@ -108,6 +111,8 @@ def _completed(prefix: Path) -> Path:
 def _suggestion(file: Path) -> str:
     """The model beside `file` that it most likely belongs to."""
     names = [model.name for model in _models_in(file.parent) if model != file]
+    import difflib
+
     close = difflib.get_close_matches(file.name.lower(), names, n=1, cutoff=0)
     return f" Did you mean {file.with_name(close[0])}?" if close else ""
 

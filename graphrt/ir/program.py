@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -40,6 +39,13 @@ class TensorType:
         return f"optional {text}" if self.optional else text
 
 
+def new_hash(data: bytes, size: int = 20) -> Any:
+    """A direct run seldom needs one, and importing `hashlib` loads OpenSSL."""
+    import hashlib
+
+    return hashlib.blake2b(data, digest_size=size)
+
+
 def _format_dim(dim: Dim) -> str:
     return "?" if dim is None else str(dim) if str(dim).isprintable() else repr(dim)
 
@@ -68,7 +74,7 @@ class Tensor:
         return np.frombuffer(self.data, DTYPES[self.dtype]).reshape(self.shape)
 
     def __repr__(self) -> str:
-        return f"Tensor({self.dtype}, {self.shape}, {hashlib.blake2b(self.data, digest_size=16).hexdigest()})"
+        return f"Tensor({self.dtype}, {self.shape}, {new_hash(self.data, 16).hexdigest()})"
 
 
 class Input(NamedTuple):
@@ -183,7 +189,7 @@ class Program:
     def digest(self) -> str:
         """A hash of everything in the program but its metadata."""
         text = repr((self.inputs, self.params, self.outputs, self.overrides))
-        hasher = hashlib.blake2b(text.encode(), digest_size=20)
+        hasher = new_hash(text.encode())
         for op in self.ops:
             hasher.update(repr((op.kind, op.inputs, op.outputs, tuple(op.attrs.items()), op.origin)).encode())
         return hasher.hexdigest()

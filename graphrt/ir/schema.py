@@ -47,7 +47,7 @@ class Attribute(NamedTuple):
     default: Any = REQUIRED
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Signature:
     """An op that leaves a fact out gets the safe treatment."""
 
@@ -160,8 +160,8 @@ OPAQUE = Signature("(opaque)", (Operand("operands", "array", variadic=True),), {
 """What passes see of an op that a user's kernel could receive, and of a constant that callers may feed."""
 HOMES = {kind: module for module, kinds in FAMILIES.items() for kind in kinds.split()}
 """The module that defines each built-in op."""
-STAGED: dict[str, Signature] = {}
-"""The ops of `HOMES`, from the moment that they are defined. Another thread may still be importing their module."""
+STAGED: dict[str, Callable[[], Signature]] = {}
+"""What reads the signature of each op of `HOMES` whose module has been imported. A model uses few of a family's ops."""
 
 
 class _Signatures(dict[str, Signature]):
@@ -169,7 +169,7 @@ class _Signatures(dict[str, Signature]):
         """Import the op's family. One that the catalogue does not list yet may be in any of the same sort."""
         if kind in HOMES:
             import_module(HOMES[kind])
-            return self.setdefault(kind, STAGED[kind])
+            return self.setdefault(kind, STAGED[kind]())
         if kind == OPAQUE.name:
             return OPAQUE
         for other in HOMES:

@@ -33,7 +33,7 @@ class Key(NamedTuple):
         return "/".join(self)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Kernel:
     op: str
     key: Key
@@ -130,19 +130,28 @@ def public_op(function: Any = None, /, *, name: str | None = None, **facts: Any)
 
 def _define(function: F, name: str | None, facts: dict[str, Any], builtin: bool) -> F:
     kind = name or function.__name__.rstrip("_")
-    signature = Signature(kind, *_read_signature(function), builtin, **facts)
-    for fact in ("moves", "picks", "continuous"):
-        named = getattr(signature, fact)
-        if not isinstance(named, bool) and not {item.name for item in signature.operands} >= set(str(named).split()):
-            raise GraphrtError(f"`{fact}` is True, or names of operands of {signature} in one string, not {named!r}.")
+    read = partial(_signature, kind, function, builtin, facts)
+    signature = None if kind in HOMES else read()
     with _lock():
         if kind in SIGNATURES or kind in (STAGED if builtin else HOMES):
             raise GraphrtError(
                 f"The op {kind!r} exists already. Choose another name, or add a kernel with @graphrt.kernel."
             )
         _register(kind, Key(), builtin, function)
-        (STAGED if kind in HOMES else SIGNATURES)[kind] = signature
+        if signature:
+            SIGNATURES[kind] = signature
+        else:
+            STAGED[kind] = read
     return function
+
+
+def _signature(kind: str, function: Callable[..., Any], builtin: bool, facts: dict[str, Any]) -> Signature:
+    signature = Signature(kind, *_read_signature(function), builtin, **facts)
+    for fact in ("moves", "picks", "continuous"):
+        named = getattr(signature, fact)
+        if not isinstance(named, bool) and not {item.name for item in signature.operands} >= set(str(named).split()):
+            raise GraphrtError(f"`{fact}` is True, or names of operands of {signature} in one string, not {named!r}.")
+    return signature
 
 
 def kernel(op: str, target: str = ANY, dtype: Any = ANY, layout: str = ANY) -> Callable[[F], F]:

@@ -9,13 +9,13 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Op, dtype_name
 from graphrt.ir.strings import holds_text, strings
 from graphrt.kernels.base import Value
-from graphrt.kernels.flow.calls import EVERY_DEVICE
 from graphrt.kernels.table import ANY, Kernel, Key, candidates
 
 Env = dict[str, Value]
 """Values by their names."""
 
-_NEVER_MISSING = EVERY_DEVICE | {"constant", "identity", "shape", "size"}
+_EVERY_DEVICE = frozenset({"run_program", "run_program_grad", "save_combine", "load_combine"})
+_NEVER_MISSING = _EVERY_DEVICE | {"constant", "identity", "shape", "size"}
 
 
 def key_of(op: Op, args: Sequence[Value], target: str) -> Key:

@@ -15,9 +15,9 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.extras import jax
 from graphrt.forks import claim_jax
+from graphrt.garbage import collection_paused
 from graphrt.ir import Program, Tensor, verify
 from graphrt.ir.claims import Claims
-from graphrt.ir.garbage import collection_paused
 from graphrt.ir.strings import holds_text
 from graphrt.kernels.base import Value
 from graphrt.kernels.table import KERNELS, Kernel, generation
@@ -43,7 +43,7 @@ PRECISIONS = ("float32", "tf32", "bfloat16")
 EXECUTORS = ("auto", "direct", "compiled")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Options:
     device: Device
     optimize: bool = True
@@ -92,6 +92,7 @@ class Plan:
     ) -> None:
         verify(program)
         self.options, self.generation = options, generation()
+        self._given = program  # While the plan lives, no other program has its id.
         self.direct = options.executor == "direct" and not training
         if not self.direct:
             claim_jax()
@@ -196,7 +197,8 @@ def plan_for(
     names = None if fetch is None else names_in(fetch, "fetch")
     kept = {} if kept is None else kept
     if (plan := kept.get(call := (names, fed, training))) is None or not plan.is_current():
-        key = program.digest, program.is_private, call, options.key
+        is_direct = options.executor == "direct" and not training  # Hashing a program pays only if it saves compiling.
+        key = id(program) if is_direct else program.digest, program.is_private, call, options.key
         while not (plan := _plans.get(key, Plan, program, *call, options)).is_current():
             _plans.drop(key)
         kept[call] = plan

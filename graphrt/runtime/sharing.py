@@ -1,10 +1,10 @@
 """Name what is prepared from weights by how it is computed, so that all of a model's `fetch` lists can share it."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from graphrt.ir import Op, Program
+from graphrt.ir.program import new_hash
 from graphrt.ir.schema import SIGNATURES
 
 T = TypeVar("T")
@@ -36,13 +36,12 @@ class Sharing:
         return self._store[key]
 
     def _key(self, op: Op) -> str:
-        return hashlib.blake2b(repr(_described(op, self._origins)).encode(), digest_size=20).hexdigest()
+        return new_hash(repr(_described(op, self._origins)).encode()).hexdigest()
 
 
 def is_pure(op: Op) -> bool:
     """Whether the same operands give the same results, and nothing else happens."""
-    signature = SIGNATURES[op.kind]
-    return op.kind == "_fused" or not (signature.context or signature.effects)
+    return op.kind == "_fused" or SIGNATURES[op.kind].is_pure
 
 
 def _described(op: Op, origins: Mapping[str, Any]) -> Any:

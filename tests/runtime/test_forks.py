@@ -65,7 +65,7 @@ def test_a_child_is_forked_while_another_thread_stands_still_in_each_stage_of_a_
     forking("""
         graphrt.load("programs/digits.grt").run(feed)
         run = "model.run(feed)['probabilities']"
-        for stage in ("digest", "custom_kernels", "succeeded_by", "_prepare", "_optimized_for"):
+        for stage in ("_scalars", "custom_kernels", "succeeded_by", "_prepare", "_optimized_for"):
             model = graphrt.load("programs/digits.grt")
             model = graphrt.Model(model.program.with_metadata({"new": "program"}), model.params)
             model.params["head.bias"] = model.params["head.bias"] + 1

@@ -18,7 +18,7 @@ from graphrt.ir.schema import signature_of
 _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "where"})
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Conversion:
     """What all the graphs of one model share. Value names are unique across them, so a capture keeps its name."""
 

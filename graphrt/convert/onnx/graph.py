@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,7 @@ if TYPE_CHECKING:
     from onnx import AttributeProto as Attribute
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """What the names in one graph, or in one call of a function, mean."""
 
     values: dict[str, str]  # The source's name -> the program's. An omitted input of a function is "".
@@ -40,7 +39,7 @@ class Scope:
     outer: Scope | None = None  # That of the graph around a subgraph.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SourceNode:
     """The `Node` that lowerings see."""
 
@@ -85,7 +84,7 @@ class SourceNode:
                 raise GraphrtError(f"An attribute that must be a graph is {graph!r:.100}.")
             b, scope = (
                 Emitter(self.b.model, nested=True),
-                replace(self.scope, values={}, names=None, outer=self.scope),
+                self.scope._replace(values={}, names=None, outer=self.scope),
             )
             inputs = [_define(b.model, scope, item.name) for item in graph.input]
             _store_initializers(b.model, graph, scope)
@@ -163,12 +162,12 @@ def _constant_tensor(attribute: Attribute) -> onnx.TensorProto | onnx.SparseTens
         return getattr(attribute, field)
     if field in ("s", "strings"):
         items, dims = ([attribute.s], []) if field == "s" else (attribute.strings, [len(attribute.strings)])
-        return CLASSES["TensorProto"](dims=dims, data_type=ELEMENT_TYPES.index("STRING"), string_data=items)
+        return CLASSES["TensorProto"].of(dims=dims, data_type=ELEMENT_TYPES.index("STRING"), string_data=items)
     if field not in ("f", "floats", "i", "ints"):
         raise GraphrtError(f"The attribute {attribute.name!r} is not supported: a constant holds numbers or strings.")
     name, dtype = ("FLOAT", "<f4") if field[0] == "f" else ("INT64", "<i8")
     array = np.array(getattr(attribute, field), dtype)
-    return CLASSES["TensorProto"](dims=array.shape, data_type=ELEMENT_TYPES.index(name), raw_data=array.tobytes())
+    return CLASSES["TensorProto"].of(dims=array.shape, data_type=ELEMENT_TYPES.index(name), raw_data=array.tobytes())
 
 
 def _lower_nodes(b: Emitter, owner: onnx.GraphProto | onnx.FunctionProto, scope: Scope) -> None:

@@ -56,8 +56,10 @@ class Message:
     FIELDS: ClassVar[dict[int, tuple[str, str, bool]]]  # By tag: the name, the type, and whether it is repeated.
     origin: tuple[Any, int, int]  # What read it, and between which places.
 
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
+    @classmethod
+    def of(cls, **fields: Any) -> "Message":
+        vars(message := cls()).update(fields)
+        return message
 
     def HasField(self, name: str) -> bool:
         return name in vars(self)

@@ -15,7 +15,6 @@ depends on them is the kernel's job.
 import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Protocol, TypeVar
 
@@ -57,10 +56,9 @@ class Node(Protocol):
         """Lower graph attributes. Each program takes its graph's inputs, then the outer values that are returned."""
 
 
-@dataclass(frozen=True)
 class Lowering:
-    function: Callable[..., Any]
-    since: int
+    def __init__(self, function: Callable[..., Any], since: int) -> None:
+        self.function, self.since = function, since
 
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:

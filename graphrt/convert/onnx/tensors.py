@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import onnx
 
 MAX_SPARSE_BYTES = 2**30
+_SMALL = 2**12  # Bytes. Such a tensor stays where it was parsed: it can never change, and JAX may as well copy it.
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _FIELDS = {
     **dict.fromkeys(("float32", "complex64"), ("float_data", "float32")),
@@ -71,7 +72,7 @@ def plain_bytes(tensor: Any, dtype: str, count: int) -> bytes | None:
 
 
 def read_tensor(tensor: Any, source_file: Path | None, shelf: Shelf = NO_SHELF) -> np.ndarray:
-    """The tensor as an aligned, read-only array. Nothing is allocated before its size is known to be true."""
+    """The tensor as a read-only array. Nothing is allocated before its size is known to be true."""
     if is_message(tensor, "SparseTensorProto"):
         return _read_sparse(tensor, source_file)
     dtype, shape = dtype_of(tensor.data_type), shape_of(tensor)
@@ -84,7 +85,8 @@ def read_tensor(tensor: Any, source_file: Path | None, shelf: Shelf = NO_SHELF) 
     elif isinstance(data := _data_of(tensor, dtype), OnDisk):
         raw = _read(shelf, *data)
     else:
-        raw = shelf.keep(np.frombuffer(data, np.uint8))
+        raw = np.frombuffer(data, np.uint8)
+        raw = raw if len(data) < _SMALL else shelf.keep(raw)
     if raw.size != (size := _size(dtype, shape)):
         raise GraphrtError(f"It holds {raw.size:,} bytes, but {dtype}{list(shape)} takes {size:,}.")
     if dtype in PACKED_BITS:

@@ -44,7 +44,7 @@ _EXPORTERS_NAME = re.compile(r"const|^val_\d|^scalar_tensor|^onnx::|^/|^\d+$", r
 _STATISTIC = re.compile(r"running_(mean|var)|moving_(mean|variance)|inv_freq")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Stored:
     """An initializer, or the value of a Constant node. The flags are set while its readers are lowered."""
 

@@ -161,6 +161,8 @@ def _varints(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     numbers = (data[places] & 127).astype(np.uint64)
     longer = np.flatnonzero(data[places] > 127)
     for place in range(1, 10):
+        if not longer.size:
+            break
         digits = data[places[longer] + place]
         numbers[longer] |= (digits & 127).astype(np.uint64) << np.uint64(7 * place)
         longer = longer[digits > 127]

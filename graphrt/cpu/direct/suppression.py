@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 
 from graphrt.cpu.direct.binding import Call, Operand
-from graphrt.kernels.detection.regions import suppression_limits
-from graphrt.kernels.detection.selection import best_of_each_image, image_edges
 from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 
@@ -16,6 +14,8 @@ _ALL = 2**31
 
 @native_kernel("non_max_suppression")
 def non_max_suppression(*_: Operand, centered: bool) -> Call:
+    from graphrt.kernels.detection.regions import suppression_limits
+
     def call(boxes: np.ndarray, scores: np.ndarray, *limits: np.ndarray | None) -> Any:
         most, overlap, floor = suppression_limits(*limits)
         if boxes.ndim != 3 or not isinstance(most, int):
@@ -38,6 +38,8 @@ def multiclass_nms(
     background: int,
     inclusive: bool,
 ) -> Call:
+    from graphrt.kernels.detection.selection import best_of_each_image, image_edges
+
     limits = (_ALL if limit < 0 else min(limit, _ALL) for limit in (per_class, per_image))
     rule = _INCLUSIVE if inclusive else _LOW_HIGH, score_threshold, iou_threshold, eta, *limits
 

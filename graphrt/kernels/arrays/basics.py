@@ -12,7 +12,7 @@ from graphrt.ir import is_float
 from graphrt.native import kernels
 
 __all__ = [
-    *("argsort", "astype", "broadcast_to", "einsum", "fft", "linalg", "matmul", "mean", "moveaxis", "pad", "split"),
+    *("argsort", "astype", "broadcast_to", "einsum", "linalg", "matmul", "mean", "moveaxis", "pad", "split"),
     *("stack", "sum", "take", "unstack", "where"),
 ]
 
@@ -209,5 +209,4 @@ def _inverse(x: np.ndarray) -> np.ndarray:
         return np.stack([_inverse(item) for item in x]) if x.ndim > 2 else x * np.nan
 
 
-fft = np.fft
 linalg = SimpleNamespace(det=np.linalg.det, inv=_inverse)

@@ -15,8 +15,6 @@ from graphrt.kernels.checks import report, with_checks
 from graphrt.kernels.operands import on_device
 from graphrt.kernels.table import op
 
-EVERY_DEVICE = frozenset({"run_program", "run_program_grad", "save_combine", "load_combine"})
-
 
 @op(passes_on=lambda: 0, types=lambda inner, *args: inner.call("program", args))
 def run_program(ctx: Context, *args: Value, program: Program) -> tuple[Value, ...]:

@@ -9,37 +9,51 @@
 namespace graphrt {
 namespace {
 
-// Take from a column of quads each weight that OctetDot has no room for.
-void spill_column(int8_t* panel, Index column, Index width, Index depth, std::vector<Int8Filter::Spill>& spills) {
-  for (Index octet = 0; octet < depth; octet += 8) {
-    for (Index half : {0, 2}) {
-      int positive = 0, negative = 0;
-      for (Index term : {octet + half, octet + half + 1, octet + half + 4, octet + half + 5}) {
-        int8_t& weight = panel[(term & ~3) * width + column * 4 + (term & 3)];
-        const int up = std::max<int>(weight, 0), down = up - weight;
-        if (std::max(positive + up, negative + down) <= OctetDot::kRoom) {
-          positive += up, negative += down;
-        } else {
-          spills.push_back({static_cast<int32_t>(term), static_cast<int8_t>(column), std::exchange(weight, 0)});
-        }
-      }
+using Spills = std::vector<Int8Filter::Spill>;
+
+// Of the four weights of a column that OctetDot sums together, take each that it has no room for.
+void spill_four(int8_t* panel, Index width, Index column, Index first, Spills& spills) {
+  int positive = 0, negative = 0;
+  for (Index term : {first, first + 1, first + 4, first + 5}) {
+    int8_t& weight = panel[(term & ~3) * width + column * 4 + (term & 3)];
+    const int up = std::max<int>(weight, 0), down = up - weight;
+    if (std::max(positive + up, negative + down) <= OctetDot::kRoom) {
+      positive += up, negative += down;
+    } else {
+      spills.push_back({static_cast<int32_t>(term), static_cast<int8_t>(column), std::exchange(weight, 0)});
     }
   }
 }
 
-// One output's weights, taps first, as the terms of its column.
-int32_t pack_column(const Tensor& w, Index group, Index output, uint8_t flip, int terms, Index width, int8_t* to) {
-  const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
-  const Index inputs = w.shape[2], stride = w.strides[2];
-  uint32_t sum = 0;
-  for (Index tap = 0, k = 0; tap < taps.size(); tap++) {
-    const char* from = w.data + group * w.strides[0] + output * w.strides[1] + taps.offset(tap, 3);
-    for (Index i = 0; i < inputs; i++, k++) {
-      const Index within = k & (terms - 1);
-      sum += to[(k - within) * width + within] = static_cast<int8_t>(from[i * stride] ^ flip);
+// The greater of the positive weights' sum and the negative ones' is half of the two sums here.
+void spill_panel(int8_t* panel, Index width, Index depth, Spills& spills) {
+  for (Index octet = 0; octet < depth; octet += 8) {
+    const int8_t *low = panel + octet * width, *high = low + 4 * width;
+    for (Index at = 0; at < 4 * width; at += 2) {
+      const int a = low[at], b = low[at + 1], c = high[at], d = high[at + 1];
+      const int twice = std::abs(a) + std::abs(b) + std::abs(c) + std::abs(d) + std::abs(a + b + c + d);
+      if (twice > 2 * OctetDot::kRoom) spill_four(panel, width, at / 4, octet + at % 4, spills);
     }
   }
-  return sum;
+}
+
+// The weights of `columns` outputs, taps first, as the terms of a panel's columns. Their sums go to `sums`.
+void pack_panel(const Tensor& w, const char* from, Index columns, uint8_t flip, int terms, Index width, int8_t* to,
+                int32_t* sums) {
+  const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
+  const Index inputs = w.shape[2], across = w.strides[1], along = w.strides[2];
+  uint32_t totals[kPanel] = {};
+  for (Index tap = 0, k = 0; tap < taps.size(); tap++) {
+    const char* row = from + taps.offset(tap, 3);
+    for (Index i = 0; i < inputs; i++, k++, row += along) {
+      const Index within = k & (terms - 1);
+      int8_t* term = to + (k - within) * width + within;
+      for (Index column = 0; column < columns; column++) {
+        totals[column] += term[column * terms] = static_cast<int8_t>(row[column * across] ^ flip);
+      }
+    }
+  }
+  std::copy_n(totals, columns, sums);
 }
 
 }  // namespace
@@ -80,11 +94,10 @@ void Int8Filter::pack(const Tensor& w, uint8_t flip) {
     const Index group = task / panels, first = task % panels * kPanel, width = std::min(kPanel, padded_outputs - first);
     int8_t* to = const_cast<int8_t*>(panel(group, first));
     std::fill_n(to, width * padded_depth, 0);
-    for (Index column = 0; column < std::min(kPanel, outputs - first); column++) {
-      sums[group * padded_outputs + first + column] =
-          pack_column(w, group, first + column, flip, terms, width, to + column * terms);
-      if (form == Form::kOctets) spill_column(to, column, width, padded_depth, spills[task]);
-    }
+    const char* from = w.data + group * w.strides[0] + first * w.strides[1];
+    pack_panel(w, from, std::min(kPanel, outputs - first), flip, terms, width, to,
+               &sums[group * padded_outputs + first]);
+    if (form == Form::kOctets) spill_panel(to, width, padded_depth, spills[task]);
   });
 }
 

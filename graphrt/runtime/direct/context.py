@@ -12,7 +12,6 @@ from graphrt.cpu.direct import LATER
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, Program
 from graphrt.ir.schema import first_passed_on, is_random
-from graphrt.kernels.arrays.random import fold_in
 from graphrt.kernels.base import Value
 from graphrt.runtime.dispatch import site_number
 
@@ -49,7 +48,7 @@ class DirectContext:
         return value
 
     def key(self) -> np.ndarray:
-        return fold_in(base_key(), site_number(self._op))
+        return base_key(site_number(self._op))
 
     def _bound(self, program: Program, count: int) -> Any:
         """A branch is bound when it is first taken, with the weights that it is passed."""
@@ -60,5 +59,7 @@ class DirectContext:
         return self._tapes.setdefault(id(program), self._bind(program, fixed))
 
 
-def base_key() -> np.ndarray:
-    return functools.reduce(fold_in, SEED.get())
+def base_key(*further: Any) -> np.ndarray:
+    from graphrt.kernels.arrays.random import fold_in
+
+    return functools.reduce(fold_in, (*SEED.get(), *further))

@@ -10,7 +10,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from numpy import ndarray
@@ -34,8 +34,7 @@ _GENERIC = Key()
 _SMALL = 256  # Bytes.
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     compiler: Compiler  # For the kernels that only JAX can run.
     custom: frozenset[str] = frozenset()  # The ops that have a user's kernel.
     # Wraps each step, for the profiler. It is told the op's constant operands, and whether its kernel is native.

@@ -3,6 +3,7 @@ the objects of JAX and of the application, finds nothing, and takes longer than 
 
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,11 +17,15 @@ def collection_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    modules = len(sys.modules)
     try:
         _paused = True
         gc.disable()
         yield
     finally:
+        if len(sys.modules) > modules and not gc.get_freeze_count():  # Most of what is new is code, and will stay.
+            gc.freeze()
+            gc.unfreeze()  # All objects are now in the oldest generation, without having been walked.
         _resume()
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphrt
 from graphrt.convert.onnx.nodes import PlainNode
-from graphrt.ir.garbage import collection_paused
+from graphrt.garbage import collection_paused
 
 
 def test_pauses_nest():
