@@ -21,6 +21,7 @@ def test_the_op_signatures():
 
 def test_the_catalogue_lists_the_ops_that_exist():
     assert reference.catalogue() == (reference.ROOT / "graphrt" / "ir" / "catalogue.py").read_text()
+    assert reference.onnx_catalogue() == (reference.ROOT / "graphrt/convert/onnx/catalogue.py").read_text()
 
 
 def test_the_manual_lists_the_ops_that_exist():

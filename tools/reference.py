@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import graphrt
+from graphrt.convert.onnx.registry import ONNX_LOWERINGS, import_families
 from graphrt.ir.schema import SIGNATURES, Signature
 from graphrt.kernels.table import KERNELS, Key
 
@@ -40,9 +41,24 @@ def homes() -> dict[str, str]:
 
 
 def catalogue() -> str:
-    lines = ['"""Where each built-in op is defined. `python -m tools.reference` writes this file."""\n', "FAMILIES = {"]
-    for module, pairs in itertools.groupby(sorted((home, name) for name, home in homes().items()), lambda p: p[0]):
-        rows = textwrap.wrap(" ".join(name for _, name in pairs), 108, drop_whitespace=False)
+    families = itertools.groupby(sorted((home, name) for name, home in homes().items()), lambda pair: pair[0])
+    return _catalogue("Where each built-in op is defined.", {home: [n for _, n in pairs] for home, pairs in families})
+
+
+def onnx_catalogue() -> str:
+    folder = ROOT / "graphrt" / "convert" / "onnx" / "ops"
+    families: dict[str, list[str]] = {path.stem: [] for path in sorted(folder.glob("[a-z]*.py"))}
+    import_families(*families)
+    for op_type, versions in sorted(ONNX_LOWERINGS.items()):
+        (module,) = {version.function.__module__ for version in versions}
+        families[module.rpartition(".")[2]].append(op_type)
+    return _catalogue("The files in `ops/`, and the ONNX ops that each reads.", families)
+
+
+def _catalogue(title: str, families: dict[str, list[str]]) -> str:
+    lines = [f'"""{title} `python -m tools.reference` writes this file."""\n', "FAMILIES = {"]
+    for module, names in families.items():
+        rows = textwrap.wrap(" ".join(names), 108, drop_whitespace=False)
         if len(line := f'    "{module}": "{"".join(rows)}",') <= 120:
             lines.append(line)
         else:
@@ -87,6 +103,7 @@ def _parameters(function: Any) -> str:
 if __name__ == "__main__":
     (ROOT / "docs" / "ops.md").write_text(ops_page())
     (ROOT / "graphrt" / "ir" / "catalogue.py").write_text(catalogue())
+    (ROOT / "graphrt" / "convert" / "onnx" / "catalogue.py").write_text(onnx_catalogue())
     if "--snapshot" in sys.argv:
         for name, lines in [("op_signatures", op_signatures()), ("public_api", public_api())]:
             (ROOT / "tests" / "data" / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))

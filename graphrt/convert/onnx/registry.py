@@ -1,16 +1,4 @@
-"""The table of lowerings, and what a lowering is written with.
-
-A lowering is `function(node, *inputs, **attributes)`. Its signature is the schema: an input or attribute that it does
-not take is refused by name. It adds ops to `node.b`, and returns the value of each output of the node.
-
-    @lowers("Flatten")
-    def flatten(node: Node, x: str, *, axis: int = 1) -> str:
-        return node.b.op("as_matrix", x, axis=axis)
-
-An input is a value, or None where the node omits it. An attribute arrives as an int, a float, a str, a NumPy array, a
-GraphProto or a tuple of those, and is checked against its annotation. Lowerings see no shapes and no dtypes: what
-depends on them is the kernel's job.
-"""
+"""The tables of readers and writers, which `ops/` fills and describes."""
 
 import importlib
 import inspect
@@ -20,11 +8,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from graphrt.convert.onnx.catalogue import FAMILIES
 from graphrt.errors import GraphrtError
 from graphrt.forks import Lock
 from graphrt.ir import Builder, Program
 from graphrt.ir.schema import check_for
 
+MICROSOFT, CLASSICAL = "com.microsoft", "ai.onnx.ml"
+LAST, BEFORE_FIRST = 2**63 - 1, -(2**63)  # The ends of a slice that runs to the end, forwards and backwards.
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -118,15 +109,12 @@ def refuse_inputs(**inputs: str | None) -> None:
             raise GraphrtError(f"The input {name} is not supported. Export the model without it.")
 
 
-FAMILIES = (
-    *("elementwise", "shape", "reduce", "index", "norm", "conv", "vision", "random", "control", "quantize", "rnn"),
-    *("signal", "attention", "fused", "fused_attention", "grouped_attention", "fused_quantized", "experts"),
-    *("encoders", "predictors", "forests", "text", "retired", "optimizers"),
-)
-"""The files in `lowerings/`, most used first. They are imported until an op is found, so all its versions share one."""
-
 ONNX_LOWERINGS: dict[str, list[Lowering]] = {}
 """Op type -> its lowerings, oldest first."""
+FORMS: dict[str, Callable[..., Any]] = {}
+"""The kind of one of our ops -> its writer."""
+COMPLEX: dict[str, Callable[..., Any]] = {}
+"""For an op with a complex operand."""
 _importing = Lock()
 
 
@@ -145,15 +133,35 @@ def lowers(*op_types: str, since: int = 1) -> Callable[[F], F]:
     return register
 
 
+def writes(*kinds: str, table: dict[str, Callable[..., Any]] = FORMS) -> Callable[[F], F]:
+    """Register the writer of these ops."""
+
+    def register(function: F) -> F:
+        for kind in kinds:
+            if table.setdefault(kind, function) is not function:
+                raise GraphrtError(f"The op {kind!r} has two writers.")
+        return function
+
+    return register
+
+
+_HOMES = {op_type: family for family, op_types in FAMILIES.items() for op_type in op_types.split()}
+
+
 @lru_cache(1024)
 def lowering_for(op_type: str, opset: int) -> Lowering | None:
-    with _importing():
-        for family in FAMILIES:
-            if op_type not in ONNX_LOWERINGS:
-                importlib.import_module(f"{__package__}.lowerings.{family}")
+    """An op that the catalogue does not list yet may be in any family."""
+    import_families(*[_HOMES[op_type]] if op_type in _HOMES else FAMILIES)
     return next((item for item in reversed(ONNX_LOWERINGS.get(op_type, ())) if item.since <= opset), None)
 
 
+def import_families(*families: str) -> None:
+    with _importing():
+        for family in families:
+            importlib.import_module(f"{__package__}.ops.{family}")
+
+
 def all_lowerings() -> dict[str, list[Lowering]]:
-    lowering_for("", 0)  # No file has it.
+    """This fills the tables of writers too."""
+    import_families(*FAMILIES)
     return ONNX_LOWERINGS

@@ -2,11 +2,10 @@
 
 import io
 import random
-from pathlib import Path
 
 import onnx
 
-from graphrt.convert.onnx import messages, registry, wire
+from graphrt.convert.onnx import messages, wire
 
 
 def assert_same(ours, theirs):
@@ -61,10 +60,3 @@ def test_messages_are_read_as_protobuf_reads_them():
 def test_the_codes_are_those_of_onnx():
     assert all(onnx.TensorProto.DataType.Name(code) == name for code, name in enumerate(messages.ELEMENT_TYPES))
     assert {0, *messages.ATTRIBUTE_FIELDS} == set(onnx.AttributeProto.AttributeType.values())
-
-
-def test_every_family_is_listed_and_no_op_is_in_two():
-    files = {path.stem for path in Path(registry.__file__).with_name("lowerings").glob("[a-z]*.py")}
-    assert set(registry.FAMILIES) == files
-    for versions in registry.all_lowerings().values():
-        assert len({item.function.__module__ for item in versions}) == 1

@@ -1,6 +1,5 @@
 """Write any program, with its parameters, as an ONNX model."""
 
-from graphrt.convert.onnx.writer import forms  # noqa: F401  Fills the table.
 from graphrt.convert.onnx.writer.model import OnnxModel, to_onnx
 
 __all__ = ["OnnxModel", "to_onnx"]

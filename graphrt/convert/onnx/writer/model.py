@@ -8,13 +8,14 @@ import numpy as np
 import onnx
 
 from graphrt.convert.onnx.metadata import describe, domains_of
+from graphrt.convert.onnx.registry import all_lowerings
 from graphrt.convert.onnx.source import MAX_FILE_BYTES
 from graphrt.convert.onnx.tensors import raw_bytes, stored_size
 from graphrt.convert.onnx.types import code_of
 from graphrt.convert.onnx.writer import opsets, tidy
-from graphrt.convert.onnx.writer.flow import conformed
-from graphrt.convert.onnx.writer.graph import VERSIONS, Graph
+from graphrt.convert.onnx.writer.flow import Writer
 from graphrt.convert.onnx.writer.naming import Serialiser
+from graphrt.convert.onnx.writer.nodes import VERSIONS
 from graphrt.convert.onnx.writer.table import form_of
 from graphrt.convert.onnx.writer.values import Value
 from graphrt.errors import GraphrtError
@@ -81,11 +82,12 @@ def to_onnx(program: Program, params: Mapping[str, Any], opset: int | None = Non
     verify(program)
     if opset is not None and (type(opset) is not int or not opsets.OLDEST <= opset <= opsets.NEWEST):
         raise GraphrtError(f"The opset is a number from {opsets.OLDEST} to {opsets.NEWEST}, but got {opset!r}.")
+    all_lowerings()
     _refuse_unwritable(program)
     needed, reason = opset or opsets.DEFAULT, None
     while True:
         try:
-            model = _written(Graph(needed, domains_of(program)), program, params)
+            model = _written(Writer(needed, domains_of(program)), program, params)
         except opsets.NeedsOpset as error:
             needed, reason = error.opset, error
         else:
@@ -107,7 +109,7 @@ def _refuse_unwritable(program: Program) -> None:
         raise GraphrtError(f"The input {untyped[0]!r} takes any dtype, and ONNX needs one. Declare it.")
 
 
-def _written(g: Graph, program: Program, params: Mapping[str, Any]) -> OnnxModel:
+def _written(g: Writer, program: Program, params: Mapping[str, Any]) -> OnnxModel:
     program, params = _constants_as_params(program, params)
     inputs = [g.value(type_, name=name) for name, type_ in program.inputs]
     weights = {name: g.value(type_, name=name, weights=params[name]) for name, type_, _ in program.params}
@@ -146,7 +148,7 @@ def _constants_as_params(program: Program, params: Mapping[str, Any]) -> tuple[P
     return replace(program, params=program.params + added, ops=ops), {**params, **arrays}
 
 
-def _output(g: Graph, output: Output, value: Value, names: dict[Value, str]) -> Value:
+def _output(g: Writer, output: Output, value: Value, names: dict[Value, str]) -> Value:
     """The value that carries the output's name. This adds it to `names`."""
     if value.is_complex:
         raise GraphrtError(
@@ -155,7 +157,7 @@ def _output(g: Graph, output: Output, value: Value, names: dict[Value, str]) -> 
     declared = output.type
     wanted = value.type if value.dtype else replace(declared, sequence=declared.sequence or value.type.sequence)
     wanted = replace(wanted, optional=declared.optional or value.type.optional)
-    value = conformed(value, wanted)
+    value = g.conformed(value, wanted)
     if names.get(value) != output.name:
         if output.name in names.values():
             raise GraphrtError(

@@ -1,27 +1,15 @@
-"""The table of ONNX forms.
-
-A form is `function(g, *operands, **attributes)`, with the signature of its op. It adds ONNX nodes to the graph `g`,
-or other ops of ours, and returns the value of each result.
-
-    @writes("leaky_relu")
-    def leaky_relu(g: Graph, x: Value, *, alpha: float) -> Value:
-        return g.node("LeakyRelu", x, alpha=alpha)
-
-An attribute that the form does not take is refused unless it has its default value. A form may also take `outputs`,
-the number of results that are wanted. What nothing reads is dropped afterwards.
-"""
+"""How the writer of an op is called."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 from graphrt.convert.custom import USER_FORMS
+from graphrt.convert.onnx.registry import COMPLEX, FORMS
 from graphrt.errors import GraphrtError
 from graphrt.ir.schema import REQUIRED, SIGNATURES
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -29,12 +17,8 @@ class Form:
     kind: str
     function: Callable[..., Any]
 
-    @cached_property
-    def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
-
     def __call__(self, g: Any, operands: Sequence[Any], attrs: Mapping[str, Any], outputs: int) -> Any:
-        taken, defaults = self._parameters, SIGNATURES[self.kind].defaults
+        taken, defaults = _parameters(self.function), SIGNATURES[self.kind].defaults
         takes_all = any(item.kind is item.VAR_KEYWORD for item in taken.values())
         for name, value in attrs.items():
             if name not in taken and not takes_all and value != defaults.get(name, REQUIRED):
@@ -44,21 +28,11 @@ class Form:
         return self.function(g, *operands, **attrs, **{name: given[name] for name in given.keys() & taken.keys()})
 
 
-FORMS: dict[str, Form] = {}
-COMPLEX: dict[str, Form] = {}  # For an op with a complex operand.
+@cache
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
-def form_of(kind: str) -> Form | None:
-    return Form(kind, USER_FORMS[kind]) if kind in USER_FORMS else FORMS.get(kind)
-
-
-def writes(*kinds: str, table: dict[str, Form] = FORMS) -> Callable[[F], F]:
-    """Register the form of these ops. One that serves several may take `kind`."""
-
-    def register(function: F) -> F:
-        for kind in kinds:
-            assert kind not in table, kind
-            table[kind] = Form(kind, function)
-        return function
-
-    return register
+def form_of(kind: str, is_complex: bool = False) -> Form | None:
+    function = (is_complex and COMPLEX.get(kind)) or USER_FORMS.get(kind) or FORMS.get(kind)
+    return Form(kind, function) if function else None

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphrt.convert.onnx.registry import LAST
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Dim, TensorType
 from graphrt.kernels.operands import axis_of
-
-if TYPE_CHECKING:
-    from graphrt.convert.onnx.writer.graph import Graph
-
-LAST, BEFORE_FIRST = 2**63 - 1, -(2**63)  # The ends of a slice that runs to the end, forwards and backwards.
 
 
 class Call(NamedTuple):
@@ -57,7 +53,7 @@ class Body:
 class Value:
     """A tensor, a sequence or an optional. One without a dtype is an empty sequence or optional of no type yet."""
 
-    g: Graph
+    g: Any  # The Writer.
     type: TensorType
     name: str = ""  # What it would like to be called.
     data: np.ndarray | None = None  # Of a constant.

@@ -5,8 +5,8 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError
+from graphrt.convert.onnx.registry import FORMS, all_lowerings
 from graphrt.convert.onnx.writer import opsets
-from graphrt.convert.onnx.writer.table import FORMS
 from graphrt.ir.schema import every_signature
 from tests.convert.onnx.writer.running import run, written
 from tests.kernels.sweep import control, elementwise
@@ -75,6 +75,7 @@ def test_a_family_of_ops(family, fixed, opset):
 
 
 def test_every_other_op_has_a_form():
+    all_lowerings()
     assert {kind for kind in every_signature() if not kind.startswith("_")} - FORMS.keys() == WITHOUT_FORM
 
 

@@ -1,1 +1,0 @@
-"""One file per family of ONNX ops. `registry.FAMILIES` lists them."""
