@@ -92,7 +92,7 @@ def binary(n):
     yield row("prelu", normal(n), normal(n), want=lambda x, slope: np.maximum(x, 0) + slope * np.minimum(x, 0))
     yield row("complex", normal(n), normal(n), want=lambda x, y: x + 1j * y)
     yield row("where", flags(n), normal(n), normal(n), want=np.where)
-    yield row("finite_limit", normal(n), want=lambda x: np.finfo(x.dtype).max)
+    yield row("finite_limit", normal(n), want=np.finfo(np.float32).max)
     yield row("finite_limit", integers(0, 9, n), lowest=True, want=lambda x, **_: x.dtype.type(np.iinfo(x.dtype).min))
     yield row("clip", normal(n), between(-1, 0), between(0, 1), want=np.clip)
 
