@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from graphrt.runtime.devices import register_device as register_device
     from graphrt.runtime.run import run_program as run_program
     from graphrt.runtime.run import run_program_grad as run_program_grad
+    from graphrt.tasks.evaluation import evaluate as evaluate
+    from graphrt.tasks.finetuning import finetune as finetune
+    from graphrt.tasks.prediction import predict as predict
     from graphrt.training.call import train as train
 
     op = public_op
@@ -50,7 +53,9 @@ _HOMES = {
     "RecompileWarning": "runtime.compiled.recompiles:RecompileWarning",
     "Static": "kernels.base:Static",
     "edit": "edit",
+    "evaluate": "tasks.evaluation:evaluate",
     "export_weights": "convert.load:export_weights",
+    "finetune": "tasks.finetuning:finetune",
     "kernel": "kernels.table:kernel",
     "load": "model:load",
     "load_combine": "runtime.checkpoints:load_combine",
@@ -58,6 +63,7 @@ _HOMES = {
     "lowering": "convert.custom:lowering",
     "onnx_form": "convert.custom:onnx_form",
     "op": "kernels.table:public_op",
+    "predict": "tasks.prediction:predict",
     "register_device": "runtime.devices:register_device",
     "run_program": "runtime.run:run_program",
     "run_program_grad": "runtime.run:run_program_grad",

@@ -3,9 +3,11 @@
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from graphrt.convert.load import read_model, write_model
+from graphrt.convert.sniff import find_program_file
 from graphrt.errors import GraphrtError
 from graphrt.forks import claim_jax
 from graphrt.ir import Program, verify
@@ -59,6 +61,7 @@ class Model:
         self._weights = Weights(program, {} if params is None else params, self._options.device)
         self.params: dict[str, Any] = dict(self._weights.values)
         self.metadata: dict[str, str] = dict(program.metadata)
+        self._file: Path | None = None  # What it was loaded from. The files beside that may give its recipe.
 
     @property
     def program(self) -> Program:
@@ -203,6 +206,8 @@ def load(
     options = options_for(resolve(device), optimize, precision, executor)  # Refuse wrong ones before a long import.
     settings: dict[str, Any] = {"executor": executor, "threads": checked_threads(threads), "optimize": optimize}
     program, params = read_model(path)
-    return Model(
+    model = Model(
         program, params, options.device, precision=precision, buckets=buckets, pad_values=pad_values, **settings
     )
+    model._file = find_program_file(path).absolute() if isinstance(path, str | os.PathLike) else None
+    return model

@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "graphrt"
 LAYERS = [
-    *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "plugins", "training", "edit", "model"),
+    *("__main__", "cli", "onnxruntime", "onnx_backend", "__init__", "plugins", "tasks", "training", "edit", "model"),
     *(
         "convert",
         "runtime",

@@ -16,7 +16,7 @@ import graphrt
 from graphrt.cli.terminal import tell
 from graphrt.errors import GraphrtError
 
-COMMANDS = ("convert", "run", "inspect", "profile", "export", "devices", "kernels", "finetune")
+COMMANDS = ("finetune", "predict", "evaluate", "convert", "run", "inspect", "profile", "export", "devices", "kernels")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

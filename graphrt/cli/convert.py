@@ -3,6 +3,7 @@
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,7 +70,7 @@ def _convert_model(args: Namespace) -> None:
         program, params = read_model(path)
     if reference is not None:
         verify(args, reference, program, params)
-    program, params = editing.edited(args, _with_classes(program, path) if format_ == "paddle" else program, params)
+    program, params = editing.edited(args, _with_recipe(program, path), params)
     if stays_paddle:
         return editing.write_paddle(args, program, params)
     with progress("Saving"):
@@ -88,7 +89,7 @@ def _convert_to_onnx(args: Namespace) -> None:
     options.refuse_overwrite(args.output, [path])
     with progress("Converting"):
         program, params = read_model(path)
-    program, params = editing.edited(args, _with_classes(program, path) if format_ == "paddle" else program, params)
+    program, params = editing.edited(args, _with_recipe(program, path), params)
     with progress("Converting"):
         model = as_onnx(program, params, args.opset)
     if args.verify:
@@ -102,14 +103,18 @@ def _convert_to_onnx(args: Namespace) -> None:
     show(f"Wrote {args.output}: {nodes} of opset {model.opset}{domains}, and {size} of tensors{place}.")
 
 
-def _with_classes(program: "Program", path: Path) -> "Program":
-    """Paddle lists a model's classes in a file beside it, which the result would leave behind."""
-    from graphrt.training.data.companions import classes_as_metadata
+def _with_recipe(program: "Program", path: Path) -> "Program":
+    """The result would leave behind the files that say what a model's classes are, and how its inputs are prepared."""
+    from graphrt.tasks.ecosystems import recipe_around
+    from graphrt.tasks.recipe import read_recipe, with_recipe
 
     try:
-        return program.with_metadata(classes_as_metadata(path))
+        if (found := recipe_around(path, metadata := dict(program.metadata))).refusal:
+            tell(f"The model's preprocessing is not copied. {found.refusal}")
+        recipe = replace(found.recipe, picture=None, text=None, task=None) if found.refusal else found.recipe
+        return program if recipe == read_recipe(metadata) else program.with_metadata(with_recipe(metadata, recipe))
     except GraphrtError as error:
-        tell(f"The names of the model's classes are not copied. {error}")
+        tell(f"What the files beside the model say about it is not copied. {error}")
         return program
 
 

@@ -129,7 +129,7 @@ def _quantized(args: Namespace, model: "Model") -> "Model":
 
 
 def _batches(paths: list[str], model: "Model") -> Iterator[Any]:
-    from graphrt.cli.arrays import read_npy, read_npz
+    from graphrt.formats.arrays import read_npy, read_npz
 
     inputs = [item.name for item in model.program.inputs]
     for path in paths:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.cli.arrays import read_npy, read_npz, storable
 from graphrt.cli.terminal import printable, tell
 from graphrt.errors import GraphrtError
+from graphrt.formats.arrays import read_npy, read_npz, storable
 from graphrt.ir import DTYPES, Dim, Program, TensorType, dtype_name, is_inexact
 from graphrt.runtime.buckets import dynamic_dims
 from graphrt.runtime.inputs import check_inputs, refuse_unknown

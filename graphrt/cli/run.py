@@ -20,8 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from graphrt.cli.arrays import storable, write_npz
     from graphrt.cli.feeds import files_of, inputs_from
+    from graphrt.formats.arrays import storable, write_npz
     from graphrt.ir import dtype_name
 
     if args.output is not None:

@@ -8,6 +8,7 @@ from graphrt.edit.draft import CLASS_METADATA, derived, dim_names, named_values,
 from graphrt.errors import GraphrtError
 from graphrt.ir import Dim, Output, Program, TensorType
 from graphrt.ir.inference import infer_types
+from graphrt.ir.metadata import INPUT_METADATA, TASK
 from graphrt.model import Model
 from graphrt.passes.prune import prune
 
@@ -28,6 +29,7 @@ def chain(first: Model | Program, second: Model | Program, wiring: Mapping[str, 
     params |= {back_names[name]: array for name, array in models[1].params.items()}
     if any(param.trainable for param in back.params):  # The classes are those of the new head.
         front = without(front, CLASS_METADATA)
+    front, back = without(front, [TASK]), without(back, INPUT_METADATA)
     own = [item for item in back.inputs if item.name not in wires]
     front, back = _renamed(front, front_names), _renamed(back, back_names)
     inputs = front.inputs + tuple(item._replace(type=_resized(item.type, sizes)) for item in own)

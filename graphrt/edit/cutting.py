@@ -8,6 +8,7 @@ from graphrt.edit.draft import CLASS_METADATA, derived, named_values, nearest, r
 from graphrt.errors import GraphrtError
 from graphrt.ir import Input, Output, Program, TensorType
 from graphrt.ir.graph import Graph
+from graphrt.ir.metadata import INPUT_METADATA, TASK
 from graphrt.model import Model
 from graphrt.passes.flow import Flow
 from graphrt.passes.heads import Head, find_heads
@@ -31,6 +32,10 @@ def cut(model: Model, inputs: Iterable[str] | None = None, outputs: Iterable[str
     program = prune(program) if starts is None else _starting_at(flow, program, starts)
     if not set(CLASS_METADATA).isdisjoint(model.metadata) and not _has_the_classes(flow, program):
         program = without(program, CLASS_METADATA)
+    if program.inputs != tuple(item for item in model.program.inputs if item in program.inputs):
+        program = without(program, INPUT_METADATA)
+    if not {item.name for item in model.program.outputs} <= {item.name for item in program.outputs}:
+        program = without(program, [TASK])
     return derived(model, program, model.params)
 
 

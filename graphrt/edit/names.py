@@ -6,9 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphrt.ir import Output, Program
-
-CLASS_METADATA = ("labels", "character", "names", "id2label", "label2id", "classes", "num_classes")
-"""The keys under which files list what their classes mean."""
+from graphrt.ir.metadata import CLASS_METADATA as CLASS_METADATA
 
 
 def nearest(name: Any, known: Iterable[str]) -> str:

@@ -11,8 +11,8 @@ import graphrt
 from graphrt import GraphrtError
 from graphrt.cli import main
 from graphrt.training.state import model_weights
+from tests.tasks.test_finetune import run_onnxruntime, stripes, write_model
 from tests.training.models import classifier, cross_entropy, line_batch, linear, squared_error, token_batch
-from tests.training.test_finetune import run_onnxruntime, stripes, write_model
 from tests.training.test_loop import descend, train
 
 FILES = Path(__file__).parents[1] / "data" / "releases"

@@ -24,7 +24,9 @@ _PAGE = 4096  # Runtimes can map external data that starts on a page.
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
-def export_weights(params: Mapping[str, Any], source: Source, destination: PathLike) -> None:
+def export_weights(
+    params: Mapping[str, Any], source: Source, destination: PathLike, metadata: Mapping[str, str] | None = None
+) -> None:
     """Write a copy of `source` that holds `params`, which may be a subset. External data goes to DESTINATION.data."""
     target = target_of(destination)
     before = identity(source) if isinstance(source, str | os.PathLike) else None
@@ -38,6 +40,8 @@ def export_weights(params: Mapping[str, Any], source: Source, destination: PathL
         external = [(tensor, extent_of(tensor, source_file)) for tensor in _tensors(model) if is_external(tensor)]
         for name, array in arrays.items():
             _put(stored[name], array)
+        if metadata is not None:
+            onnx.helper.set_model_props(model, dict(metadata))
     data = target.with_name(f"{target.name}.data")
     sources = {extent.path for _, extent in external} | (set() if source_file is None else {source_file})
     for path in (target, data) if external else (target,):

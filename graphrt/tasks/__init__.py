@@ -1,0 +1,1 @@
+"""From raw data to results: the recipe, the readers, a module for each task, and finetune, predict and evaluate."""

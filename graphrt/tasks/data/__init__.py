@@ -1,0 +1,1 @@
+"""Reading users' files, and preparing what they hold for a model."""

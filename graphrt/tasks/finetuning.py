@@ -1,0 +1,165 @@
+"""`finetune` from start to end: read, train, write, read back and score."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphrt.errors import GraphrtError
+from graphrt.extras import require
+from graphrt.model import Model
+from graphrt.tasks import fields, plots, writing
+from graphrt.tasks.data.preprocessing import preprocessing_for
+from graphrt.tasks.ecosystems.ultralytics import TASK_NAMES
+from graphrt.tasks.evaluation import examples_to_score
+from graphrt.tasks.examples import Examples, gathered
+from graphrt.tasks.options import Options, Schedule, data_path, options_from
+from graphrt.tasks.prediction import Predictor
+from graphrt.tasks.recipe import Recipe, with_recipe
+from graphrt.tasks.samples import Samples
+from graphrt.tasks.source import Source, open_source, variant
+from graphrt.tasks.table import task_for
+from graphrt.tasks.task import Job, Report, Task
+
+HELD_OUT_SHARE = 0.2
+CALIBRATION_EXAMPLES = 256
+
+
+class Tuned(NamedTuple):
+    model: Model
+    before: Report  # On the held-out examples.
+    after: Report
+    written: list[Path]
+
+
+def finetune(source: Any, data: Any, **options: Any) -> Model:
+    """Train a copy of `source`, a path or a Model, on the folder or file `data`. The result carries its recipe.
+
+    `options` are the flags of `graphrt finetune`, as keywords. A file is written only with `output`. `device` may be a
+    mesh, also over several processes, which all make this call. Remarks go to stderr unless `progress` is false, or to
+    the function `report`. A result that is worse than the source on the held-out examples is an error.
+    """
+    options.setdefault("progress", True)
+    if options["progress"]:
+        options.setdefault("report", functools.partial(print, file=sys.stderr))
+    tuned = tune(source, data, **options)
+    for name, value in tuned.after.figures.items() if options.get("report") else ():
+        options["report"](f"Held-out {name}: {tuned.before.figures[name]:.4g} before, and {value:.4g} after.")
+    return tuned.model
+
+
+def tune(model: Any, data: Any, **given: Any) -> Tuned:
+    require("optax", extra="train")
+    import jax
+
+    from graphrt.edit import dequantize
+    from graphrt.edit.schemes import scheme_of
+    from graphrt.tasks import running
+
+    own = fields.names_of(Schedule)
+    options, loading = options_from(given, *own)
+    schedule = fields.checked(Schedule, {name: given[name] for name in own if name in given}, "option")
+    inputs = (data, schedule.validation, options.tokenizer, options.dictionary, options.old_dictionary)
+    writing.check_destinations(model, schedule, [Path(item) for item in inputs if fields.PATH.accepts(item)])
+    mesh, loading = running.mesh_and_local(model, loading)
+    if not running.is_first(mesh):
+        options = replace(options, progress=False, report=lambda _: None)
+    original = source = open_source(model, loading)
+    if scheme := scheme_of(source.model.program):
+        writing.require_any_model(schedule.output, "a quantised model is written as .onnx or .grt")
+        options.report(
+            f"The model is quantised. It is dequantised, trained in floats, and quantised again as {scheme}."
+        )
+        source = replace(source, model=dequantize(source.model), probes={})
+    task = task_for(source, path := data_path(data), options, training=True)
+    training, held_out = _examples(source, task, path, options, schedule)
+    with jax.enable_x64(True):  # 64-bit inputs and weights stay exact, as in `run`.
+        job = task.job(source, training, held_out, options)
+        recipe = _recipe(original, task, job)
+        start = variant(job.model, job.model.program.with_metadata(_metadata(job.model.metadata, recipe)))
+        writing.require_writable(original, start, schedule.output)
+        _describe(source, job, len(training), len(held_out), options)
+        quiet = replace(options, batch_size=None, progress=False)
+        judge = Samples(Predictor(start, task, replace(job.recipe, task=task.name), quiet), held_out, labelled=True)
+        before = judge.report(start if job.head else original.model)
+        trained = running.train(job, judge, before, training.digest, options, schedule, mesh)
+    result = running.with_weights(start, trained.params)
+    if scheme:
+        result = _quantized(result, scheme, replace(judge, examples=training))
+    with writing.read_back(original, result, schedule.output) as copy:
+        _require_no_worse(before, after := judge.report(copy), job, schedule, options)
+    written = []
+    with running.first_writes(mesh) as writes:
+        if writes and schedule.output:
+            written += writing.write(original, result, schedule.output)
+        if writes and schedule.plot:
+            plots.write_run(schedule.plot, trained, replace(judge.predictor, model=result), held_out)
+            written.append(schedule.plot)
+    return Tuned(result, before, after, written)
+
+
+def _examples(
+    source: Source, task: Task, path: Path, options: Options, schedule: Schedule
+) -> tuple[Examples, Examples]:
+    """Those to train on, and those that are held out."""
+    training, held_out = gathered(task.read(source, path, options), path, task.stratum).own_split()
+    if isinstance(schedule.validation, Path):
+        held_out = examples_to_score(source, task, data_path(schedule.validation), options)
+    elif schedule.validation or not len(held_out):
+        return training.split(schedule.validation or HELD_OUT_SHARE, options.seed)
+    if not len(training):
+        raise GraphrtError(f"{path} has only held-out examples, and none to train on.")
+    copies = training.copies_in(held_out)
+    if 2 * copies.sum() > len(training):  # Then it is meant.
+        options.report("Most training examples are held-out ones too, so the figures say nothing about new examples.")
+    elif copies.any():
+        options.report(f"{copies.sum():,} training examples are copies of held-out ones, and are left out.")
+        training = training.only(~copies)
+    return training, held_out
+
+
+def _recipe(source: Source, task: Task, job: Job) -> Recipe:
+    """Arrays say nothing about raw items, so a model that keeps its layers keeps its task."""
+    if (
+        task.name == "arrays"
+        and source.recipe.task not in (None, "arrays")
+        and job.model.program == source.model.program
+    ):
+        return source.recipe
+    return replace(job.recipe, task=task.name)
+
+
+def _metadata(metadata: Mapping[str, str], recipe: Recipe) -> dict[str, str]:
+    """Ultralytics goes by its own name for the task."""
+    names = {task: name for name, task in TASK_NAMES.items() if metadata.get("task") in TASK_NAMES}
+    return with_recipe(metadata, recipe) | ({"task": names[recipe.task]} if recipe.task in names else {})
+
+
+def _describe(source: Source, job: Job, training: int, held_out: int, options: Options) -> None:
+    if job.recipe.picture and job.recipe.picture.mean and job.recipe.picture.size:
+        origin = f" (see {source.found.origins['picture']})" if source.recipe.picture else ""
+        options.report(f"Pictures are {preprocessing_for(job.model.program.inputs, job.recipe.picture)}{origin}.")
+    options.report(
+        f"{job.description}: {training:,} example{'s' * (training != 1)} to train on, {held_out:,} held out."
+    )
+
+
+def _quantized(model: Model, scheme: Any, samples: Samples) -> Model:
+    from graphrt.edit import quantize
+
+    return quantize(model, scheme.kind, samples.batches(CALIBRATION_EXAMPLES) if scheme.calibrated else None)
+
+
+def _require_no_worse(before: Report, after: Report, job: Job, schedule: Schedule, options: Options) -> None:
+    name = after.figure.replace("_", " ")
+    change = f"the held-out {name} was {before.figures[after.figure]:.4g}, and is {after.figures[after.figure]:.4g}"
+    if after.is_worse_than(before) and not (job.fresh or schedule.keep_worse):
+        raise GraphrtError(
+            f"The result is worse than the source: {change}. Nothing is written. Try a lower --learning-rate, "
+            f"--monitor '{name}' or more data; or give --keep-worse to have it all the same."
+        )
+    first = next(iter(after.figures))
+    if not before.is_worse_than(after) and (first == after.figure or not after.figures[first] < before.figures[first]):
+        options.report(f"Training brought no gain: {change}. Try another --learning-rate.")

@@ -1,1 +1,0 @@
-"""Readers of the data that people have: folders of pictures, label files, and tables of texts."""
