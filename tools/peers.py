@@ -11,6 +11,7 @@ REQUIREMENTS = {
     "paddle2": ["paddlepaddle==2.6.2", "numpy<2", "setuptools"],
     "paddle3": _PADDLE_3,
     "paddle2onnx": [*_PADDLE_3, "paddle2onnx==2.1.0", "packaging"],
+    "vision": ["torch", "torchvision", "timm", "ultralytics", "onnx"],
 }
 
 

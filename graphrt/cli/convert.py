@@ -1,8 +1,7 @@
 """Convert a model to a .grt or to ONNX, or a Paddle state dict to a checkpoint."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import suppress
+from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="first compare with the source's runtime, or run an ONNX result in onnxruntime",
     )
     group.add_argument(
-        "--tolerance", type=_share, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
+        "--tolerance", type=options.share, metavar="SHARE", help="of a tensor's largest value (default: by dtype)"
     )
     options.add_inputs(group)
     editing.add_arguments(parser)
@@ -41,7 +40,7 @@ def run(args: Namespace) -> None:
     from graphrt.formats.reading import kind_at
 
     options.refuse_overwrite(args.output, [args.source])
-    has_inputs = bool(args.inputs or args.shape) and not args.quantize  # There they measure the error.
+    has_inputs = bool(args.inputs or args.shape) and not args.quantize  # There they are samples.
     args.verify = args.verify or has_inputs or args.tolerance is not None
     if args.opset is not None and not is_onnx_name(args.output):
         raise GraphrtError(f"Only an ONNX file has an opset. Leave out --opset, or end {args.output} in .onnx.")
@@ -140,10 +139,3 @@ def _refuse_replacing(output: str, kind: str, what: str, suffix: str) -> None:
 
     if os.path.isfile(output) and not output.lower().endswith(suffix) and kind_at(output) not in (kind, "empty"):
         raise GraphrtError(f"{output} exists and is not {what}, so it is left alone. End the name in {suffix}.")
-
-
-def _share(text: str) -> float:
-    with suppress(ValueError):
-        if float(text) >= 0:
-            return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a number from 0 up")

@@ -2,10 +2,10 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from graphrt.cli.terminal import progress, show, show_table, size_of, tell
+from graphrt.cli import quantizing
+from graphrt.cli.terminal import progress, show, tell
 from graphrt.errors import GraphrtError
 
 if TYPE_CHECKING:
@@ -26,21 +26,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--classes", type=_count, metavar="N", help="give the head N fresh classes; a Paddle model may stay Paddle"
     )
-    group.add_argument(
-        "--quantize", choices=("int8", "int4"), help="store the weights as integers; --inputs then measure the error"
-    )
-    group.add_argument(
-        "--calibration",
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help=".npz or .npy files of typical inputs, from which int8 takes fixed ranges",
-    )
+    quantizing.add_arguments(parser)
 
 
 def is_wanted(args: Namespace) -> bool:
-    if args.calibration and args.quantize != "int8":
-        raise GraphrtError("--calibration is for --quantize int8. Add that, or leave it out.")
+    quantizing.check(args)
     return any(getattr(args, name) for name in (*_CHANGES_THE_GRAPH, "classes"))
 
 
@@ -84,7 +74,7 @@ def _edited(args: Namespace, model: "Model") -> "Model":
             model = edit.resize_head(model, args.classes)
     if args.classes:
         tell("The head's classes start fresh, so the model needs training before it is of use.")
-    return _quantized(args, model) if args.quantize else model
+    return quantizing.quantized(args, model) if args.quantize else model
 
 
 def write_paddle(args: Namespace, program: "Program", params: dict[str, Any]) -> None:
@@ -101,73 +91,6 @@ def _names(given: list[str] | None, model: "Model") -> list[str] | None:
 
     known = named_values(model.program)
     return given and [name for item in given for name in ([item] if item in known else item.split(","))]
-
-
-def _quantized(args: Namespace, model: "Model") -> "Model":
-    from graphrt import edit
-    from graphrt.edit.schemes import scheme_of
-
-    with progress("Quantising"):
-        small = edit.quantize(model, args.quantize, args.calibration and _batches(args.calibration, model))
-    before, after = (sum(array.nbytes for array in item.params.values()) for item in (model, small))
-    show(
-        f"Quantised to {scheme_of(small.program)}: the weights go from {size_of(before)} to {size_of(after)}, "
-        f"{after / max(before, 1):.2f} of their size."
-    )
-    try:
-        inputs, source = _measuring_inputs(args, model)
-        with progress("Measuring the error"):
-            wanted, found = (item.run(inputs, seed=args.seed) for item in (model, small))
-    except GraphrtError as error:
-        if args.inputs or args.shape:
-            raise
-        tell(f"The error was not measured. Give --inputs or --shape for that. {error}")
-    else:
-        show(f"The error against the original, on {source}:")
-        show_table([(name, _error(found[name], wanted[name])) for name in wanted], (), "  ")
-    return small
-
-
-def _batches(paths: list[str], model: "Model") -> Iterator[Any]:
-    from graphrt.formats.arrays import read_npy, read_npz
-
-    inputs = [item.name for item in model.program.inputs]
-    for path in paths:
-        arrays = {"arr_0": read_npy(path)} if path.lower().endswith(".npy") else read_npz(path)
-        if list(arrays) == ["arr_0"]:  # What np.savez calls an array without a name.
-            if len(inputs) != 1:
-                raise GraphrtError(
-                    f"{path} has one array, but the model takes {inputs}. Give an .npz with those names."
-                )
-            arrays = {inputs[0]: arrays["arr_0"]}
-        yield arrays
-
-
-def _measuring_inputs(args: Namespace, model: "Model") -> tuple[Any, str]:
-    from graphrt.cli.feeds import inputs_from
-    from graphrt.edit.calibration import pieces
-
-    if args.calibration and not (args.inputs or args.shape):
-        return pieces(model.program, next(_batches(args.calibration, model)))[0], "the first calibration samples"
-    source = "the given inputs" if args.inputs else "random inputs (real --inputs tell more)"
-    return inputs_from(args, model.program, random=True), source
-
-
-def _error(found: Any, wanted: Any) -> str:
-    import numpy as np
-
-    from graphrt.ir import is_float
-
-    if not isinstance(wanted, np.ndarray) or not wanted.size:
-        return "not compared"
-    if found.shape != wanted.shape:
-        return f"the shape is {list(found.shape)} in place of {list(wanted.shape)}"
-    if not is_float(wanted.dtype):
-        return f"{np.count_nonzero(found != wanted):,} of {wanted.size:,} elements differ"
-    found, wanted = (x.astype(np.float64)[np.isfinite(wanted)] for x in (found, wanted))
-    relative = np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
-    largest, scale = np.abs(found - wanted).max(initial=0), np.abs(wanted).max(initial=0)
-    return f"relative error {relative:.2g}; largest difference {largest:.2g}, in values up to {scale:.3g}"
 
 
 def _count(text: str) -> int:

@@ -25,7 +25,7 @@ def inputs_from(args: Namespace, program: Program, *, random: bool) -> dict[str,
     declared = dict(program.inputs + program.overrides)
     if maps := [name for name, type_ in declared.items() if type_.keys]:
         raise GraphrtError(f"Input {maps[0]!r} is a dict, which no array file holds. Run this model from Python.")
-    inputs = _read_all(args.inputs, program)
+    inputs = read_inputs(args.inputs, program)
     for name, type_ in declared.items():
         if type_.sequence and (keys := list(takewhile(inputs.__contains__, (f"{name}[{i}]" for i in count())))):
             inputs[name] = [_restored(inputs.pop(key), type_) for key in keys]
@@ -86,7 +86,8 @@ def _split(item: str) -> tuple[str | None, str]:
     return next((split for split in splits if os.path.isfile(split[1])), splits[-1])
 
 
-def _read_all(items: Sequence[str], program: Program) -> dict[str, Any]:
+def read_inputs(items: Sequence[str], program: Program) -> dict[str, Any]:
+    """The arrays in these values of --inputs, as they are."""
     arrays: dict[str, Any] = {}
     names = [item.name for item in program.inputs]
     for name, path in map(_split, items):
@@ -124,11 +125,14 @@ def _drawn(name: str, shape: tuple[int, ...] | None, dtype: str, rng: np.random.
 
 
 def _completed(shapes: Mapping[str, Sequence[Dim]]) -> dict[str, tuple[int, ...]]:
-    """Give each dim that is still open a size: 1 where it comes first in some input, as a batch does."""
+    """Give each dim that is still open a size: 1 where it comes first in some input, as a batch does.
+
+    A decoder's cache starts empty, so that its mask, which spans the cache and the new tokens, fits.
+    """
     first = {shape[0] for shape in shapes.values() if shape} - {None}
-    return {
-        name: tuple(
-            d if isinstance(d, int) else 1 if d in first or not i else DEFAULT_SIZE for i, d in enumerate(shape)
-        )
-        for name, shape in shapes.items()
-    }
+
+    def size(name: str, axis: int, dim: Dim) -> int:
+        is_cache = name.startswith("past") and ".encoder." not in name and "_cross" not in name
+        return dim if isinstance(dim, int) else 1 if dim in first or not axis else 0 if is_cache else DEFAULT_SIZE
+
+    return {name: tuple(size(name, *item) for item in enumerate(shape)) for name, shape in shapes.items()}

@@ -4,11 +4,13 @@ import argparse
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from graphrt.errors import GraphrtError
 
 MODEL_HELP = "a .grt, .onnx, .pdmodel or Paddle .json file, or a model's folder"
+QUANTIZED = ("int8", "int4", "float16")
 
 
 def add_inputs(parser: Any) -> None:
@@ -56,6 +58,13 @@ def natural(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
     return int(text)
+
+
+def share(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
 
 
 def refuse_overwrite(output: str, sources: Iterable[str | os.PathLike[str]]) -> None:

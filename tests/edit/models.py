@@ -17,6 +17,14 @@ def close(got, want, share=1e-5):
     assert np.abs(got - want).max() <= share * np.abs(want).max()
 
 
+def error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def kinds(model):
+    return {op.kind for op in model.program.walk()}
+
+
 def perceptron():
     text = """g (float[n, 6] x) => (float[n, 4] y) {
         sums = Gemm <transB=1> (x, w1, b1)

@@ -74,8 +74,7 @@ def test_what_onnxruntime_quantised_comes_back_to_the_same_kernels(quantise, tmp
 @pytest.mark.parametrize(
     ("kind", "batches", "kernels"),
     [
-        ("int8", None, {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}),
-        ("int8", [{"x": X}], {"QLinearConv"}),
+        ("int8", [{"x": rng.standard_normal((64, 3, 8, 8), np.float32)}], {"MatMulIntegerToFloat", "QGemm"}),
         ("int4", None, {"MatMulNBits"}),
     ],
 )

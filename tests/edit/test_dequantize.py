@@ -6,46 +6,17 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import graphrt
 from graphrt import GraphrtError
-from graphrt.edit import dequantize, quantize
-from graphrt.edit.schemes import QUANTIZED_OPS, scheme_of
+from graphrt.edit import dequantize
+from graphrt.edit.schemes import scheme_of
+from graphrt.ir.schema import every_signature
 from tests.convert.onnx.graphs import normal, onnxruntime_outputs, parsed
-from tests.edit.models import close, convnet, labelled, perceptron, run, tied_language_model
+from tests.edit.models import close, convnet, error, kinds, run, tied_language_model
 from tools.check.paddle_ops import recorded
 
 IMAGES = {"x": normal(32, 3, 8, 8)}
 TOKENS = {"ids": np.arange(40).reshape(4, 10) % 20}
+QUANTIZED_OPS = {kind for kind, signature in every_signature().items() if signature.quantized}
 MODELS = {"convnet": (convnet(), IMAGES), "tied": (tied_language_model(), TOKENS)}
-
-
-def error(got, want):
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
-
-
-def size(model):
-    return sum(array.nbytes for array in model.params.values())
-
-
-def kinds(model):
-    return {op.kind for op in model.program.walk()}
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(
-    "scheme, limit, op",
-    [("dynamic int8", 0.02, "integer_matmul"), ("static int8", 0.04, "quantize"), ("int4", 0.15, "dequantize_packed")],
-)
-def test_there_and_back(name, scheme, limit, op, tmp_path):
-    proto, feed = MODELS[name]
-    model, (want,) = graphrt.load(proto), onnxruntime_outputs(proto, feed)
-    small = quantize(model, scheme[-4:], [feed] if "static" in scheme else None)
-    assert op in kinds(small) and str(scheme_of(small.program)) == scheme and size(small) < 0.5 * size(model)
-    assert 1e-4 < error(run(small, **feed), want) < limit
-    small.save(tmp_path / "small.onnx")
-    assert error(onnxruntime_outputs(tmp_path / "small.onnx", feed)[0], want) < limit
-    back = dequantize(graphrt.load(tmp_path / "small.onnx"))
-    assert scheme_of(back.program) is None and error(run(back, **feed), want) < limit
-    if (name, scheme) != ("tied", "int4"):  # There the table and the head are rounded differently.
-        assert sorted(back.trainable) == sorted(model.trainable)
 
 
 def dynamic(source, target, feed, **options):
@@ -75,12 +46,12 @@ OPERATORS = {"quant_format": quantization.QuantFormat.QOperator, **UNSIGNED}
 @pytest.mark.parametrize(
     "name, quantizer, options, scheme",
     [
-        ("convnet", dynamic, {"weight_type": quantization.QuantType.QUInt8}, "dynamic int8"),
+        ("convnet", dynamic, {"weight_type": quantization.QuantType.QUInt8}, "int8"),
         ("convnet", static, {"per_channel": True}, "static int8"),
         ("convnet", static, UNSIGNED | {"extra_options": {"AddQDQPairToWeight": True}}, "static int8"),
         ("convnet", static, OPERATORS, "static int8"),
         ("convnet", static, OPERATORS | {"per_channel": True}, "static int8"),
-        ("tied", dynamic, {"per_channel": True}, "dynamic int8"),
+        ("tied", dynamic, {"per_channel": True}, "int8"),
         ("tied", static, OPERATORS, "static int8"),
         ("tied", blocks, {"op_types_to_quantize": ("MatMul", "Gather")}, "int4"),
         ("tied", blocks, {"quant_format": quantization.QuantFormat.QDQ}, "int4"),
@@ -123,43 +94,39 @@ def test_dequantizing_paddle_undoes_a_scale_for_each_channel(tmp_path):
         np.testing.assert_array_equal(round_trip, inputs["x0"])
 
 
-def test_a_batch_norm_is_folded_before_calibration():
-    text = """g (float[n, 3, 8, 8] x) => (y) {
-        c = Conv(x, w)
-        shifted = Add(c, planes)
-        normed = BatchNormalization(shifted, scale, bias, mean, variance)
-        y = Relu(normed)
+@pytest.mark.parametrize(
+    "op", ["GatherElements<axis = 1>(codes, at)", "GatherND(codes, rows)", "ReduceMax(codes)", "Max(codes, codes)"]
+)
+def test_no_rounding_is_left_where_codes_are_moved_or_picked(op):
+    text = """g (float[4, 6] x) => (y) <float scale = {0.25}, uint8 zero = {128}> {
+        codes = %s
+        moved = %s
+        y = %s
     }"""
-    factors = np.array([1, 10, 100, 1000], np.float32)  # Unfolded, the first channel would be lost in the rounding.
-    stored = {"w": normal(4, 3, 1, 1) * factors.reshape(4, 1, 1, 1), "planes": normal(4, 1, 1), "variance": factors**2}
-    proto = parsed(text, **stored, scale=normal(4), bias=normal(4), mean=normal(4))
-    small = quantize(graphrt.load(proto), "int8", IMAGES["x"])
-    assert "batch_norm" not in kinds(small)
-    close(run(small, **IMAGES), onnxruntime_outputs(proto, IMAGES)[0], 0.03)
+    stored, x = {"at": np.array([[2], [0], [5], [1]]), "rows": np.array([[3], [1]])}, normal(4, 6)
+    small = parsed(text % ("QuantizeLinear(x, scale, zero)", op, "DequantizeLinear(moved, scale, zero)"), **stored)
+    (want,) = onnxruntime_outputs(parsed(text % ("Identity(x)", op, "Identity(moved)"), **stored), {"x": x})
+    np.testing.assert_array_equal(run(dequantize(graphrt.load(small)), x=x), want)
 
 
-def test_the_metadata_stays_and_the_result_saves(tmp_path):
-    model, x = labelled(perceptron()), normal(2, 6)
-    quantize(model).save(tmp_path / "m.grt")
-    loaded = graphrt.load(tmp_path / "m.grt")
-    assert loaded.metadata == dequantize(loaded).metadata == model.metadata
-    close(run(loaded, x=x), run(model, x=x), 0.05)
+def test_a_table_with_a_vector_of_scales_is_tied_to_its_head():
+    """The form in files of version 0.1."""
+    b, codes, scales = graphrt.Builder(), np.int8(normal(20, 8) * 30), np.abs(normal(20))
+    ids, table, factors = b.input("ids", [3], "int64"), b.param("t", (20, 8), "int8"), b.param("s", (20,), "float32")
+    rows = b.op("cast", b.op("gather", table, ids), dtype="float32")
+    x = b.op("mul", rows, b.op("unsqueeze", b.op("gather", factors, ids), [-1]))
+    b.output("y", b.op("matmul", x, b.op("dequantize", b.op("transpose", table, perm=(1, 0)), factors, axis=1)))
+    back, floats = dequantize(graphrt.Model(b.build(), {"t": codes, "s": scales})), codes * scales[:, None]
+    assert back.trainable == list(back.params) == ["t_float"]
+    close(run(back, ids=[4, 0, 7]), floats[[4, 0, 7]] @ floats.T)
 
 
 def test_what_is_refused():
-    model = graphrt.load(perceptron())
-    for arguments, message in [
-        ((model, "int3"), "'int8' or 'int4', not to 'int3'"),
-        ((model, "int4", [normal(1, 6)]), "takes no calibration"),
-        ((model, "int8", []), "has no batches"),
-        ((model, "int8", "images/"), "must be a list of batches"),
-        ((model, "int8", [normal(1, 6), {"z": normal(1, 6)}]), "Calibration batch 2: .*'z'"),
-        ((model, "int8", [normal(1, 6) * np.nan]), "batch 1 makes 'x' infinite or NaN"),
-        ((quantize(model), "int4"), r"quantised already \(dynamic int8\)"),
-        ((graphrt.load(parsed("g (float[2] x) => (y) { y = Relu(x) }")),), "nothing to quantise"),
-    ]:
-        with pytest.raises(GraphrtError, match=message):
-            quantize(*arguments)
     sums = parsed("g (uint8[1, 2] x) => (y) { y = MatMulInteger(x, w) }", w=np.ones((2, 2), np.int8))
     with pytest.raises(GraphrtError, match="integer_matmul op 'y': its scales cannot be told"):
         dequantize(graphrt.load(sums))
+    doubled = (
+        "g (float[2] x) => (y) <float s = {0.5}> {a = QuantizeLinear(x, s) b = Add(a, a) y = DequantizeLinear(b, s)}"
+    )
+    with pytest.raises(GraphrtError, match="dequantize op 'y': the model computes with its codes"):
+        dequantize(graphrt.load(parsed(doubled)))

@@ -1,0 +1,63 @@
+"""What a quantisation cost and gave."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphrt.edit.quantizing.stages import Values
+from graphrt.ir import is_float
+from graphrt.model import Model
+
+_LEAST_SECONDS, _LEAST_ROUNDS = 0.3, 3
+
+
+@dataclass
+class Report:
+    """Each pair is (before, after). What was not measured is None or empty."""
+
+    sizes: tuple[int, int] = (0, 0)  # The bytes of the weights.
+    layers: int = 0  # Those with a weight that could be rounded.
+    integer_layers: int = 0  # Those that multiply in integers.
+    stayed: dict[str, list[str]] = field(default_factory=dict)  # The layers' names, by what stayed and why.
+    figure: str = "the figure"
+    figures: tuple[float, float] | None = None
+    error: float | None = None  # Of the outputs, on the held-out samples.
+    bound: float | None = None  # Of the figure's drop, or else of the error.
+    outputs: dict[str, str] = field(default_factory=dict)  # How each differs on one batch.
+    seconds: tuple[float, float] | None = None  # For that batch.
+
+    def compare(self, before: Model, after: Model, batch: Values) -> None:
+        """Measure `outputs` and `seconds` on this batch."""
+        wanted, found = (model.run(batch, seed=0) for model in (before, after))
+        self.outputs = {name: _difference(found[name], wanted[name]) for name in wanted}
+        slow, fast = _seconds([before, after], batch)
+        self.seconds = slow, fast
+
+
+def _seconds(models: Sequence[Model], batch: Values) -> list[float]:
+    """The least time of each model, which take turns."""
+    best, rounds, start = [math.inf] * len(models), 0, time.perf_counter()
+    while rounds < _LEAST_ROUNDS or time.perf_counter() - start < _LEAST_SECONDS and rounds < 100:
+        rounds += 1
+        for index, model in enumerate(models):
+            began = time.perf_counter()
+            model.run(batch, seed=0)
+            best[index] = min(best[index], time.perf_counter() - began)
+    return best
+
+
+def _difference(found: Any, wanted: Any) -> str:
+    if not isinstance(wanted, np.ndarray) or not wanted.size:
+        return "not compared"
+    if found.shape != wanted.shape:
+        return f"the shape is {list(found.shape)} in place of {list(wanted.shape)}"
+    if not is_float(wanted.dtype):
+        return f"{np.count_nonzero(found != wanted):,} of {wanted.size:,} elements differ"
+    found, wanted = (x.astype(np.float64)[np.isfinite(wanted)] for x in (found, wanted))
+    relative = np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
+    largest, scale = np.abs(found - wanted).max(initial=0), np.abs(wanted).max(initial=0)
+    return f"relative error {relative:.2g}; largest difference {largest:.2g}, in values up to {scale:.3g}"
