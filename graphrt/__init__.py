@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from graphrt.tasks.evaluation import evaluate as evaluate
     from graphrt.tasks.finetuning import finetune as finetune
     from graphrt.tasks.prediction import predict as predict
+    from graphrt.tasks.quantizing import quantize as quantize
     from graphrt.training.call import train as train
 
     op = public_op
@@ -64,6 +65,7 @@ _HOMES = {
     "onnx_form": "convert.custom:onnx_form",
     "op": "kernels.table:public_op",
     "predict": "tasks.prediction:predict",
+    "quantize": "tasks.quantizing:quantize",
     "register_device": "runtime.devices:register_device",
     "run_program": "runtime.run:run_program",
     "run_program_grad": "runtime.run:run_program_grad",

@@ -23,6 +23,7 @@ LAYERS = [
         "garbage",
         "forks",
         "extras",
+        "wording",
         "errors",
     ),
 ]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graphrt.cli import options, task_flags
+from graphrt.cli import options, quantizing, task_flags
 from graphrt.cli.task_flags import count, numbers
 from graphrt.cli.terminal import show, show_table
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--old-dictionary", metavar="FILE", help="the characters that the model has now, if its files do not say")
     _add_weights(parser.add_argument_group("what to train").add_argument)
     _add_schedule(parser.add_argument_group("the run").add_argument)
+    quantizing.add_bounds(parser.add_argument_group("quantising the result").add_argument)
 
 
 def run(args: Namespace) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 from graphrt.errors import GraphrtError
 
 MODEL_HELP = "a .grt, .onnx, .pdmodel or Paddle .json file, or a model's folder"
-QUANTIZED = ("int8", "int4", "float16")
 
 
 def add_inputs(parser: Any) -> None:

@@ -12,8 +12,13 @@ from graphrt.tasks.table import CHOICES
 
 
 def add_model(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    add_recipe(parser)
+    options.add_execution(parser)
+
+
+def add_recipe(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the task").add_argument
     add(
         "--task", choices=CHOICES, metavar="TASK", help=f"{', '.join(CHOICES)} (default: what the model and data imply)"
     )
@@ -35,14 +40,16 @@ def add_model(parser: ArgumentParser) -> None:
     add("--max-length", type=count, metavar="TOKENS")
     add("--pooling", choices=("mean", "cls", "max", "last"), help="of an encoder's tokens")
     add("--text-column", action="append", metavar="NAME", help="of a table; twice for pairs of texts")
-    options.add_execution(parser)
 
 
-def add_data(parser: ArgumentParser) -> Any:
+def add_data(parser: ArgumentParser, required: bool = True) -> Any:
     """Returns the function that adds a flag to the same group."""
     add = parser.add_argument_group("the data").add_argument
     add(
-        "--data", required=True, metavar="DATA", help="a folder of classes; a label file; CSV, TSV, JSON Lines; an .npz"
+        "--data",
+        required=required,
+        metavar="DATA",
+        help="a folder of classes; a label file; CSV, TSV, JSON Lines; an .npz",
     )
     add("--target", "--label-column", metavar="NAME", help="the column of labels, or the array of targets")
     add("--path-column", metavar="NAME", help="that of the pictures' paths")

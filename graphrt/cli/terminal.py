@@ -7,6 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
+from graphrt.wording import counted as counted
+from graphrt.wording import size_of as size_of
+
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -31,17 +34,6 @@ def show_table(rows: Iterable[Sequence[object]], right: Collection[int] = (), in
     for row in cells:
         aligned = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
         show(indent + "  ".join(aligned).rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def size_of(count: int) -> str:
-    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if count >= unit:
-            return f"{count / unit:.1f} {name}"
-    return counted(count, "byte")
 
 
 @contextmanager

@@ -24,7 +24,6 @@ from graphrt.tasks.table import task_for
 from graphrt.tasks.task import Job, Report, Task
 
 HELD_OUT_SHARE = 0.2
-CALIBRATION_EXAMPLES = 256
 
 
 class Tuned(NamedTuple):
@@ -54,7 +53,7 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
     require("optax", extra="train")
     import jax
 
-    from graphrt.edit import dequantize
+    from graphrt.edit import dequantize, quantize
     from graphrt.edit.schemes import scheme_of
     from graphrt.tasks import running
 
@@ -67,11 +66,13 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
     if not running.is_first(mesh):
         options = replace(options, progress=False, report=lambda _: None)
     original = source = open_source(model, loading)
-    if scheme := scheme_of(source.model.program):
+    scheme = scheme_of(source.model.program)
+    if kind := schedule.quantize or (scheme and scheme.kind):
         writing.require_any_model(schedule.output, "a quantised model is written as .onnx or .grt")
-        options.report(
-            f"The model is quantised. It is dequantised, trained in floats, and quantised again as {scheme}."
-        )
+    elif schedule.max_drop is not None or schedule.keep:
+        raise GraphrtError("--max-drop and --keep are for --quantize. Add that, or leave them out.")
+    if scheme:
+        options.report(f"The model is quantised. It is dequantised, trained in floats, and quantised again as {kind}.")
         source = replace(source, model=dequantize(source.model), probes={})
     task = task_for(source, path := data_path(data), options, training=True)
     training, held_out = _examples(source, task, path, options, schedule)
@@ -80,14 +81,16 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
         recipe = _recipe(original, task, job)
         start = variant(job.model, job.model.program.with_metadata(_metadata(job.model.metadata, recipe)))
         writing.require_writable(original, start, schedule.output)
+        if schedule.quantize:  # What it would refuse shows before the training.
+            quantize(start, "float16", keep=schedule.keep)
         _describe(source, job, len(training), len(held_out), options)
         quiet = replace(options, batch_size=None, progress=False)
         judge = Samples(Predictor(start, task, replace(job.recipe, task=task.name), quiet), held_out, labelled=True)
         before = judge.report(start if job.head else original.model)
         trained = running.train(job, judge, before, training.digest, options, schedule, mesh)
     result = running.with_weights(start, trained.params)
-    if scheme:
-        result = _quantized(result, scheme, replace(judge, examples=training))
+    if kind:
+        result = _quantized(result, kind, training, judge, schedule, options.report)
     with writing.read_back(original, result, schedule.output) as copy:
         _require_no_worse(before, after := judge.report(copy), job, schedule, options)
     written = []
@@ -146,10 +149,19 @@ def _describe(source: Source, job: Job, training: int, held_out: int, options: O
     )
 
 
-def _quantized(model: Model, scheme: Any, samples: Samples) -> Model:
-    from graphrt.edit import quantize
+def _quantized(model: Model, kind: str, training: Examples, judge: Samples, schedule: Schedule, say: Any) -> Model:
+    """If the bound cannot be met, the training is not thrown away."""
+    from graphrt.tasks.quantizing import quantized
 
-    return quantize(model, scheme.kind, samples.batches(CALIBRATION_EXAMPLES) if scheme.calibrated else None)
+    held_out, bounds = (
+        replace(judge, predictor=replace(judge.predictor, model=model)),
+        (schedule.max_drop, schedule.keep),
+    )
+    try:
+        return quantized(model, replace(held_out, examples=training), held_out, kind, *bounds, lambda r: say(str(r)))
+    except GraphrtError as error:
+        say(f"The result stays in floats. {error}")
+        return model
 
 
 def _require_no_worse(before: Report, after: Report, job: Job, schedule: Schedule, options: Options) -> None:

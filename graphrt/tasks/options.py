@@ -74,6 +74,9 @@ class Schedule:
     plot: Path | None = holding(PATH)
     recompute: bool = holding(FLAG, False)
     keep_worse: bool = holding(FLAG, False)
+    quantize: str | None = holding(one_of("int8", "int4", "float16"))
+    max_drop: float | None = holding(number(0))
+    keep: tuple[str, ...] = holding(_PATTERNS, ())
 
 
 def options_from(given: Mapping[str, Any], *others: str) -> tuple[Options, dict[str, Any]]:

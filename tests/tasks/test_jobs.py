@@ -93,8 +93,24 @@ def test_a_quantised_model_trains_from_a_csv_of_paths_and_is_quantised_again(cap
         rows = [f"pictures/{name}/{number}.png;{name}" for name in COLOURS for number in numbers]
         Path(table).write_text("\r\n".join(rows), "utf-8-sig")
     assert not finetune("m.onnx --data train.csv --validation test.csv -o out.onnx --learning-rate 0.1 --flip --crop")
-    assert "quantised again as static int8" in capsys.readouterr().err
-    assert colours_named_by("out.onnx") == list(COLOURS) and scheme_of(graphrt.load("out.onnx").program).calibrated
+    assert "quantised again as int8" in capsys.readouterr().err
+    assert colours_named_by("out.onnx") == list(COLOURS) and scheme_of(graphrt.load("out.onnx").program)
+
+
+def test_a_result_is_quantised_within_a_drop_of_its_figure(capsys):
+    picture_model().save("m.onnx")
+    write_folder()
+    line = "m.onnx --data pictures --learning-rate 0.1 --quantize int8 -o"
+    assert finetune(f"{line} out.onnx --keep nothing") and "No layer matches 'nothing'" in capsys.readouterr().err
+    assert not finetune(f"{line} out.onnx --keep conv")
+    assert "accuracy goes from 1 to 1" in capsys.readouterr().err and colours_named_by("out.onnx") == list(COLOURS)
+    assert not main(["convert", "out.onnx", "--dequantize", "--quantize=int8", "--data=pictures", "-o", "again.onnx"])
+    assert "On 15 held-out examples, accuracy goes from 1 to 1" in capsys.readouterr().out
+    assert colours_named_by("again.onnx") == list(COLOURS) and graphrt.load("again.onnx").params["conv_quantized"].size
+    reports, floats = [], edit.dequantize(graphrt.load("again.onnx"))
+    small = graphrt.quantize(floats, "pictures/red", "float16", report=reports.append)  # Without labels.
+    assert reports[0].figures is None and 0 < reports[0].error < 0.1
+    assert graphrt.evaluate(small, "pictures")["accuracy"] == 1
 
 
 def test_a_recogniser_learns_a_new_dictionary(capsys):

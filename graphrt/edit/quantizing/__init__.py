@@ -56,7 +56,7 @@ def quantize(
     checks = [] if held_out is None else checked_pieces(model.program, held_out, "held_out")
     if pieces and not checks:
         pieces, checks = split(pieces)
-    g, found = ModelGraph(model if pieces is None else with_folded_convolutions(model)), Report()
+    g, found = ModelGraph(model if pieces is None else with_folded_convolutions(model)), Report(kind)
 
     def stay(weight: Weight, why: str) -> None:
         found.stayed.setdefault(why, []).append(weight.label)
@@ -77,7 +77,7 @@ def quantize(
         before, after = (sum(array.nbytes for array in item.params.values()) for item in (model, small))
         found.sizes, found.layers = (before, after), len(weights)
         if checks:
-            found.compare(model, small, checks[0])
+            found.compare(model, small, checks[0], "held-out samples")
         report(found)
     return small
 

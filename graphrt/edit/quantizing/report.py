@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from graphrt.edit.quantizing.stages import Values
 from graphrt.ir import is_float
 from graphrt.model import Model
+from graphrt.wording import counted, size_of
 
 _LEAST_SECONDS, _LEAST_ROUNDS = 0.3, 3
 
@@ -19,23 +20,56 @@ _LEAST_SECONDS, _LEAST_ROUNDS = 0.3, 3
 class Report:
     """Each pair is (before, after). What was not measured is None or empty."""
 
+    kind: str
     sizes: tuple[int, int] = (0, 0)  # The bytes of the weights.
     layers: int = 0  # Those with a weight that could be rounded.
     integer_layers: int = 0  # Those that multiply in integers.
-    stayed: dict[str, list[str]] = field(default_factory=dict)  # The layers' names, by what stayed and why.
+    stayed: dict[str, list[str]] = field(default_factory=dict)  # The layers' names, by what they stayed in, and why.
     figure: str = "the figure"
     figures: tuple[float, float] | None = None
+    examples: int | None = None  # That the figures are from.
     error: float | None = None  # Of the outputs, on the held-out samples.
     bound: float | None = None  # Of the figure's drop, or else of the error.
-    outputs: dict[str, str] = field(default_factory=dict)  # How each differs on one batch.
-    seconds: tuple[float, float] | None = None  # For that batch.
+    batch: str = ""  # What the next two were measured on.
+    outputs: dict[str, str] = field(default_factory=dict)  # How each differs.
+    seconds: tuple[float, float] | None = None
 
-    def compare(self, before: Model, after: Model, batch: Values) -> None:
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        before, after = self.sizes
+        share = f"{after / max(before, 1):.2f} of their size"
+        yield f"Quantised to {self.kind}: the weights go from {size_of(before)} to {size_of(after)}, {share}."
+        if self.figures:
+            where = counted(self.examples, "held-out example") if self.examples else "held-out samples"
+            change = " to ".join(f"{figure:.4g}" for figure in self.figures)
+            yield f"On {where}, {self.figure} goes from {change}. The bound on its drop is {self.bound:g}."
+        if self.error is not None:
+            bound = "" if self.figures else f" The bound is {self.bound:g}."
+            yield f"On held-out samples, the outputs' error is {self.error:.2g} of their spread.{bound}"
+        if self.seconds:
+            change = " to ".join(
+                f"{seconds * 1e3:,.{int(seconds < 0.1) + int(seconds < 0.01)}f} ms" for seconds in self.seconds
+            )
+            yield f"On one batch of {self.batch}, a run goes from {change}, and the outputs differ:"
+            yield from _first([f"  {name}  {text}" for name, text in self.outputs.items()], 4, "  ")
+        if self.integer_layers:
+            yield f"Layers that multiply in integers: {self.integer_layers:,} of {self.layers:,}."
+        for why, names in self.stayed.items():
+            yield f"{counted(len(names), 'layer')} in {why}:\n  {', '.join(_first(names, 12, ''))}"
+
+    def compare(self, before: Model, after: Model, batch: Values, what: str) -> None:
         """Measure `outputs` and `seconds` on this batch."""
+        self.batch = what
         wanted, found = (model.run(batch, seed=0) for model in (before, after))
         self.outputs = {name: _difference(found[name], wanted[name]) for name in wanted}
         slow, fast = _seconds([before, after], batch)
         self.seconds = slow, fast
+
+
+def _first(items: list[str], count: int, indent: str) -> list[str]:
+    return items[:count] + [f"{indent}and {len(items) - count:,} more"] * (len(items) > count)
 
 
 def _seconds(models: Sequence[Model], batch: Values) -> list[float]:
