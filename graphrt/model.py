@@ -134,9 +134,9 @@ class Model:
         for sizes in shapes if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping) else [shapes]:
             self._run(sample_inputs(self._program, sizes), fetch, 0, None, self.executor == "compiled", watch=False)
 
-    def save(self, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, opset: int | None = None, any_runtime: bool = False) -> None:
         """Write the program to `path`, and its checkpoint beside it. A name that ends in .onnx gets an ONNX model."""
-        write_model(self.program, self._current_weights().values, path, opset)
+        write_model(self.program, self._current_weights().values, path, opset, any_runtime)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._program.inputs)

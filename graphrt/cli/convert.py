@@ -22,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--opset", type=options.natural, metavar="N", help="of an ONNX file (default: 17, or later if an op needs it)"
     )
+    parser.add_argument("--any-runtime", action="store_true", help="also write ONNX that onnxruntime cannot load")
     group = parser.add_argument_group("comparing with another runtime; any of these turns it on")
     group.add_argument(
         "--verify",
@@ -90,7 +91,7 @@ def _convert_to_onnx(args: Namespace) -> None:
         program, params = read_model(path)
     program, params = editing.edited(args, _with_recipe(program, path), params)
     with progress("Converting"):
-        model = as_onnx(program, params, args.opset)
+        model = as_onnx(program, params, args.opset, args.any_runtime)
     if args.verify:
         verify_written(args, model, program, params)
     with progress("Saving"):

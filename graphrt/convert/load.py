@@ -47,17 +47,21 @@ def is_onnx_name(path: PathLike) -> bool:
     return ".onnx" in (as_path(path).suffix.lower(), target_of(path).suffix.lower())
 
 
-def as_onnx(program: Program, params: Mapping[str, Any], opset: int | None = None) -> "OnnxModel":
+def as_onnx(
+    program: Program, params: Mapping[str, Any], opset: int | None = None, any_runtime: bool = False
+) -> "OnnxModel":
     require("onnx", extra="convert")
     from graphrt.convert.onnx.writer import to_onnx
 
-    return to_onnx(program, params, opset)
+    return to_onnx(program, params, opset, any_runtime)
 
 
-def write_model(program: Program, params: Mapping[str, Any], path: PathLike, opset: int | None = None) -> None:
+def write_model(
+    program: Program, params: Mapping[str, Any], path: PathLike, opset: int | None = None, any_runtime: bool = False
+) -> None:
     """Write ONNX if the name ends in .onnx, and else a .grt with its checkpoint."""
     if is_onnx_name(path):
-        as_onnx(program, params, opset).save(path)
+        as_onnx(program, params, opset, any_runtime).save(path)
     elif opset is not None:
         raise GraphrtError(f"Only an ONNX file has an opset, and {path} would be a .grt. End its name in .onnx.")
     else:

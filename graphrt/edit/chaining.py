@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from graphrt.edit.draft import CLASS_METADATA, derived, dim_names, named_values, nearest, unused_name, without
+from graphrt.edit.graph import derived
+from graphrt.edit.names import CLASS_METADATA, dim_names, named_values, nearest, unused_name, without
 from graphrt.errors import GraphrtError
 from graphrt.ir import Dim, Output, Program, TensorType
 from graphrt.ir.inference import infer_types
@@ -34,11 +35,13 @@ def chain(first: Model | Program, second: Model | Program, wiring: Mapping[str, 
     front, back = _renamed(front, front_names), _renamed(back, back_names)
     inputs = front.inputs + tuple(item._replace(type=_resized(item.type, sizes)) for item in own)
     about = dict(back.about) | dict(front.about)
+    if opsets := [item for part in (front, back) for item in dict(part.about).get("onnx_opsets", "").split()]:
+        about["onnx_opsets"] = " ".join(dict.fromkeys(opsets))  # The writer may use the domains of either source.
     whole = Program(
         inputs,
         front.params + back.params,
         front.ops + back.ops,
-        tuple(output._replace(type=_resized(output.type, sizes)) for output in back.outputs),
+        tuple(output._replace(type=_resized(output.type, sizes)) for output in _outputs(front, back)),
         front.overrides + back.overrides,
         metadata=tuple((dict(front.metadata) | dict(back.metadata)).items()),
         about=tuple(about.items()),
@@ -154,6 +157,18 @@ def _names(front: Program, back: Program, wires: Mapping[str, Output]) -> tuple[
     return names
 
 
+def _outputs(front: Program, back: Program) -> list[Output]:
+    """Those of the renamed `back`. One that has the name of an input of `front`, and is not that input, gives way."""
+    inputs, taken = dict(front.inputs), {*named_values(front), *named_values(back)}
+    outputs = []
+    for output in back.outputs:
+        if output.name in inputs and output.value != output.name:
+            output = output._replace(name=unused_name(output.name, taken - {output.value}))
+            taken.add(output.name)
+        outputs.append(output)
+    return outputs
+
+
 def _renamed(program: Program, names: Mapping[str, str]) -> Program:
     def each(listed: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name and names[name] for name in listed)
@@ -161,7 +176,7 @@ def _renamed(program: Program, names: Mapping[str, str]) -> Program:
     return replace(
         program,
         params=tuple(param._replace(name=names[param.name]) for param in program.params),
-        ops=tuple(replace(op, inputs=each(op.inputs), outputs=each(op.outputs)) for op in program.ops),
+        ops=tuple(op.rewired(each(op.inputs), each(op.outputs)) for op in program.ops),
         outputs=tuple(output._replace(value=names[output.value]) for output in program.outputs),
         overrides=tuple(item._replace(name=names[item.name]) for item in program.overrides),
     )

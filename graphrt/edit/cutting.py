@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from graphrt.edit.draft import CLASS_METADATA, derived, named_values, nearest, require_model, without
+from graphrt.edit.graph import derived, require_model
+from graphrt.edit.names import CLASS_METADATA, named_values, nearest, without
 from graphrt.errors import GraphrtError
 from graphrt.ir import Input, Output, Program, TensorType
 from graphrt.ir.graph import Graph
 from graphrt.ir.metadata import INPUT_METADATA, TASK
 from graphrt.model import Model
-from graphrt.passes.flow import Flow
 from graphrt.passes.heads import Head, find_heads
 from graphrt.passes.prune import prune
 from graphrt.runtime.inputs import names_in
@@ -21,16 +21,16 @@ def cut(model: Model, inputs: Iterable[str] | None = None, outputs: Iterable[str
 
     Either list defaults to the model's own. `inputs`, if given, must be all that the part needs.
     """
-    flow = Flow(require_model(model).program)
-    program = flow.program
+    g = Graph(require_model(model).program)
+    program = g.program
     if outputs is not None:
         ends = _values(program, outputs, "outputs")
         if not ends:
             raise GraphrtError("`outputs` is empty. Name at least one value, or leave it out to keep the outputs.")
-        program = replace(program, outputs=tuple(_typed(flow, end) for end in ends))
-    starts = None if inputs is None else _values(flow.program, inputs, "inputs")
-    program = prune(program) if starts is None else _starting_at(flow, program, starts)
-    if not set(CLASS_METADATA).isdisjoint(model.metadata) and not _has_the_classes(flow, program):
+        program = replace(program, outputs=tuple(_typed(g, end) for end in ends))
+    starts = None if inputs is None else _values(g.program, inputs, "inputs")
+    program = prune(program) if starts is None else _starting_at(g, program, starts)
+    if not set(CLASS_METADATA).isdisjoint(model.metadata) and not _has_the_classes(g, program):
         program = without(program, CLASS_METADATA)
     if program.inputs != tuple(item for item in model.program.inputs if item in program.inputs):
         program = without(program, INPUT_METADATA)
@@ -49,20 +49,20 @@ def _values(program: Program, names: Any, what: str) -> list[Output]:
     return [known[name] for name in names]
 
 
-def _typed(flow: Flow, value: Output) -> Output:
-    return value if value.type.dtype else value._replace(type=_type_of(flow, value.value))
+def _typed(g: Graph, value: Output) -> Output:
+    return value if value.type.dtype else value._replace(type=_type_of(g, value.value))
 
 
-def _type_of(flow: Flow, name: str) -> TensorType:
+def _type_of(g: Graph, name: str) -> TensorType:
     """A dim keeps its name only if that is an input's: equal names are a promise of equal sizes."""
-    type_ = flow.types[name]
+    type_ = g.type(name)
     if type_.shape is None:
         return type_
-    named = {dim for item in flow.program.inputs for dim in item.type.shape or ()}
+    named = {dim for item in g.program.inputs for dim in item.type.shape or ()}
     return replace(type_, shape=tuple(dim if isinstance(dim, int) or dim in named else None for dim in type_.shape))
 
 
-def _starting_at(flow: Flow, program: Program, starts: list[Output]) -> Program:
+def _starting_at(g: Graph, program: Program, starts: list[Output]) -> Program:
     names = {start.value: start.name for start in starts}
     if len(names) < len(starts):
         first = next(start for start in starts if names[start.value] != start.name)
@@ -70,9 +70,9 @@ def _starting_at(flow: Flow, program: Program, starts: list[Output]) -> Program:
     ops = []
     for op in program.ops:
         results = tuple("" if name in names else name for name in op.outputs)
-        ops.append(replace(op, inputs=tuple(names.get(name, name) for name in op.inputs), outputs=results))
+        ops.append(op.rewired(tuple(names.get(name, name) for name in op.inputs), results))
     old = dict(program.inputs)
-    new = tuple(Input(name, old.get(value) or _type_of(flow, value)) for value, name in names.items())
+    new = tuple(Input(name, old.get(value) or _type_of(g, value)) for value, name in names.items())
     part = replace(
         program,
         inputs=tuple(item for item in program.inputs if item.name not in names),
@@ -106,8 +106,8 @@ def _without_source(part: Program, starts: list[str]) -> str:
     )
 
 
-def _has_the_classes(flow: Flow, part: Program) -> bool:
+def _has_the_classes(g: Graph, part: Program) -> bool:
     """Whether an output of the part is still about the classes of the whole."""
-    heads = [head for head in find_heads(Graph(flow.program)).values() if isinstance(head, Head)]
-    about_classes = {name for head in heads for name in head.values} | flow.outputs
+    heads = [head for head in find_heads(g).values() if isinstance(head, Head)]
+    about_classes = {name for head in heads for name in head.values} | set(g.end.inputs)
     return any(name in about_classes for output in part.outputs for name in output[:2])

@@ -4,6 +4,7 @@ import pytest
 
 import graphrt
 from graphrt import GraphrtError
+from graphrt.convert.onnx.metadata import domains_of
 from graphrt.edit import chain, cut, dequantize, quantize, resize_head
 from tests.convert.onnx.graphs import normal, onnxruntime_outputs, parsed
 from tests.edit.models import close, convnet, labelled, perceptron, run
@@ -58,6 +59,23 @@ def test_a_model_chains_with_itself():
     twice, x, w = chain(model, model), normal(2, 3), model.params["w"]
     assert twice.trainable == ["w", "w_2"]
     close(twice.run({"x": x})["y"], x @ w @ w)
+
+
+def test_an_output_gives_way_to_an_input_of_its_name(tmp_path):
+    encoder = parsed(
+        "g (float[n, 4] image) => (float[n, 2] code) { code = MatMul(image, w) }", w=(down := normal(4, 2))
+    )
+    decoder = parsed("g (float[n, 2] code) => (float[n, 4] image) { image = MatMul(code, w) }", w=(up := normal(2, 4)))
+    both, image = chain(graphrt.load(encoder), graphrt.load(decoder)), normal(3, 4)
+    both.save(tmp_path / "both.onnx")
+    close(graphrt.load(tmp_path / "both.onnx").run({"image": image})["image_2"], image @ down @ up)
+
+
+def test_a_chain_may_be_written_with_the_domains_of_either_part():
+    plain = graphrt.load(parsed("g (float[n, 6] raw) => (float[n, 6] x) { x = Tanh(raw) }"))
+    foreign = perceptron()
+    foreign.opset_import.add(domain="example", version=1)
+    assert "example" in domains_of(chain(plain, graphrt.load(foreign)).program)
 
 
 def test_hand_built_programs_go_before_and_after_and_share_an_input():

@@ -11,6 +11,7 @@ PARTS = {
     "models": "models",
     "neon": "native/neon.sh",
     "newest-jax": "newest_jax.sh",
+    "opsets": "writer.opsets",
     "paddle": "paddle_ops",
     "paddle-heads": "paddle_edits.heads",
     "paddle-tuned": "paddle_edits.tuned",

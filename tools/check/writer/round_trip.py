@@ -18,15 +18,15 @@ from tools.check.conformance import as_array, cases, compare, known_failures, pa
 SHARE = 0.95
 
 
-def written(case, opset):
+def written(case, opset, any_runtime=False):
     model = graphrt.load(case.model)
-    proto = as_onnx(model.program, model.params, opset).proto()
+    proto = as_onnx(model.program, model.params, opset, any_runtime).proto()
     onnx.checker.check_model(proto, full_check=True)
     return proto
 
 
 def check_again(case, opset):
-    prepared = onnx_backend.prepare(written(case, opset))
+    prepared = onnx_backend.prepare(written(case, opset, any_runtime=True))
     for inputs, expected in case.data_sets:
         compare(expected, prepared.run(list(map(as_array, inputs))), case)
 

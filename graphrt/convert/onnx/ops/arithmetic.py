@@ -86,7 +86,7 @@ def write_finite_limit(g: Writer, like: Value, *, lowest: bool = False) -> Value
 @writes("clip")
 def write_clip(g: Writer, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     low, high = (bound and x.like(bound.scalar() if _is_single(bound) else bound) for bound in (low, high))
-    if low and high and low.has_rank(0) and high.has_rank(0):
+    if low and high and low.has_rank(0) and high.has_rank(0) and (g.opset > 11 or x.dtype != "float64"):
         return g.node("Clip", x, low, high)
     x = x.apply("maximum", low) if low else x  # Clip's missing bound would be finite.
     return x.apply("minimum", high) if high else x

@@ -77,8 +77,13 @@ class OnnxModel:
             draft.file.write(model.SerializeToString())
 
 
-def to_onnx(program: Program, params: Mapping[str, Any], opset: int | None = None) -> OnnxModel:
-    """Without `opset`, it is the default one, or the first later one that has all that the program needs."""
+def to_onnx(
+    program: Program, params: Mapping[str, Any], opset: int | None = None, any_runtime: bool = False
+) -> OnnxModel:
+    """Without `opset`, it is the default one, or the first later one that has all that the program needs.
+
+    What onnxruntime could not load is refused, unless the model is for `any_runtime`.
+    """
     verify(program)
     if opset is not None and (type(opset) is not int or not opsets.OLDEST <= opset <= opsets.NEWEST):
         raise GraphrtError(f"The opset is a number from {opsets.OLDEST} to {opsets.NEWEST}, but got {opset!r}.")
@@ -87,7 +92,7 @@ def to_onnx(program: Program, params: Mapping[str, Any], opset: int | None = Non
     needed, reason = opset or opsets.DEFAULT, None
     while True:
         try:
-            model = _written(Writer(needed, domains_of(program)), program, params)
+            model = _written(Writer(needed, domains_of(program), any_runtime), program, params)
         except opsets.NeedsOpset as error:
             needed, reason = error.opset, error
         else:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx.defs import OpSchema
 
 from graphrt.convert.onnx.registry import CLASSICAL, MICROSOFT
 from graphrt.convert.onnx.writer import opsets, protos
+from graphrt.convert.onnx.writer.gaps import has_kernel
 from graphrt.convert.onnx.writer.table import form_of
 from graphrt.convert.onnx.writer.values import Body, Call, Node, Value
 from graphrt.errors import GraphrtError
@@ -28,8 +30,9 @@ _TAKES_OPTIONALS = ("identity", "has_value", "unwrap", "if", "loop", "run_progra
 
 
 class NodeWriter:
-    def __init__(self, opset: int, domains: Sequence[str] = ()) -> None:
+    def __init__(self, opset: int, domains: Sequence[str] = (), any_runtime: bool = False) -> None:
         self.opset, self.domains = opset, domains  # Those that the source used, if it was an ONNX model.
+        self.any_runtime = any_runtime  # Else only what onnxruntime can load is written.
         self.body = Body([])  # The graph or subgraph that nodes are added to.
         self.depth = 0  # Of that subgraph.
         self._origin = ""
@@ -115,17 +118,26 @@ class NodeWriter:
         schema = opsets.schema_of(op_type, self.opset)
         operands, attrs = self._placed(schema, inputs, named)
         refuse_complex(operands)
+        self._refuse_unloadable(op_type)
         narrow = {}
         for index, x in enumerate(operands):
             if x is not None and not (x.type.sequence or x.type.optional):
-                dtype = opsets.working_dtype(op_type, self.opset, index, x.dtype)
+                dtype = opsets.working_dtype(op_type, self.opset, index, x.dtype, self.any_runtime)
                 if dtype != x.dtype:
                     operands[index], narrow[opsets.type_variable(schema, index)] = x.cast(dtype), x.dtype
         types = protos.result_types(schema, self.opset, operands, attrs, outputs)
+        if narrow and any(type_.sequence or type_.optional for type_ in types):
+            raise GraphrtError(f"{op_type} does not take {', '.join(narrow.values())}. Cast the operand first.")
+        self._refuse_unloadable(op_type, *(type_.dtype for type_ in types if type_.dtype))
         return tuple(
             y.cast(narrow.get(opsets.type_variable(schema, index, output=True), y.dtype))
             for index, y in enumerate(self.add(op_type, operands, types, attrs))
         )
+
+    def _refuse_unloadable(self, op_type: str, *results: str) -> None:
+        for dtype in () if self.any_runtime else results or [""]:
+            if not (runs_at := partial(has_kernel, op_type, dtype=dtype, is_data=False))(self.opset):
+                raise opsets.unloadable(op_type, self.opset, dtype and f" to {dtype}", runs_at)
 
     def _placed(
         self, schema: OpSchema, inputs: Sequence[Any], named: Mapping[str, Any]

@@ -7,27 +7,14 @@ import onnx
 from onnx.defs import OpSchema
 
 from graphrt.convert.onnx.types import code_of
+from graphrt.convert.onnx.writer.gaps import has_kernel
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, is_integer
+from graphrt.ir.dtypes import HALVES
 
 OLDEST, DEFAULT, NEWEST = 11, 17, 27
 """onnxruntime loads the default from its release 1.12 on, and the newest in 1.32."""
-
-# Dtypes that the standard allows, but for which onnxruntime has no kernel, or got one only lately.
-_SMALL = "bool int8 uint8 int16 uint16"
-_MISSING = {
-    "Add Sub Mul Div Neg Equal Less Greater LessOrEqual GreaterOrEqual Max Min TopK Relu PRelu": _SMALL.removeprefix(
-        "bool "
-    ),
-    "ArgMax ArgMin ReduceMax ReduceMin Clip Pad NonZero Unique": "int16 uint16",
-    "Where Trilu Einsum Range": _SMALL,
-    "NonZero Unique Where Trilu TopK ArgMax ArgMin Einsum CumSum": "uint32",
-    "ReduceMax ReduceMin ReduceSum ReduceProd ReduceMean ReduceL1 ReduceL2 ReduceLogSumExp": "uint32",
-    "Unique": "bool uint8 int32",
-    "NonZero": "int8",
-    "Erf": f"{_SMALL} int32 int64 uint32 uint64",
-}
-_LACKS = {(op_type, dtype) for ops, dtypes in _MISSING.items() for op_type in ops.split() for dtype in dtypes.split()}
+_CONVERSIONS = ("Cast", "BitCast", "QuantizeLinear", "DequantizeLinear")
 
 
 class NeedsOpset(GraphrtError):
@@ -62,7 +49,7 @@ def type_variable(schema: OpSchema, index: int, *, output: bool = False) -> str:
 
 
 @cache
-def working_dtype(op_type: str, opset: int, index: int, dtype: str) -> str:
+def working_dtype(op_type: str, opset: int, index: int, dtype: str, any_runtime: bool) -> str:
     """The dtype in which an op takes its input `index`: `dtype` if it can, and else a wider one."""
 
     def allows(schema: OpSchema, candidate: str) -> bool:
@@ -72,18 +59,42 @@ def working_dtype(op_type: str, opset: int, index: int, dtype: str) -> str:
     schema = schema_of(op_type, opset)
     index = min(index, len(schema.inputs) - 1)
     allowed = [candidate for candidate in (dtype, *_wider(dtype)) if allows(schema, candidate)]
-    if allowed and op_type != "Cast" or dtype in allowed:
-        is_mask = op_type == "Where" and index == 0
-        return next((item for item in allowed if is_mask or (op_type, item) not in _LACKS), allowed[0])
-    raise needing(op_type, opset, f"ONNX's {op_type} of {dtype}", lambda later: allows(later, dtype))
+    if dtype not in allowed and (not allowed or op_type == "Cast" or _is_packed(dtype)):
+        raise needing(op_type, opset, f"ONNX's {op_type} of {dtype}", lambda later: allows(later, dtype))
+    if dtype in allowed and (op_type in _CONVERSIONS or dtype.endswith("int64")):  # Nothing wider gives the same.
+        allowed = [dtype]
+    if running := [item for item in allowed if any_runtime or runs(op_type, opset, index, item)]:
+        return running[0]
+    raise unloadable(op_type, opset, f" of {dtype}", lambda other: runs(op_type, other, index, dtype))
+
+
+def runs(op_type: str, opset: int, index: int, dtype: str) -> bool:
+    """Whether onnxruntime has the op for this dtype of its input `index`."""
+    schema = _schema(op_type, opset)
+    is_data = schema and type_variable(schema, index) == type_variable(schema, int(op_type == "Where"))
+    return schema is not None and has_kernel(op_type, opset, dtype, bool(is_data))
+
+
+def unloadable(op_type: str, opset: int, detail: str, runs_at: Callable[[int], bool]) -> GraphrtError:
+    others = list(filter(runs_at, range(OLDEST, NEWEST + 1)))
+    if later := [other for other in others if other > opset]:
+        return NeedsOpset(later[0], f"onnxruntime's {op_type}{detail}")
+    advice = f" at opset {opset}. Choose opset {others[-1]} or earlier" if others else ". Save the model as a .grt"
+    return GraphrtError(
+        f"onnxruntime cannot load ONNX's {op_type}{detail}{advice}, "
+        "or pass any_runtime=True (--any-runtime) if the file is for another runtime."
+    )
+
+
+def _is_packed(dtype: str) -> bool:
+    return dtype.startswith(("float8", "float4")) or (is_integer(dtype) and DTYPES[dtype].kind == "V")
 
 
 def _wider(dtype: str) -> tuple[str, ...]:
-    if dtype in ("float16", "bfloat16"):
-        return ("float32",)
-    if dtype == "bool" or (is_integer(dtype) and DTYPES[dtype].kind != "V"):
-        integers = ("int32", "int64") if DTYPES[dtype].itemsize < 4 else ("int64",)
-        return *integers, "float32" if DTYPES[dtype].itemsize < 4 else "float64"
+    if dtype in HALVES or _is_packed(dtype):
+        return ("int32",) if is_integer(dtype) else ("float32",)
+    if dtype == "bool" or is_integer(dtype):
+        return ("int32", "int64", "float32") if DTYPES[dtype].itemsize < 4 else ("int64", "float64")
     return ()
 
 

@@ -6,8 +6,8 @@ from graphrt.convert.load import as_onnx
 from tools.check.writer.cases import session_of
 
 
-def written(program, params=None, opset=None):
-    proto = as_onnx(program, params or {}, opset).proto()
+def written(program, params=None, opset=None, any_runtime=False):
+    proto = as_onnx(program, params or {}, opset, any_runtime).proto()
     onnx.checker.check_model(proto, full_check=True)
     return proto
 

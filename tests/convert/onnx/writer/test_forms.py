@@ -61,9 +61,12 @@ def test_a_family_of_ops(family, fixed, opset):
     for row in filter(can_run, rows_of(family, FAMILIES[family][1])):
         program, inputs = program_of(row, fixed)
         try:
-            proto = written_from(opset, program)
             if row.kind in NOT_IN_ONNXRUNTIME or (opset == opsets.NEWEST and row.kind in NOT_IN_NEWEST):
+                with pytest.raises(GraphrtError, match="onnxruntime cannot load"):
+                    written(program, opset=opset)
+                written(program, opset=opsets.NEWEST, any_runtime=True)
                 continue
+            proto = written_from(opset, program)
             for got, want in zip(run(proto, inputs), row.results, strict=True):
                 if row.kind == "dft":  # onnxruntime's own rounding, at a length that is no power of two.
                     np.testing.assert_allclose(got, want, 0, 1e-4 * abs(want).max())
