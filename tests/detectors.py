@@ -1,6 +1,7 @@
 """Tiny detectors with the layouts that exporters write, and pictures of shapes for them to find."""
 
 import numpy as np
+from PIL import Image
 
 import graphrt
 
@@ -131,3 +132,31 @@ def detr(classes, batch="n"):
 
 
 DETECTORS = [yolo8, yolo5, picodet, with_nms, detr]
+
+COLOURS = {"red": (230, 40, 40), "green": (40, 230, 40)}
+
+
+def drawn(folder, count, seed=0):
+    """Pictures of several sizes with up to two coloured boxes: (path, (width, height), [(label, box)])."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        width, height = (int(side) for side in rng.integers(80, 120, 2))
+        pixels, objects = rng.integers(0, 60, (height, width, 3), "uint8"), []
+        for half in range(2) if number % 8 else ():
+            (across, down), label = rng.integers(24, 38, 2), list(COLOURS)[rng.integers(2)]
+            left, top = half * (width // 2) + rng.integers(width // 2 - across), rng.integers(height - down)
+            pixels[top : top + down, left : left + across] = COLOURS[label]
+            objects.append((label, [int(n) for n in (left, top, left + across, top + down)]))
+        Image.fromarray(pixels).save(path := folder / f"{number}.png")
+        yield path, (width, height), objects
+
+
+def as_yolo(root, pictures):
+    for path, size, objects in pictures:
+        file = root / "labels" / path.relative_to(root / "images").with_suffix(".txt")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        boxes = [(list(COLOURS).index(label), np.reshape(box, (2, 2)) / size) for label, box in objects]
+        file.write_text("".join(f"{n} {' '.join(map(str, [*box.mean(0), *box[1] - box[0]]))}\n" for n, box in boxes))
+    (root / "data.yaml").write_text("train: images\nnames: [red, green]\n")
+    return root / "data.yaml"

@@ -33,6 +33,7 @@ class Detector(NamedTuple):
     queries: bool  # Whether it gives a set of queries, and not a candidate for each cell.
     objectness: bool  # Whether a score for "any object" comes just before the classes.
     no_object: bool  # Whether the classes share a softmax with one for "no object", which comes just after them.
+    boxes: str  # The output with the boxes of queries, if they have one of their own.
     tail: list[Node]  # All that lies behind the last layers.
 
     @property
@@ -70,14 +71,14 @@ def find_detector(g: Graph) -> Detector:
     names = (_with_batch(g, name) for name in trace.ends)
     ends = {name: trace.values[name] for name in names if name in trace.values and g.rank(name) == 3}
     queries = bool(layers) and all(layer.kind == "matmul" for layer in layers)
-    boxes = _query_boxes(g) if queries else None
+    boxes = _query_boxes(g) if queries else ""
     stages = (LOGIT, SCORE, SHARE) if boxes else (SCORE,)
     scores, rows = _scores_in({name: found for name, found in ends.items() if name != boxes}, stages, trace)
     if not scores or (queries and not boxes and scores[0].width != rows.shape[1] + 4):
         raise GraphrtError(_what_was_found(g, layers, tail))
     objectness = not queries and _starts_with_objectness(trace, rows)
     # Queries that give their boxes outright are DETR's. Those that move a reference point score each class by itself.
-    outright = boxes in ends and (ends[boxes or ""].stages == SCORE).all()
+    outright = boxes in ends and (ends[boxes].stages == SCORE).all()
     no_object = scores[0].stage == SHARE or (scores[0].stage == LOGIT and bool(outright))
     classes = rows[:, objectness : rows.shape[1] - no_object]
     if not classes.size or (not queries and len(trace.layers) - len(np.unique(rows)) < 4):
@@ -87,7 +88,7 @@ def find_detector(g: Graph) -> Detector:
     except GraphrtError as error:
         raise GraphrtError(f"Its score {scores[0].value!r} {error}.") from None
     scores = [item._replace(first=item.first + objectness) for item in scores]
-    return Detector(head, trace, scores, queries, objectness, no_object, tail)
+    return Detector(head, trace, scores, queries, objectness, no_object, boxes, tail)
 
 
 def detector_in(g: Graph) -> Detector | None:
@@ -130,13 +131,13 @@ def _with_batch(g: Graph, name: str) -> str:
     return name
 
 
-def _query_boxes(g: Graph) -> str | None:
+def _query_boxes(g: Graph) -> str:
     """The output that holds four numbers from a sigmoid for each query. Classes come first, where both would fit."""
     for name in reversed(g.end.inputs):
         shape, maker = g.type(name).shape, _computing(g, name)
         if shape and len(shape) == 3 and shape[2] in (4, None) and maker and maker.kind == "sigmoid":
             return name
-    return None
+    return ""
 
 
 def _scores_in(ends: dict[str, Channels], stages: tuple[int, ...], trace: Trace) -> tuple[list[Scores], np.ndarray]:

@@ -110,7 +110,7 @@ def names_of(recipe: Recipe, count: int) -> Sequence[str]:
 def numbers_of(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
     """The class of each label that has one: by its name, or else by its number."""
     are_numbers = set(_numerals(len(names))).issuperset(labels)
-    return _by_name(labels, names) or ({label: int(label) for label in labels} if are_numbers else {})
+    return numbers_by_name(labels, names) or ({label: int(label) for label in labels} if are_numbers else {})
 
 
 def known_numbers(labels: dict[str, str], names: Sequence[str]) -> dict[str, int]:
@@ -127,7 +127,7 @@ def kept_classes(found: list[str], seen: Probe) -> tuple[list[str], list[int | N
     numbers = numbers_of(found, names_of(seen.recipe, count))
     if len(numbers) == len(found) == count:
         return sorted(found, key=numbers.__getitem__), list(range(count))
-    numbers = _by_name(found, seen.recipe.classes if len(seen.recipe.classes) == count else ())
+    numbers = numbers_by_name(found, seen.recipe.classes if len(seen.recipe.classes) == count else ())
     return found, [numbers.get(label) for label in found]
 
 
@@ -160,7 +160,7 @@ def captioned(picture: Any, result: Result, _: Recipe) -> Any:
     return sheet
 
 
-def _by_name(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
+def numbers_by_name(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
     """A name may be in another case, where case tells no two apart."""
     is_safe = all(len({word.casefold() for word in words}) == len(set(words)) for words in (labels, names))
     spelled = str.casefold if is_safe else str

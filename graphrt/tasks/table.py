@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 TASKS = (
     "arrays",
+    "detection",
     "recognition",
     "embeddings",
     "multilabel",

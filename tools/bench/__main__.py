@@ -5,6 +5,7 @@ from tools import parts
 SECTIONS = {
     "calls": "calls",
     "checkpoints": "checkpoints",
+    "detector": "detector",
     "finetune": "finetune",
     "forests": "forests",
     "gpu": "gpu",
@@ -12,6 +13,7 @@ SECTIONS = {
     "recompute": "recompute",
     "scale": "scale",
     "start": "start",
+    "suppression": "suppression",
     "written": "written",
 }
 

@@ -54,10 +54,11 @@ def lines_of(path: Path) -> Iterator[str]:
         raise GraphrtError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_table(path: Path, find: Finder, several: bool = False) -> tuple[list[str], Iterator[Row]]:
+def read_table(path: Path, find: Finder, several: bool = False, gaps: bool = False) -> tuple[list[str], Iterator[Row]]:
     """The names of the columns that `find` chooses, and each row's cells in them. None of those is empty.
 
-    With `several`, the last holds any number of labels: it may be empty, and a list stays one, as JSON.
+    With `several`, the last holds any number of labels: it may be empty, and a list stays one, as JSON. With `gaps`,
+    any may be empty.
     """
     with closing(lines_of(path)) as lines:  # type: ignore[type-var]
         top = list(itertools.islice(((n, line) for n, line in enumerate(lines) if line.strip()), _HEADER_WITHIN))
@@ -70,10 +71,10 @@ def read_table(path: Path, find: Finder, several: bool = False) -> tuple[list[st
         except GraphrtError as error:
             raise GraphrtError(f"{path}, line {top[0][0] + 1}: {error}") from None
         rows = ((where, [item.get(name) for name in names]) for where, item in _objects(path))
-        return names, (_checked(where, values, names, several) for where, values in rows)
+        return names, (_checked(where, values, names, several, gaps) for where, values in rows)
     start, delimiter, header, match = _header(path, top, find)
     names = [header[position] if match.named else f"column {position + 1}" for position in match.positions]
-    return names, (_checked(*row, names, several) for row in _rows(path, start, delimiter, header, match))
+    return names, (_checked(*row, names, several, gaps) for row in _rows(path, start, delimiter, header, match))
 
 
 def read_tabbed(path: Path) -> Iterator[Row]:
@@ -200,7 +201,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def _checked(where: str, values: Sequence[Any], names: Sequence[str], several: bool = False) -> Row:
+def _checked(where: str, values: Sequence[Any], names: Sequence[str], several: bool = False, gaps: bool = False) -> Row:
     cells = []
     for name, value in zip(names, values, strict=True):
         if several and len(cells) == len(names) - 1 and (isinstance(value, list) or value == ""):
@@ -209,7 +210,7 @@ def _checked(where: str, values: Sequence[Any], names: Sequence[str], several: b
         if isinstance(value, list | dict) or (isinstance(value, str) and _NOT_TEXT.search(value)):
             raise GraphrtError(f"{where} has {ascii(value)[:60]} as its {name!r}, which must be one text or number.")
         cell = value.strip() if isinstance(value, str) else "" if value is None or value != value else json.dumps(value)
-        if not cell:
+        if not (cell or gaps):
             raise GraphrtError(f"{where} has nothing as its {name!r}. Fill that in, or remove the line.")
         cells.append(cell.replace("\r\n", "\n"))
     return Row(where, cells)
