@@ -16,10 +16,11 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.formats.checkpoint import read_header, read_tensors, write_tensors
 from graphrt.formats.checkpoint_header import Header, parse_header
-from graphrt.formats.durable import copy_permissions, drafting, folder_lock, refuse_replacing, sync_folder, target_of
+from graphrt.formats.durable import drafting, refuse_replacing, target_of
 from graphrt.formats.program_file import Binding, binding_in, encode, read_program_file
 from graphrt.formats.reading import PathLike, as_path, identity, read_head, reading
 from graphrt.formats.shelf import Shelf
+from graphrt.formats.system import copy_permissions, folder_lock, sync_folder
 from graphrt.ir import Program, verify
 
 _CHECKPOINT_NAME = re.compile(r"(.*)\.([0-9a-f]{16})\.safetensors", re.DOTALL)
@@ -37,7 +38,7 @@ def save_model(program: Program, params: Mapping[str, Any], path: PathLike) -> N
     refuse_replacing(path, ".grt")
     with drafting(path) as weights, drafting(path) as model:
         if (previous := _binding_of(target)) is not None:
-            copy_permissions(target.parent / previous.file, weights)
+            copy_permissions(target.parent / previous.file, *weights)
         header = write_tensors(weights.file, params, None, path)
         _check_weights(program, header, f"Cannot write {path}")
         binding = Binding(_checkpoint_name(target, header), str(header.checksum)) if program.params else None

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.buffers import ALIGNMENT, frozen_copy
+from graphrt.formats.buffers import ALIGNMENT, freeze, frozen_copy
 from graphrt.formats.checkpoint_header import (
     METADATA,
     RESERVED,
@@ -28,6 +28,7 @@ from graphrt.formats.durable import refuse_replacing, target_of, writing
 from graphrt.formats.program_file import binding_in
 from graphrt.formats.reading import PathLike, damaged, read_head, reading
 from graphrt.formats.shelf import CHUNK, Shelf, read_bytes
+from graphrt.formats.system import KEEPS_MAPPINGS
 from graphrt.ir import DTYPES, dtype_name
 from graphrt.ir.verify import MAX_RANK
 
@@ -62,7 +63,8 @@ def read_checkpoint(
 ) -> dict[str, Any]:
     """The verified tensors, in the saved order or that of `names`, as 64-byte-aligned NumPy arrays.
 
-    With `mmap` they are read-only views of the file. `place(name, array)` replaces each as soon as it is verified.
+    With `mmap` they are read-only, and views of the file but on Windows.
+    `place(name, array)` replaces each as soon as it is verified.
     """
     with reading(path) as file:
         return read_tensors(file, parse_header(file, path), path, names, mmap=mmap, place=place)
@@ -117,7 +119,7 @@ def read_tensors(
     shelf: Shelf | None = None,
 ) -> dict[str, Any]:
     wanted = _selected(header, names, path)
-    mapping = mmap_module.mmap(file.fileno(), 0, access=mmap_module.ACCESS_READ) if mmap else None
+    mapping = mmap_module.mmap(file.fileno(), 0, access=mmap_module.ACCESS_READ) if mmap and KEEPS_MAPPINGS else None
 
     def load(name: str) -> np.ndarray:
         entry = header.tensors[name]
@@ -125,7 +127,7 @@ def read_tensors(
         array, checksum = _read(file, start, entry, path, shelf) if mapping is None else _view(mapping, start, entry)
         if entry.checksum not in (None, checksum):
             raise mismatch(path, f"the data of tensor {name!r} does not match its checksum", header.resaved)
-        return array
+        return freeze(array) if mmap and mapping is None else array
 
     tensors = {}
     with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:  # New memory's page faults take most time.

@@ -1,10 +1,7 @@
 """Writes that happen wholly or not at all: a sibling file, fsync, rename, then fsync of the folder."""
 
 import errno
-import fcntl
 import os
-import secrets
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,11 +10,13 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 
 from graphrt.errors import GraphrtError
+from graphrt.formats import system
 from graphrt.formats.neighbours import format_at, users_of
 from graphrt.formats.reading import PathLike, as_path
 
 _ADVICE = {
     errno.ENOENT: " Create its folder first.",
+    errno.EBUSY: " Close that program, or choose another name.",
     errno.ENOSPC: " Free some space, or choose another disk.",
     errno.EDQUOT: " Free some space, or choose another disk.",
 }
@@ -31,12 +30,12 @@ class Draft(NamedTuple):
 
     def sync(self) -> None:
         self.file.flush()
-        os.fsync(self.file.fileno())
+        system.sync(self.file.fileno())
 
     def publish(self, target: Path) -> None:
         """Give the synced draft its name, in the same folder."""
-        os.replace(self.path, target)
-        sync_folder(target.parent)
+        system.replace(self.path, target)
+        system.sync_folder(target.parent)
 
 
 @contextmanager
@@ -84,7 +83,7 @@ def drafting(path: PathLike) -> Iterator[Draft]:
         _remove_abandoned(target.parent, prefix)
         draft = _create(target.parent, prefix)
         try:
-            copy_permissions(target, draft)
+            system.copy_permissions(target, *draft)
             yield draft
         finally:
             with suppress(OSError):
@@ -94,36 +93,6 @@ def drafting(path: PathLike) -> Iterator[Draft]:
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, "")
         raise GraphrtError(f"Cannot write {path}: {error.strerror or error}.{advice}") from error
-
-
-def copy_permissions(source: Path, draft: Draft) -> None:
-    """Give the draft the mode and owner of `source`, if that exists and as far as the file system allows."""
-    with suppress(OSError):
-        status = source.stat()
-        with suppress(OSError):
-            os.fchown(draft.file.fileno(), status.st_uid, status.st_gid)
-        os.fchmod(draft.file.fileno(), stat.S_IMODE(status.st_mode))
-
-
-def sync_folder(folder: Path) -> None:
-    with _opened(folder) as descriptor:
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network mounts cannot sync a folder.
-                raise
-
-
-@contextmanager
-def folder_lock(folder: Path) -> Iterator[bool]:
-    """Keep out other threads and processes that ask for this lock. Yields False where the file system has none."""
-    with _opened(folder) as descriptor:
-        locked = _lock(descriptor)
-        try:
-            yield locked
-        finally:
-            if locked:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough once a child has been forked.
 
 
 def check_replaceable(path: PathLike, target: Path) -> None:
@@ -137,9 +106,9 @@ def check_replaceable(path: PathLike, target: Path) -> None:
 
 def _create(folder: Path, prefix: str) -> Draft:
     while True:
-        path = folder / f"{prefix}{secrets.token_hex(6)}.tmp"
-        file = path.open("xb")
-        _lock(file.fileno())
+        path = folder / f"{prefix}{os.urandom(6).hex()}.tmp"
+        file = system.create(path)
+        system.hold(file)
         if path.exists():  # Until it was locked, another writer could take it for abandoned.
             return Draft(file, path)
         file.close()
@@ -149,23 +118,5 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
     """Remove the drafts of writers that were killed: the lock goes with the process."""
     for name in os.listdir(folder):
         if name.startswith(prefix) and name.endswith(".tmp"):
-            with suppress(OSError), _opened(folder / name, os.O_WRONLY | os.O_NONBLOCK) as descriptor:
-                if _lock(descriptor, fcntl.LOCK_NB):
-                    (folder / name).unlink()
-
-
-def _lock(descriptor: int, flags: int = 0) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-    except OSError:
-        return False
-    return True
-
-
-@contextmanager
-def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+            with suppress(OSError):
+                system.remove_unless_held(folder / name)

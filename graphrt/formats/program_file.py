@@ -9,8 +9,9 @@ import msgpack
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import drafting, folder_lock, refuse_replacing, target_of
+from graphrt.formats.durable import drafting, refuse_replacing, target_of
 from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, read_head, reading, too_new, wrong_kind
+from graphrt.formats.system import folder_lock
 from graphrt.ir import DTYPES, Input, Op, Output, Param, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.ir.program import PRIVATE
 from graphrt.ir.verify import MAX_NESTING, MAX_OPS, MAX_RANK

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from graphrt.errors import GraphrtError
+from graphrt.formats.system import open_file
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -78,7 +79,7 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
         if not stat.S_ISREG(mode):  # Reading a pipe or a device may never end.
             found = "a folder" if stat.S_ISDIR(mode) else "a device or a pipe"
             raise GraphrtError(f"Cannot read {path}: it is {found}. Give the name of a regular file.")
-        with open(path, "rb") as file:
+        with open_file(as_path(path)) as file:
             yield file
     except OSError as error:
         raise GraphrtError(f"Cannot read {path}: {error.strerror or error}.") from error
@@ -101,13 +102,13 @@ def kind_at(path: PathLike) -> str | None:
     return kind_of(read_head(path)) if os.path.isfile(path) else None
 
 
-def identity(path: PathLike) -> tuple[int, int] | None:
+def identity(path: PathLike) -> tuple[int, ...] | None:
     """What changes when the file is replaced."""
     try:
         status = as_path(path).stat()
     except OSError:
         return None
-    return status.st_ino, status.st_ctime_ns
+    return status.st_ino, status.st_ctime_ns, status.st_mtime_ns
 
 
 def old_model_folder(program: Path) -> Path:

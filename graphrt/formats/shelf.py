@@ -12,7 +12,6 @@ import shutil
 import tempfile
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from graphrt.forks import Lock
 from graphrt.formats.buffers import ALIGNMENT, aligned_empty, freeze, frozen_copy, vouch_for
+from graphrt.formats.system import KEEPS_MAPPINGS, is_on_disk, read_at
 
 SMALLEST_MODEL = 16 * 2**20
 _SMALLEST_TENSOR = 2**14
@@ -27,7 +27,6 @@ _SMALLEST_FILE = 256 * 2**20  # It takes room on the disk only as it is filled.
 _LEFT_FREE = 2**30
 CHUNK = 512 * 1024  # Small enough to be hashed and written while it is still in the CPU's cache.
 _MAPPED_TOGETHER = 2 * 2**20  # Reading one page may map its neighbours, up to a huge page.
-_NOT_DISKS = ("tmpfs", "ramfs", "nfs", "cifs", "smb", "fuse")
 
 
 class _File(mmap.mmap):
@@ -113,7 +112,7 @@ def read_bytes(file: BinaryIO, start: int, length: int, hasher: Any = None) -> n
 
 
 def _fill(chunk: memoryview, file: BinaryIO, start: int, hasher: Any) -> bool:
-    is_whole = os.preadv(file.fileno(), [chunk], start) == len(chunk)
+    is_whole = read_at(file, start, chunk) == len(chunk)
     if hasher:
         hasher.update(chunk)
     return is_whole
@@ -142,11 +141,11 @@ def _file_of(value: Any) -> _File | None:
 
 def _new_file(size: int) -> np.ndarray | None:
     chosen = os.environ.get("GRAPHRT_WEIGHTS_DIR")
-    if chosen == "off":
+    if chosen == "off" or not KEEPS_MAPPINGS:
         return None
     for folder in [chosen] if chosen else [os.environ.get("TMPDIR") or "/tmp", "/var/tmp"]:
         with suppress(OSError):
-            if _is_on_disk(folder) and shutil.disk_usage(folder).free >= size + _LEFT_FREE:
+            if is_on_disk(folder) and shutil.disk_usage(folder).free >= size + _LEFT_FREE:
                 return _mapped(folder, size)
     return None
 
@@ -162,11 +161,3 @@ def _mapped(folder: str, size: int) -> np.ndarray | None:
     whole = np.ndarray(size, np.uint8, file)
     file.address = whole.__array_interface__["data"][0]
     return vouch_for(whole)
-
-
-def _is_on_disk(folder: str) -> bool:
-    """A file in memory saves none, and the mapping of a remote one crashes when its server goes."""
-    device, mounts = os.stat(folder).st_dev, Path("/proc/self/mountinfo")
-    lines = mounts.read_text(errors="replace").splitlines() if mounts.exists() else []
-    kinds = {line.split()[2]: line.partition(" - ")[2] for line in lines}
-    return not kinds.get(f"{os.major(device)}:{os.minor(device)}", "").startswith(_NOT_DISKS)

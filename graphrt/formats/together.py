@@ -13,18 +13,10 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import (
-    Draft,
-    check_replaceable,
-    copy_permissions,
-    drafting,
-    folder_lock,
-    refuse_replacing,
-    sync_folder,
-    target_of,
-)
+from graphrt.formats.durable import Draft, check_replaceable, drafting, refuse_replacing, target_of
 from graphrt.formats.neighbours import LEGACY, ONNX, PIR, format_at, parts_of, users_of
 from graphrt.formats.reading import INTERRUPTED, PathLike, as_path, identity, kind_at, old_model_folder
+from graphrt.formats.system import copy_permissions, folder_lock, replace, sync_folder
 
 T = TypeVar("T")
 
@@ -101,7 +93,7 @@ class ModelDraft:
 
     def _place_all(self) -> None:
         for part, draft in self._parts.items():
-            os.replace(draft, part)
+            replace(draft, part)
         for seen, part in self._links.items():
             seen.unlink(missing_ok=True)
             seen.symlink_to(os.path.relpath(part, seen.parent))
@@ -114,7 +106,7 @@ class ModelDraft:
 
         def put_back(file: Path) -> None:
             _duplicate(old / file.name, self._stage / "back")
-            os.replace(self._stage / "back", file)
+            replace(self._stage / "back", file)
 
         if kind_at(self.path) == "interrupted":
             for part, draft in self._parts.items():
@@ -179,9 +171,9 @@ def is_same_file(one: Path, other: Path) -> bool:
 def _creating(path: Path, like: Path) -> Iterator[BinaryIO]:
     """A new file with the permissions of `like`, synced and closed: a model may have more than a process can open."""
     with path.open("xb") as file:
-        copy_permissions(like, draft := Draft(file, path))
+        copy_permissions(like, file, path)
         yield file
-        draft.sync()
+        Draft(file, path).sync()
 
 
 def _keep(files: list[Path], folder: Path, old: Path) -> None:

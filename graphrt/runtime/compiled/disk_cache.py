@@ -9,7 +9,6 @@ import hashlib
 import os
 import pickle
 import platform
-import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +22,7 @@ from jax.experimental import serialize_executable
 
 from graphrt import native
 from graphrt.errors import GraphrtError
+from graphrt.formats import system
 from graphrt.runtime.devices import Device
 
 DEFAULT_MEGABYTES = 1024
@@ -60,10 +60,10 @@ def store(path: Path, cut: Any, executable: Any) -> None:
     limit = _limit()
     with suppress(Exception):
         body = pickle.dumps((cut, serialize_executable.serialize(executable)))
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_SUFFIX) as file:
+        draft = path.with_stem(os.urandom(16).hex())  # If it stays behind, it is evicted in its turn.
+        with system.create(draft) as file:
             file.write(_checksum(path, body) + body)
-            file.flush()
-            os.replace(file.name, path)
+        system.replace(draft, path)
     with suppress(OSError):
         _evict(path.parent, limit)
 
@@ -98,10 +98,10 @@ def _folder() -> Path | None:
         base = Path(setting or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "graphrt")).expanduser()
         folder = base / "segments"
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
+        is_private = system.is_private(folder)
     except (OSError, RuntimeError):
         return None
-    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+    if not is_private:
         warnings.warn(
             f"Other users can write to {folder}, so graphrt keeps no executables there. "
             "Run `chmod 700` on it, or set GRAPHRT_CACHE to a folder of your own.",
@@ -116,12 +116,11 @@ def _software_and_processor() -> str:
     """graphrt's source and its extension stand for its version, so that an edited checkout never meets older code."""
     hasher = xxhash.xxh3_128()
     package = Path(__file__).parents[2]
-    sources = [source for part in ("ir", "kernels", "runtime") for source in sorted((package / part).rglob("*.py"))]
+    sources = [
+        source for part in ("ir", "kernels", "cpu", "runtime") for source in sorted((package / part).rglob("*.py"))
+    ]
     for source in sources + ([Path(native.kernels.__file__)] if native.kernels else []):
         hasher.update(source.read_bytes())
-    features = ""
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     versions = jax.__version__, jaxlib.__version__, np.__version__, platform.python_version()
-    return repr((hasher.hexdigest(), versions, platform.machine(), features or platform.node(), cores))
+    return repr((hasher.hexdigest(), versions, platform.machine(), system.processor_features(), cores))
