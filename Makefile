@@ -40,6 +40,13 @@ reference: $(VENV)/.dev ## Write the docs' lists of ops, and the tests' snapshot
 	$(BIN)/python -m tools.onnx_ops
 	$(BIN)/python -m tools.check.paddle_ops.document
 
+wheels: $(VENV)/wheel-tools ## Build into dist/ the wheels that this machine can.
+	$(BIN)/python -m tools.wheels
+
+test-windows: $(VENV)/wheel-tools ## Build the wheel for Windows, and test it under Wine.
+	$(BIN)/python -m tools.wheels --only windows
+	$(BIN)/python -m tools.wheels.wine
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -47,6 +54,7 @@ $(BIN)/python:
 $(VENV)/build-tools: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet cmake ninja \
 	  $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])')
+	command -v $(CXX) >/dev/null || $(BIN)/python -m pip install --quiet ziglang
 	touch $@
 
 # Depend on $(VENV)/.dev, $(VENV)/.bench and so on to get that extra installed.
@@ -57,4 +65,8 @@ $(VENV)/.%: $(VENV)/build-tools $(NATIVE) graphrt/native/CMakeLists.txt
 # OpenVINO comes without its dependencies, which leaves out its telemetry.
 $(VENV)/peers: $(VENV)/.bench
 	$(BIN)/python -m pip install --quiet --no-deps openvino
+	touch $@
+
+$(VENV)/wheel-tools: $(VENV)/build-tools
+	$(BIN)/python -m pip install --quiet ziglang "auditwheel; sys_platform == 'linux'" "patchelf; sys_platform == 'linux'"
 	touch $@

@@ -3,8 +3,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(graphrt LANGUAGES NONE)
 
-include(CheckLanguage)
-check_language(CXX)
+include(compiler.cmake)
 if(NOT CMAKE_CXX_COMPILER)
   message(WARNING "No C++ compiler was found, so graphrt is installed without its native kernels.")
   return()
