@@ -16,8 +16,9 @@ KEEPS_MAPPINGS = sys.platform != "win32"
 if sys.platform == "win32":
     import ctypes
     import msvcrt
-    import threading
     from ctypes import wintypes
+
+    from graphrt.forks import Lock
 
     _READ, _WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000  # Kinds of access.
     _SHARED, _ALONE = 7, 0  # Others may read, write, rename and remove the file; or may not even open it.
@@ -27,7 +28,7 @@ if sys.platform == "win32":
 
     _kernel, _security = (ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "advapi32"))
     _kernel.CreateFileW.restype = wintypes.HANDLE
-    _position = threading.Lock()
+    _position = Lock()
 
     def _checked(succeeded: object, path: Path) -> None:
         if not succeeded:
@@ -100,7 +101,7 @@ if sys.platform == "win32":
             _security.SetFileSecurityW(str(path), access_list, description)
 
     def read_at(file: BinaryIO, start: int, room: memoryview) -> int:
-        with _position:
+        with _position():
             before = os.lseek(file.fileno(), 0, os.SEEK_CUR)
             try:
                 with open(file.fileno(), "rb", buffering=0, closefd=False) as raw:
