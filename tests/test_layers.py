@@ -1,6 +1,7 @@
 """Imports point down the list of layers, and nothing reaches into JAX's private parts or its configuration."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -54,6 +55,17 @@ def test_imports_point_down(layer):
             assert not module.startswith(("jax._", "paddle", "torch", "onnxruntime")), f"{path} imports {module}"
             if module.split(".")[0] == "graphrt":
                 assert layer_of(module) >= LAYERS.index(layer), f"{path} imports {module}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checking, count too."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    needs = {
+        name: {item if item in paths else item.rpartition(".")[0] for item in imports(path)} & paths.keys() - {name}
+        for name, path in paths.items()
+    }
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_every_module_belongs_to_a_layer():

@@ -19,7 +19,7 @@ from graphrt.formats.durable import refuse_replacing, write_bytes
 from graphrt.formats.program_file import read_program_file
 from graphrt.formats.reading import kind_at
 from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name
-from graphrt.ir.printer import format_program
+from graphrt.ir.program import format_program
 from graphrt.kernels.table import Kernel
 from graphrt.runtime.introspect import Description, count_fusions, describe
 

@@ -8,7 +8,7 @@ from xml.sax.saxutils import escape
 from graphrt.cli.layout import ROW_GAP, Layout, Node, lay_out
 from graphrt.cli.terminal import counted, printable
 from graphrt.ir import Op, Program, TensorType
-from graphrt.ir.printer import format_name
+from graphrt.ir.program import format_name
 from graphrt.ir.schema import has_effects, is_random
 
 CHARACTER, LINE, PADDING, MARGIN = 7.3, 15, 7, 20  # In pixels, for a monospaced font of 12.

@@ -1,6 +1,6 @@
 """Write a program op by op."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,6 +99,14 @@ class Builder:
 
     def _add(self, op: Op) -> None:
         self._ops.append(op)
+
+    def _rename_since(self, mark: int, names: Mapping[str, str]) -> None:
+        """Give values other names in the ops from the place `mark` on, as an importer does with a node's results."""
+        renamed = names.get
+        for place, op in enumerate(self._ops[mark:], mark):
+            inputs, outputs = op.inputs, op.outputs
+            self._ops[place] = op.rewired(tuple(map(renamed, inputs, inputs)), tuple(map(renamed, outputs, outputs)))
+        self._taken.update(names.values())
 
     def _program(self) -> Program:
         parts = self._inputs, self._params, self._ops, self._outputs, self._overrides

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir import Input, Op, Program, TensorType
+from graphrt.ir.graph import Graph
 from graphrt.ir.schema import SIGNATURES
 from graphrt.model import Model
 from graphrt.passes.prune import prune
-from graphrt.passes.rewrite import Rewrite
 from graphrt.training.spool import Spool
 
 _SHAPE = "/graphrt.shape"  # Ends the name of an empty array that stands for a value whose shape alone is read.
@@ -60,12 +60,15 @@ def split(program: Program, changing: Collection[str]) -> tuple[list[str], list[
     read = {name for op in ops for name in _data_operands(op)} | {output.value for output in program.outputs}
     values, shaped = sorted(front & read), sorted(front.intersection(n for op in ops for n in op.inputs) - read)
 
-    new = Rewrite(program)
+    inputs = tuple(Input(name, TensorType()) for name in values + shaped)
+    g = Graph(Program(inputs, program.params, ops, program.outputs))
+    g.at(next(iter(g.nodes), g.end))
     for name in shaped:
-        zero = new.add("cast_like", new.add_ints(0), name + _SHAPE)
-        new.keep(Op("expand", (zero, new.add("shape", name + _SHAPE, end=-1)), (name,)))
-    inputs = tuple(Input(name, TensorType()) for name in [*values, *(name + _SHAPE for name in shaped)])
-    return values, shaped, prune(Program(inputs, program.params, (*new.ops, *ops), program.outputs))
+        empty = g.input(name + _SHAPE)
+        zeros = g.op("expand", g.scalar(0, empty), g.op("shape", empty, end=-1))
+        for node in dict.fromkeys(g.readers[name]):
+            g.rewire(node, [zeros if value == name else value for value in node.inputs])
+    return values, shaped, prune(g.finish())
 
 
 def _data_operands(op: Op) -> list[str]:

@@ -5,14 +5,13 @@ A weight of shape [m, ...] has the factors [m, rank] and [rank, the rest].
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Op, Param, Program, TensorType
-from graphrt.passes.rewrite import Rewrite
+from graphrt.ir import Program
+from graphrt.ir.graph import Graph, Node
 from graphrt.training.paths import PRODUCTS, stored_in
 
 _LEFT, _RIGHT = "/graphrt.lora_left", "/graphrt.lora_right"
@@ -47,19 +46,20 @@ def with_factors(program: Program, weights: Mapping[str, Any]) -> Program:
     """A program that reads `weight + left @ right` wherever it read a weight whose factors are in `weights`."""
     if not (adapted := adapted_in(weights)):
         return program
-    new = Rewrite(program)
+    g = Graph(program)
     for name in adapted:
-        change = new.add("reshape", new.add("matmul", name + _LEFT, name + _RIGHT), new.add_ints(new.type(name).shape))
-        new.alias[name] = new.add("add", name, change)
-    for op in program.ops:
-        new.origin = op.origin
-        if op.kind == "matmul" and op.inputs[1] in adapted and len(new.type(op.inputs[1]).shape or ()) == 2:
-            _side_path(new, op)
-        else:
-            new.keep(op)
-    names = [name + side for name in adapted for side in (_LEFT, _RIGHT)]
-    params = tuple(Param(name, TensorType(weights[name].shape, weights[name].dtype.name)) for name in names)
-    return replace(new.finish(), params=program.params + params)
+        pair = [
+            g.param(name + side, weights[name + side].shape, weights[name + side].dtype) for side in (_LEFT, _RIGHT)
+        ]
+        g.at(next(iter(g.nodes), g.end))
+        whole = g.op("add", name, g.op("reshape", g.op("matmul", *pair), g.facts[name].shape))
+        for node in dict.fromkeys(g.readers[name]):
+            if node.kind == "matmul" and node.inputs[0] != node.inputs[1] == name and g.rank(name) == 2:
+                g.at(node)
+                g.replace(node, _side_path(g, node, *pair))
+            else:
+                g.rewire(node, [whole if value == name else value for value in node.inputs])
+    return g.finish()
 
 
 def merged(weights: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,12 +76,8 @@ def merged(weights: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, A
     return result
 
 
-def _side_path(new: Rewrite, op: Op) -> None:
+def _side_path(g: Graph, product: Node, left: str, right: str) -> str:
     """x @ w + (x @ left) @ right, which spares the gradient of the whole matrix."""
-    (x, name), flipped = op.inputs, bool(op.attrs.get("transpose_b"))
-    first, second = (_RIGHT, _LEFT) if flipped else (_LEFT, _RIGHT)
-    whole = new.alias.pop(name)
-    frozen = new.add("matmul", x, name, **op.attrs)
-    new.alias[name] = whole
-    change = new.add("matmul", new.add("matmul", x, name + first, **op.attrs), name + second, transpose_b=flipped)
-    new.keep(Op("add", (frozen, change), op.outputs, origin=op.origin))
+    flipped = product.attr("transpose_b")
+    first, second = (right, left) if flipped else (left, right)
+    return g.op("add", *g.again(product), g.op("matmul", *g.again(product, {1: first}), second, transpose_b=flipped))

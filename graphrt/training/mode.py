@@ -3,12 +3,11 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 
 import numpy as np
 
-from graphrt.ir import Op, Output, Program, Tensor
-from graphrt.passes.rewrite import Rewrite
+from graphrt.ir import Op, Program
+from graphrt.ir.graph import Graph
 
 UPDATED = "graphrt.updated/"  # Starts the name of the output that holds a running statistic's next value.
 MOMENTUM = 0.9  # The share of a running statistic that a step keeps.
@@ -37,23 +36,17 @@ def running_statistics(program: Program, frozen: Collection[str]) -> list[str]:
 
 def in_training_mode(program: Program, statistics: Collection[str]) -> Program:
     """The program as it would train. It also gives the next value of each of `statistics`."""
-    new, updates = Rewrite(program), []
-    for op in program.ops:
-        new.origin = op.origin
-        if op.kind == "batch_norm" and op.inputs[3] in statistics:
-            moments = new.add_many("channel_moments", 2, op.inputs[0], layout=op.attrs.get("layout", "nchw"))
-            new.keep(replace(op, inputs=(*op.inputs[:3], *moments)))
-            for name, moment in zip(op.inputs[3:], moments, strict=True):
-                kept = new.add("affine", new.add("cast_like", name, moment), scale=MOMENTUM)
-                updates.append(
-                    Output(UPDATED + name, new.add("add", kept, new.add("affine", moment, scale=1 - MOMENTUM)))
-                )
-        elif is_dropout(op):
-            x, rate = op.inputs[0], op.attrs["dropout"]
-            drawn = new.add("random_uniform", new.add("shape", x))
-            kept = new.add("greater_equal", drawn, new.add("constant", value=Tensor.of(np.float32(rate))))
-            factor = new.add("affine", new.add("cast_like", kept, x), scale=1 / (1 - rate))
-            new.keep(Op("mul", (x, factor), op.outputs, origin=op.origin))
-        else:
-            new.keep(op)
-    return replace(new.finish(), outputs=program.outputs + tuple(updates))
+    g = Graph(program)
+    for node in g.nodes:
+        g.at(node)
+        if node.kind == "batch_norm" and node.inputs[3] in statistics:
+            moments = g.ops("channel_moments", node.inputs[0], outputs=2, layout=node.attr("layout"))
+            for name, moment in zip(node.inputs[3:], moments, strict=True):
+                kept = g.op("affine", g.op("cast_like", name, moment), scale=MOMENTUM)
+                g.output(UPDATED + name, g.op("add", kept, g.op("affine", moment, scale=1 - MOMENTUM)))
+            g.rewire(node, (*node.inputs[:3], *moments))
+        elif is_dropout(node.op):
+            x, rate = node.inputs[0], node.attrs["dropout"]
+            kept = g.op("greater_equal", g.op("random_uniform", g.op("shape", x)), np.float32(rate))
+            g.replace(node, g.op("mul", x, g.op("affine", g.op("cast_like", kept, x), scale=1 / (1 - rate))))
+    return g.finish()

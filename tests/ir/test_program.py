@@ -92,5 +92,5 @@ def test_nesting_is_limited():
 
 
 def test_the_ir_does_not_need_jax():
-    code = "import sys, graphrt.ir, graphrt.ir.printer; sys.exit('jax' in sys.modules)"
+    code = "import sys, graphrt.ir, graphrt.ir.program; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

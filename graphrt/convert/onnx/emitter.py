@@ -15,8 +15,6 @@ from graphrt.formats.shelf import Shelf
 from graphrt.ir import Builder, Input, Op, Output, Program, TensorType, verify
 from graphrt.ir.schema import signature_of
 
-_ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "where"})
-
 
 @dataclass(eq=False, repr=False)
 class Conversion:
@@ -55,29 +53,19 @@ class Emitter(Builder):
         self.model, self.nested = model, nested
         self._made: set[str] = set()  # Generated names of the current node that no source value has yet.
         self._renamed: dict[str, str] = {}
-        self._pending: list[tuple[str, list[str], list[str], dict[str, Any], str]] = []
+        self._mark = 0
 
     def fresh(self) -> str:
         self._made.add(name := self.model.fresh())
         return name
 
-    def ops(self, kind: str, /, *operands: Any, outputs: int | Sequence[str], **attrs: Any) -> tuple[str, ...]:
-        """As the builder's, but the op is made only at the end of the node, when its results have their names."""
-        inputs = ["" if item is None else item if isinstance(item, str) else self.constant(item) for item in operands]
-        names = [self.fresh() for _ in range(outputs)] if isinstance(outputs, int) else list(outputs)
-        self._pending.append((kind, inputs, names, attrs, self.origin))
-        return tuple(names)
-
     def begin(self, origin: str) -> None:
-        """Start to collect the ops of one source node."""
-        self.origin, self._made, self._renamed, self._pending = origin, set(), {}, []
+        """Start on the ops of one source node."""
+        self.origin, self._made, self._renamed, self._mark = origin, set(), {}, len(self._ops)
 
     def end(self) -> None:
-        rename = self._renamed.get
-        for kind, inputs, outputs, attrs, origin in self._pending:
-            signature_of(kind)
-            op = Op(kind, tuple(map(rename, inputs, inputs)), tuple(map(rename, outputs, outputs)), attrs, origin)
-            self._ops.append(op)
+        self._rename_since(self._mark, self._renamed)
+        for op in self._ops[self._mark :]:
             self._follow_views(op)
 
     def name(self, value: str, name: str) -> None:
@@ -88,11 +76,14 @@ class Emitter(Builder):
             self.op("identity", value, name=name)
 
     def _follow_views(self, op: Op) -> None:
-        views = self.model.views
-        if op.kind in weights.VIEWS:
+        """A tensor that is only cast, reshaped or cut still has its purpose."""
+        views, signature = self.model.views, signature_of(op.kind)
+        if views.keys().isdisjoint(op.inputs):
+            return
+        if signature.reshapes or signature.casts or op.kind in ("expand", "transpose", "slice"):
             if op.inputs[0] in views:
                 views[op.outputs[0]] = views[op.inputs[0]]
-        elif op.kind not in _ELEMENTWISE and op.kind != "shape" and not op.subprograms:
+        elif op.kind not in ("add", "sub", "mul", "div", "where", "shape") and not op.subprograms:
             for name in op.inputs:
                 if name in views:
                     views[name].multiplies = True

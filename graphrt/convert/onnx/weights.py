@@ -25,21 +25,6 @@ if TYPE_CHECKING:
 MAX_INDEX_CONSTANT = 4096  # Elements. A larger table of integers is a parameter.
 MAX_FLOAT_CONSTANT = 64
 
-VIEWS = frozenset(
-    [
-        "identity",
-        "cast",
-        "cast_like",
-        "saturating_cast",
-        "reshape",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "transpose",
-        "slice",
-    ]
-)
-"""Ops whose result is still their first operand, as far as its purpose goes."""
 _EXPORTERS_NAME = re.compile(r"const|^val_\d|^scalar_tensor|^onnx::|^/|^\d+$", re.IGNORECASE)
 _STATISTIC = re.compile(r"running_(mean|var)|moving_(mean|variance)|inv_freq")
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphrt.convert.paddle.graph import Node, check_size
 from graphrt.errors import GraphrtError
-from graphrt.ir import Builder, Dim, TensorType, is_inexact
+from graphrt.ir import Builder, Dim, Op, TensorType, is_inexact
 
 Var = str
 """A value of the program being built."""
@@ -38,12 +37,11 @@ class BlockBuilder(Builder):
         self.statistics: set[Var] = set()  # Values that an op reads as running statistics or quantisation scales.
         self.names: set[str] = set()  # The source's names that values have been given.
 
-    def ops(self, kind: str, /, *operands: Any, outputs: int | Sequence[str], **attrs: Any) -> tuple[str, ...]:
-        names = super().ops(kind, *operands, outputs=outputs, **attrs)
+    def _add(self, op: Op) -> None:
+        self._ops.append(op)
         check_size(len(self._ops), 0)  # One op of the file can stand for very many of ours.
-        if kind == "constant":
-            self.constants[names[0]] = attrs["value"].array
-        return names
+        if op.kind == "constant":
+            self.constants[op.outputs[0]] = op.attrs["value"].array
 
     def read(self, name: str, node: Node) -> Binding:
         """The value of a variable that `node` reads. A legacy tensor array starts out empty."""
@@ -58,17 +56,12 @@ class BlockBuilder(Builder):
 
     def rename(self, since: int, names: dict[Var, str]) -> dict[Var, str]:
         """Rename those of `names` that ops after the mark `since` define, and return them."""
-        ops = self._ops[since:]
-        done = {old: names[old] for op in ops for old in op.outputs if old in names}
-        for index, op in enumerate(ops, since):
-            if not done.keys().isdisjoint(op.outputs + op.inputs):
-                inputs, outputs = (tuple(done.get(name, name) for name in part) for part in (op.inputs, op.outputs))
-                self._ops[index] = replace(op, inputs=inputs, outputs=outputs)
+        done = {old: names[old] for op in self._ops[since:] for old in op.outputs if old in names}
+        self._rename_since(since, done)
         facts: tuple[dict[Var, Any], ...] = (self.constants, self.pieces, self.ranges, self.counts, self.codes)
         for known in facts:
             known.update({new: known[old] for old, new in done.items() if old in known})
         self.counts.update({new: done[old] for new in done.values() if (old := self.counts.get(new)) in done})
-        self._taken.update(done.values())
         return done
 
     def type(self, x: Var) -> TensorType:
