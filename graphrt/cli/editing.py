@@ -87,7 +87,7 @@ def write_paddle(args: Namespace, program: "Program", params: dict[str, Any]) ->
 
 def _names(given: list[str] | None, model: "Model") -> list[str] | None:
     """Several names may share a flag, with commas between them, unless the whole is a name."""
-    from graphrt.edit.draft import named_values
+    from graphrt.edit.names import named_values
 
     known = named_values(model.program)
     return given and [name for item in given for name in ([item] if item in known else item.split(","))]

@@ -7,7 +7,7 @@ must import without JAX: only `job` may need that.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from graphrt.tasks.options import Options
 from graphrt.tasks.recipe import Recipe
 from graphrt.tasks.source import Source
 
-if TYPE_CHECKING:
-    from graphrt.tasks.prediction import Predictor
+Predictor: TypeAlias = Any
+"""That of prediction.py, which looks tasks up and so cannot be imported here."""
 
 Arrays: TypeAlias = dict[str, Any]
 Result: TypeAlias = dict[str, Any]
@@ -109,10 +109,10 @@ class Task:
     read: Callable[[Source, Path, Options], Iterable[Example]]
     job: Callable[[Source, Examples, Examples, Options], Job]  # For examples to train on, and held-out ones.
     pipeline: Callable[[Model, Recipe, Options], Pipeline]
-    report: Callable[["Predictor", Examples], Report]
+    report: Callable[[Predictor, Examples], Report]
     stratum: Callable[[Any], Hashable] | None = None  # Of a truth. Each stratum gives the same share to be held out.
     # For a task that drives the model itself. It stands in for the pipeline, which still gives calibration batches.
-    predict: Callable[["Predictor", Iterable[Any]], Iterator[Result]] | None = None
+    predict: Callable[[Predictor, Iterable[Any]], Iterator[Result]] | None = None
     draw: Callable[[Any, Result, Recipe], Any] | None = None  # A Pillow picture with a result on it.
     expected: Callable[[Any, Recipe], Result] = lambda truth, _: truth  # A truth as a result, to be drawn.
     name: str = ""  # The table fills it in.
