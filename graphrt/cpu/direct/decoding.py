@@ -56,3 +56,22 @@ def extend_cache(*_: Operand) -> Call:
         return kernels.extend_cache(past, new, starts, int(length.item()))
 
     return call
+
+
+@native_kernel("_grow_cache")
+def grow_cache(*_: Operand) -> Call:
+    """It writes into a `room` that the caller has lent. That is what keeps the new steps for the next run."""
+
+    def call(room: np.ndarray, new: np.ndarray, starts: np.ndarray, length: np.ndarray) -> Any:
+        time, places = new.shape[2], starts.ravel().tolist()
+        if not room.flags.writeable or min(places) < 0:
+            return NotImplemented
+        if len(places) == 1:
+            room[:, :, places[0] : places[0] + time] = new
+        else:
+            for cache, rows, start in zip(room, new, places, strict=True):
+                cache[:, start : start + time] = rows
+        grown = room[:, :, : length.item()]
+        return grown if room.dtype == new.dtype else grown.astype(new.dtype)
+
+    return call

@@ -2,8 +2,9 @@
 
 from graphrt.ir.facts import Fact, broadcast, with_dim
 from graphrt.ir.sizes import product
-from graphrt.kernels.arrays import xp
-from graphrt.kernels.base import Array
+from graphrt.kernels.arrays import lax, vmap, xp
+from graphrt.kernels.base import Array, Static
+from graphrt.kernels.checks import require
 from graphrt.kernels.layers.linalg import matmul, matmul_type
 from graphrt.kernels.layers.norm import softmax
 from graphrt.kernels.table import op
@@ -51,3 +52,16 @@ def _attention(
 def _rotate_halves(x: Array, cos: Array, sin: Array) -> Array:
     half = x.shape[-1] // 2
     return x * cos + xp.concatenate([-x[..., half:], x[..., :half]], axis=-1) * sin
+
+
+def _grow_cache_type(room: Fact, new: Fact, starts: Fact, length: Fact) -> Fact:
+    return Fact(new.dtype, with_dim(new.shape or (None,) * 4, 2, length.single))
+
+
+@op(mixes_floats=True, types=_grow_cache_type)
+def _grow_cache(room: Array, new: Array, starts: Array, length: Static) -> Array:
+    """The first `length` steps of `room`, with `new` at each sample's start, or at the one start of all."""
+    starts = xp.broadcast_to(starts.ravel(), len(room))
+    require((starts >= 0) & (starts + new.shape[2] <= room.shape[2]), "The new keys do not fit the cache.")
+    write = vmap(lambda cache, rows, at: lax.dynamic_update_slice_in_dim(cache, rows, at, 1))
+    return write(room.astype(new.dtype), new, starts)[:, :, : int(length.item())]

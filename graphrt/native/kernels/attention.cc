@@ -46,6 +46,10 @@ float weigh(const Attention& attention, Index head, Index query, Span span, floa
   return inverse;
 }
 
+void scale_row(float* row, Index count, float factor) {
+  for_vectors(count, [=](Index at, Index lanes) { store(row + at, load(row + at, lanes) * factor, lanes); });
+}
+
 void attend_queries(const Attention& attention, Index head, Index first, Index count, const Panels& k, const Panels& v,
                     const Tensor& y) {
   const FlushSubnormals flush;
@@ -68,10 +72,7 @@ void attend_queries(const Attention& attention, Index head, Index first, Index c
   const Index stride = y.strides.from_end(2);
   float* out = y.floats() + y.offset(head, y.rank() - 2) + first * stride;
   multiply({rows, count, 1, keys}, v, 0, v.columns, nullptr, out, stride);
-  for (Index i = 0; i < count; i++) {
-    float* row = out + i * stride;
-    for_vectors(v.columns, [&](Index at, Index lanes) { store(row + at, load(row + at, lanes) * inverses[i], lanes); });
-  }
+  for (Index i = 0; i < count; i++) scale_row(out + i * stride, v.columns, inverses[i]);
 }
 
 constexpr Index kRowsAhead = 16;  // A cache is read once, mostly from memory.
@@ -112,10 +113,12 @@ void score(const float* q, const Matrix& k, Span span, float* row) {
   }
 }
 
-// `factor` times the weighted sum of the rows of `v`, for the vectors from `column` on.
+// Add the weighted sum of the rows of `v` to the vectors of `y` from `column` on.
 template <int kVectors>
-INLINE void blend(const float* weights, const Matrix& v, Span span, Index column, Index lanes, float factor, float* y) {
-  Vec sums[kVectors] = {};
+INLINE void blend(const float* weights, const Matrix& v, Span span, Index column, Index lanes, float* y) {
+  Vec sums[kVectors];
+  UNROLL
+  for (int i = 0; i < kVectors; i++) sums[i] = load(y + column + i * kLanes, lanes);
   for (Index key = span.begin; key < span.end; key++) {
     const float* row = v.data + key * v.row_stride + column;
     UNROLL
@@ -125,7 +128,13 @@ INLINE void blend(const float* weights, const Matrix& v, Span span, Index column
     }
   }
   UNROLL
-  for (int i = 0; i < kVectors; i++) store(y + column + i * kLanes, sums[i] * factor, lanes);
+  for (int i = 0; i < kVectors; i++) store(y + column + i * kLanes, sums[i], lanes);
+}
+
+void blend_row(const float* weights, const Matrix& v, Span span, float* y) {
+  Index column = 0;
+  for (; column + 64 <= v.columns; column += 64) blend<64 / kLanes>(weights, v, span, column, kLanes, y);
+  for (; column < v.columns; column += kLanes) blend<1>(weights, v, span, column, v.columns - column, y);
 }
 
 // One query, on the keys and values where they lie.
@@ -138,9 +147,61 @@ void attend_query(const Attention& attention, Index head, Index query, const Ten
   float* out = y.floats() + y.offset(head, y.rank() - 2) + query * y.strides.from_end(2);
   score(q.data + query * q.row_stride, k, span, row);
   const float inverse = weigh(attention, head, query, span, row);
-  Index column = 0;
-  for (; column + 64 <= v.columns; column += 64) blend<64 / kLanes>(row, v, span, column, kLanes, inverse, out);
-  for (; column < v.columns; column += kLanes) blend<1>(row, v, span, column, v.columns - column, inverse, out);
+  std::fill_n(out, v.columns, 0.f);
+  blend_row(row, v, span, out);
+  scale_row(out, v.columns, inverse);
+}
+
+constexpr Index kStretch = 128;  // Keys.
+
+// One query for each head, on a long cache. The heads that share keys and values take turns on a few of them, so each
+// comes from memory once. Threads share out stretches of keys, since the groups may be too few.
+void attend_in_stretches(const Attention& attention, Index sharing, const Tensor& y) {
+  const Index heads = y.shape.without_last(2).product(), values = y.shape.from_end(1);
+  const Index keys = attention.k.shape.from_end(1), stretches = ceil_div(keys, kStretch), pitch = keys + 2 * kLanes;
+  const Buffer scores(heads * pitch), parts(heads * stretches * values), inverses(heads);
+  const auto row_of = [&](Index head) { return scores.data<float>() + head * pitch; };
+  const auto part_of = [&](Index head, Index i) { return parts.data<float>() + (head * stretches + i) * values; };
+  const auto in_stretches = [&](auto work) {
+    parallel_for(heads / sharing * stretches, 2.0 * heads * keys * values / kLanes, [&](Index task) {
+      const FlushSubnormals flush;
+      const Index first = task / stretches * sharing, stretch = task % stretches;
+      const Span seen = span_of(attention, first, 0);
+      const Index begin = seen.begin + stretch * kStretch;
+      work(first, stretch, Span{begin, std::min(begin + kStretch, seen.end)});
+    });
+  };
+  in_stretches([&](Index first, Index, Span span) {
+    const Matrix k = matrix_of(attention.k, first);
+    const float* q = matrix_of(attention.q, first).data;
+    for (Index key = span.begin; key < span.end; key += kRowsAhead) {
+      for (Index i = 0; i < sharing; i++) {
+        score(q + i * attention.q.strides.from_end(3), k, {key, std::min(key + kRowsAhead, span.end)},
+              row_of(first + i));
+      }
+    }
+  });
+  parallel_for(heads, 3.0 * heads * keys, [&](Index head) {
+    const FlushSubnormals flush;
+    inverses.data<float>()[head] = weigh(attention, head, 0, span_of(attention, head, 0), row_of(head));
+  });
+  in_stretches([&](Index first, Index stretch, Span span) {
+    const Matrix v = matrix_of(attention.v, first);
+    for (Index i = 0; i < sharing; i++) std::fill_n(part_of(first + i, stretch), values, 0.f);
+    for (Index key = span.begin; key < span.end; key += kRowsAhead) {
+      for (Index i = 0; i < sharing; i++) {
+        blend_row(row_of(first + i), v, {key, std::min(key + kRowsAhead, span.end)}, part_of(first + i, stretch));
+      }
+    }
+  });
+  for (Index head = 0; head < heads; head++) {
+    float* out = y.floats() + y.offset(head, y.rank() - 2);
+    for_vectors(values, [&](Index at, Index lanes) {
+      Vec sum{};
+      for (Index i = 0; i < stretches; i++) sum += load(part_of(head, i) + at, lanes);
+      store(out + at, sum * inverses.data<float>()[head], lanes);
+    });
+  }
 }
 
 // So many heads in a row have the same keys and values.
@@ -168,6 +229,7 @@ void attend(const Attention& attention, const Tensor& y) {
   const Index width = attention.k.shape.from_end(2), keys = attention.k.shape.from_end(1);
   const Index sharing = sharing_of(attention);
   const bool dense_rows = attention.k.strides.from_end(2) == 1 && attention.v.strides.from_end(1) == 1;
+  if (dense_rows && queries == 1 && sharing > 1 && keys > kStretch) return attend_in_stretches(attention, sharing, y);
   if (dense_rows && (queries == 1 || queries * sharing <= kFewQueries)) {
     return parallel_for(heads * queries, heads * queries * (300 + 2.0 * keys * (width + values) / kLanes),
                         [&](Index i) { attend_query(attention, i / queries, i % queries, y); });
