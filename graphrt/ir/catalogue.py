@@ -4,7 +4,7 @@ FAMILIES = {
     "graphrt.cpu.emitted.codes": "_add_codes _block_matmul _gguf_matmul _gguf_rows",
     "graphrt.cpu.emitted.epilogue": "_fused",
     "graphrt.cpu.emitted.folding": "_channels_first _channels_last _fold_norm _pack _per_channel",
-    "graphrt.cpu.emitted.fused": "_attention _rotate_halves",
+    "graphrt.cpu.emitted.fused": "_attention _grow_cache _rotate_halves",
     "graphrt.cpu.emitted.slopes": "_graft _unrounded",
     "graphrt.cpu.ffi.layers": "_conv _linear",
     "graphrt.cpu.ffi.rows": (

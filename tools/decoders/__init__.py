@@ -10,6 +10,7 @@ import numpy as np
 from tools.bench.workloads import MODELS
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SETTINGS = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "config.json")
 
 
 def _in_genai_layout(source: Path, folder: Path, bits: int, accuracy_level: int = 4) -> None:
@@ -35,21 +36,28 @@ DECODERS = {
     "smollm2-int4-float": (_SMOLLM2, partial(_in_genai_layout, bits=4, accuracy_level=0)),
     "smollm2-pytorch": (_SMOLLM2, _exported),
     "distilgpt2": ("distilbert/distilgpt2", _exported),
+    "gpt2": ("openai-community/gpt2", _exported),
     "whisper-tiny": ("openai/whisper-tiny", partial(_exported, speech=True)),
 }
 
 
-def fetch(name: str) -> Path:
-    """A folder with model.onnx and tokenizer.json. It appears only when it is complete."""
+def published(name: str) -> Path:
+    """The folder with the weights and settings that a decoder is built from."""
     from huggingface_hub import snapshot_download
 
-    folder, (repository, write) = MODELS / f"decoder-{name}", DECODERS[name]
-    if not folder.exists():
-        files = ["config.json", "model.safetensors", "tokenizer.json"]
-        source, unfinished = Path(snapshot_download(repository, allow_patterns=files)), folder.with_suffix(".part")
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir(parents=True)
-        write(source, unfinished)
-        shutil.copyfile(source / "tokenizer.json", unfinished / "tokenizer.json")
-        unfinished.rename(folder)
+    return Path(snapshot_download(DECODERS[name][0], allow_patterns=[*_SETTINGS, "model.safetensors"]))
+
+
+def fetch(name: str) -> Path:
+    """A folder with model.onnx, the tokenizer and the settings. Its config.json comes last."""
+    folder = MODELS / f"decoder-{name}"
+    if not (folder / "config.json").exists():
+        source, unfinished = published(name), folder.with_suffix(".part")
+        if not folder.exists():
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir(parents=True)
+            DECODERS[name][1](source, unfinished)
+            unfinished.rename(folder)
+        for file in (source / name for name in _SETTINGS if (source / name).exists()):
+            shutil.copyfile(file, folder / file.name)
     return folder

@@ -18,6 +18,8 @@ from graphrt.runtime.direct.context import FOLDER, SEED
 from graphrt.runtime.direct.tape import Settings, Tape
 from graphrt.runtime.inputs import seed_data, untraced
 
+Env = Mapping[str, Value]
+
 
 def _surroundings() -> contextvars.Context:
     """Bodies use NumPy, which is silent about NaN and takes its memory from the pool. All three are context variables,
@@ -48,17 +50,20 @@ class BoundProgram:
         self._tape = self._context.copy().run(Tape, program, weights, settings, shared)
         weakref.finalize(self, native.trim_pool).atexit = False
 
-    def run(self, inputs: Mapping[str, Value], seed: int | None, folder: Any, threads: int | None) -> dict[str, Any]:
-        """The outputs for checked `inputs`, as arrays that the caller alone holds."""
-        return self._context.copy().run(self._run, inputs, seed, folder, threads)
+    def run(self, inputs: Env, seed: int | None, folder: Any, threads: int | None, lent: Env = {}) -> dict[str, Any]:
+        """The outputs for checked `inputs`, as arrays that the caller alone holds.
 
-    def _run(self, inputs: Mapping[str, Value], seed: int | None, folder: Any, threads: int | None) -> dict[str, Any]:
+        `lent` are further inputs, which kernels get as they are, and so may write to.
+        """
+        return self._context.copy().run(self._run, inputs, seed, folder, threads, lent)
+
+    def _run(self, inputs: Env, seed: int | None, folder: Any, threads: int | None, lent: Env) -> dict[str, Any]:
         if self._random:
             SEED.set((seed_data(seed),))
         if folder:
             FOLDER.set(Path(folder))
         native.use_threads(threads or 0)
-        results = self._tape.run([_read_only(name, inputs[name]) for name in self._inputs])
+        results = self._tape.run([lent[name] if name in lent else _read_only(name, inputs[name]) for name in self._inputs])
         given_away: set[int] = set()
         return {name: _own(result, given_away) for name, result in zip(self._outputs, results, strict=True)}
 

@@ -81,7 +81,15 @@ def write_attention(
     after: int | None,
     softcap: float,
     scores: str,
-) -> tuple[Value, Value]:
+    outputs: int,
+) -> tuple[Value, ...]:
+    if outputs == 1 and "extend_cache" in k.made_by:
+        from graphrt.convert.onnx.writer.grouped import as_grouped_attention
+
+        window = {"local_window_size": -1 if before is None else before + 1}
+        named = {"num_heads": heads, "scale": float(scale or 0), "softcap": float(softcap), **window}
+        if after == 0 and (y := as_grouped_attention(g, q, (k, v), offset, lengths, (mask, sink), named)):
+            return (y,)
     queries = g.op("split_heads", q, heads=heads).widened()
     if scale is None and (width := queries.size(3)):
         scale = width**-0.5
