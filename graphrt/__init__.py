@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from graphrt.runtime.run import run_program_grad as run_program_grad
     from graphrt.tasks.evaluation import evaluate as evaluate
     from graphrt.tasks.finetuning import finetune as finetune
+    from graphrt.tasks.language.generation import generate as generate
     from graphrt.tasks.prediction import predict as predict
     from graphrt.tasks.quantizing import quantize as quantize
     from graphrt.training.call import train as train
@@ -57,6 +58,7 @@ _HOMES = {
     "evaluate": "tasks.evaluation:evaluate",
     "export_weights": "convert.load:export_weights",
     "finetune": "tasks.finetuning:finetune",
+    "generate": "tasks.language.generation:generate",
     "kernel": "kernels.table:kernel",
     "load": "model:load",
     "load_combine": "runtime.checkpoints:load_combine",

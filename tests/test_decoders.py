@@ -1,15 +1,11 @@
 """Decoders and block weights under the direct executor, judged by onnxruntime."""
 
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import graphrt
 from graphrt import native
@@ -190,20 +186,6 @@ def test_a_llama_export_is_fused_where_it_means_the_same(cut, axis, rotations, c
         inputs = {name: normal(2, n, time, 16, seed=seed) for seed, (name, n) in enumerate(heads.items())}
         got, want = (graphrt.run_program(program, inputs, executor="direct", optimize=flag) for flag in (True, False))
         np.testing.assert_allclose(got["y"], want["y"], atol=1e-5)
-
-
-def test_the_example_streams_what_onnxruntime_would_choose(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(source := tiny_decoder(bits=4, accuracy_level=0))
-    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    script = Path(__file__).parents[1] / "examples" / "generate.py"
-    command = [sys.executable, script, tmp_path / "model.onnx", tmp_path / "tokenizer.json", "w3 w1 w4", "--tokens=12"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    chosen = [outputs["logits"][0, -1].argmax() for _, outputs in decode(peer(source), np.array([[3, 1, 4]]), 12)]
-    assert done.stdout.split() == [f"w{n}" for n in (3, 1, 4, *chosen)], done.stderr
-    assert len(set(chosen)) > 3
-    assert "11 more came at" in done.stderr
 
 
 def test_a_window_that_has_passed_every_key_gives_zeros():

@@ -9,6 +9,7 @@ from pathlib import Path
 _PADDLE_3 = ["paddlepaddle==3.3.1", "setuptools"]
 REQUIREMENTS = {
     "paddle2": ["paddlepaddle==2.6.2", "numpy<2", "setuptools"],
+    "peft": ["peft", "torch", "transformers"],
     "paddle3": _PADDLE_3,
     "paddle2onnx": [*_PADDLE_3, "paddle2onnx==2.1.0", "packaging"],
     "vision": ["torch", "torchvision", "timm", "ultralytics", "onnx"],

@@ -16,7 +16,19 @@ import graphrt
 from graphrt.cli.terminal import tell
 from graphrt.errors import GraphrtError
 
-COMMANDS = ("finetune", "predict", "evaluate", "convert", "run", "inspect", "profile", "export", "devices", "kernels")
+COMMANDS = (
+    "finetune",
+    "predict",
+    "evaluate",
+    "generate",
+    "convert",
+    "run",
+    "inspect",
+    "profile",
+    "export",
+    "devices",
+    "kernels",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -47,7 +47,7 @@ def _add_weights(add: Any) -> None:
     patterns: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATTERN"}
     add("--freeze", **patterns, help="parameters or layers to keep, such as '*layer1*'; may be repeated")
     add("--train-only", **patterns, help="parameters or layers to train, or 'head'; may be repeated")
-    add("--lora", type=count, metavar="RANK", help="train changes of this rank, and merge them into the weights")
+    add("--lora", type=int, metavar="RANK", help="train changes of this rank (default: 8 for a language model, else 0)")
     add("--training-mode", action="store_true", help="use and update the statistics of batches, and apply dropout")
 
 

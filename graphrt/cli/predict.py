@@ -26,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("-o", "--output", metavar="FILE", help="a .csv or a .jsonl")
     add("--draw", type=Path, metavar="FOLDER", help="write each picture there, with its result on it")
+    task_flags.add_generation(parser)
 
 
 def run(args: Namespace) -> None:

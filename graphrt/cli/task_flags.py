@@ -57,6 +57,19 @@ def add_data(parser: ArgumentParser, required: bool = True) -> Any:
     return add
 
 
+def add_generation(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("generating text").add_argument
+    add("--max-tokens", type=count, metavar="N", help="the most to generate (default: 256)")
+    add(
+        "--temperature", type=float, metavar="T", help="0, the default, takes the likeliest token; more draws at random"
+    )
+    add("--top-k", type=int, metavar="K", help="draw from only so many of the likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the fewest tokens that have this probability together")
+    add("--repetition-penalty", type=float, metavar="FACTOR", help="above 1, against tokens that have occurred")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--seed", type=int, help="for the same draws again")
+
+
 def keywords(args: Namespace, *own: str) -> dict[str, Any]:
     """The flags but `own`, which the command reads itself."""
     given = {name: value for name, value in vars(args).items() if name not in ("command", "model", *own)}

@@ -22,6 +22,12 @@ def show(text: str = "") -> None:
     _write(sys.stdout, text)
 
 
+def show_piece(text: str) -> None:
+    """Print a part of a result that is still being made. Tabs, hard spaces and joiners are part of prose and code."""
+    _write(sys.stdout, text, "\n\t\u00a0\u200c\u200d", end="")
+    sys.stdout.flush()
+
+
 def tell(text: str) -> None:
     """Print a remark, on stderr."""
     _write(sys.stderr, text)
@@ -58,6 +64,7 @@ def progress(activity: str) -> Iterator[None]:
         ticker.join()
 
 
-def _write(stream: TextIO, text: str) -> None:
-    text, encoding = "\n".join(map(printable, text.split("\n"))), stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+def _write(stream: TextIO, text: str, kept: str = "\n", end: str = "\n") -> None:
+    text = "".join(c if c in kept else printable(c) for c in text) if not text.isprintable() else text
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, end=end)

@@ -35,6 +35,8 @@ def items_in(names: Sequence[str], predictor: Predictor) -> Iterator[Any]:
             yield from filter(None, (line.strip("\r\n") for line in sys.stdin))
         elif predictor.recipe.picture:
             yield from _pictures(name)
+        elif suffix in (".jsonl", ".ndjson") and predictor.task.items and not predictor.options.text_column:
+            yield from predictor.task.items(Path(name))
         elif suffix in _TABLES:
             rows = read_table(
                 Path(name), functools.partial(unlabelled_texts, texts=predictor.options.text_column), True

@@ -4,21 +4,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphrt.errors import GraphrtError
+from graphrt.model import Model
 from graphrt.tasks.examples import Example, Examples
+from graphrt.tasks.language.decoder import PIECE, Decoder
+from graphrt.tasks.language.examples import examples_in, perplexity_report, prompts_in
+from graphrt.tasks.language.layout import has_cache, layout_of
+from graphrt.tasks.language.settings import recipe_of
+from graphrt.tasks.language.tokens import Language
 from graphrt.tasks.options import GENERATION_OPTIONS, Options
 from graphrt.tasks.progress import counting
 from graphrt.tasks.recipe import Recipe
 from graphrt.tasks.source import Source
 from graphrt.tasks.task import Arrays, Job, Pipeline, Report, Task
-
-from graphrt.errors import GraphrtError
-from graphrt.model import Model
-from graphrt.tasks.language.decoder import PIECE, Decoder
-from graphrt.tasks.language.examples import examples_in, perplexity_report
-from graphrt.tasks.language.generation import speaker_for
-from graphrt.tasks.language.layout import has_cache, layout_of
-from graphrt.tasks.language.settings import recipe_of
-from graphrt.tasks.language.tokens import Language
 
 if TYPE_CHECKING:
     from graphrt.tasks.prediction import Predictor
@@ -58,6 +56,8 @@ def pipeline(model: Model, recipe: Recipe, _: Options) -> Pipeline:
 
 
 def predict(predictor: "Predictor", prompts: Iterable[Any]) -> Iterator[Any]:
+    from graphrt.tasks.language.generation import speaker_for
+
     return speaker_for(predictor.model, predictor.recipe).results(prompts, predictor.options)
 
 
@@ -78,4 +78,5 @@ TASK = Task(
     pipeline=pipeline,
     report=report,
     predict=predict,
+    items=prompts_in,
 )

@@ -17,11 +17,13 @@ LOADING = ("device", "executor", "threads", "optimize", "precision")
 PICTURE_OPTIONS = ("size", "mean", "std", "channel_order", "path_column")
 TEXT_OPTIONS = ("tokenizer", "max_length", "text_column")
 LABEL_OPTIONS = ("target", "ignore_label", "class_weights")
+GENERATION_OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop")
 EVERY_TASKS = ("task", "fetch", "pooling", "batch_size", "seed", "progress", "report")
 
 _LABEL = Check("a text or a number", lambda value: isinstance(value, str | int | float), str)
 _RATE = Check("a positive number", lambda value: number(0).accepts(value) and value > 0, float)
 _SHARE = Check("a share between 0 and 1", lambda value: _RATE.accepts(value) and value < 1, float)
+_STOP = Check("a text that is not empty", lambda value: text().accepts(value) and value != "")
 _PATTERNS = list_of(text(), 0, 100_000)
 
 
@@ -49,6 +51,12 @@ class Options:
     tokenizer: Path | None = holding(PATH)
     max_length: int | None = holding(whole(1, MOST_TOKENS))
     pooling: str | None = holding(POOLING)
+    max_tokens: int | None = holding(whole(1))
+    temperature: float = holding(number(0), 0.0)
+    top_k: int | None = holding(whole(0))
+    top_p: float | None = holding(number(0, 1))
+    repetition_penalty: float | None = holding(_RATE)
+    stop: tuple[str, ...] = holding(list_of(_STOP, 0, 1000), ())
     batch_size: int | None = holding(whole(1))
     seed: int = holding(whole(0, 2**64 - 1), 0)
     progress: bool = holding(FLAG, False)  # Whether a long run shows a bar.
@@ -68,7 +76,7 @@ class Schedule:
     head_learning_rate: float | None = holding(_RATE)
     freeze: tuple[str, ...] = holding(_PATTERNS, ())
     train_only: tuple[str, ...] = holding(_PATTERNS, ())
-    lora: int | None = holding(whole(1))
+    lora: int | None = holding(whole(0))  # 0 trains whole weights.
     training_mode: bool = holding(FLAG, False)
     checkpoint: Path | None = holding(PATH)
     plot: Path | None = holding(PATH)

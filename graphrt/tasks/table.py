@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 TASKS = (
     "arrays",
     "detection",
+    "language_model",
     "recognition",
     "embeddings",
     "multilabel",

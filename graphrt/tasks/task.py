@@ -113,6 +113,7 @@ class Task:
     stratum: Callable[[Any], Hashable] | None = None  # Of a truth. Each stratum gives the same share to be held out.
     # For a task that drives the model itself. It stands in for the pipeline, which still gives calibration batches.
     predict: Callable[[Predictor, Iterable[Any]], Iterator[Result]] | None = None
+    items: Callable[[Path], Iterator[Any]] | None = None  # Those in JSON Lines, if they are more than texts.
     draw: Callable[[Any, Result, Recipe], Any] | None = None  # A Pillow picture with a result on it.
     expected: Callable[[Any, Recipe], Result] = lambda truth, _: truth  # A truth as a result, to be drawn.
     name: str = ""  # The table fills it in.

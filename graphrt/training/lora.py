@@ -72,7 +72,7 @@ def merged(weights: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, A
         weight = np.asarray(source[name])
         wide = np.float32 if weight.dtype.itemsize < 4 else weight.dtype
         change = (left.astype(wide) @ right.astype(wide)).reshape(weight.shape)
-        result[name] = (weight.astype(wide) + change).astype(weight.dtype)
+        result[name] = np.add(weight, change, out=change).astype(weight.dtype, copy=False)
     return result
 
 

@@ -9,6 +9,7 @@ SECTIONS = {
     "finetune": "finetune",
     "forests": "forests",
     "gpu": "gpu",
+    "language": "language",
     "libraries": "libraries",
     "recompute": "recompute",
     "scale": "scale",

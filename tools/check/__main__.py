@@ -7,6 +7,7 @@ PARTS = {
     "ffi": "native/ffi.sh",
     "install": "install.sh",
     "kills": "kills",
+    "language": "language",
     "loops": "loops",
     "models": "models",
     "neon": "native/neon.sh",

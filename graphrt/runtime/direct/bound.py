@@ -50,12 +50,14 @@ class BoundProgram:
         self._tape = self._context.copy().run(Tape, program, weights, settings, shared)
         weakref.finalize(self, native.trim_pool).atexit = False
 
-    def run(self, inputs: Env, seed: int | None, folder: Any, threads: int | None, lent: Env = {}) -> dict[str, Any]:
+    def run(
+        self, inputs: Env, seed: int | None, folder: Any, threads: int | None, lent: Env | None = None
+    ) -> dict[str, Any]:
         """The outputs for checked `inputs`, as arrays that the caller alone holds.
 
         `lent` are further inputs, which kernels get as they are, and so may write to.
         """
-        return self._context.copy().run(self._run, inputs, seed, folder, threads, lent)
+        return self._context.copy().run(self._run, inputs, seed, folder, threads, lent or {})
 
     def _run(self, inputs: Env, seed: int | None, folder: Any, threads: int | None, lent: Env) -> dict[str, Any]:
         if self._random:
@@ -63,7 +65,9 @@ class BoundProgram:
         if folder:
             FOLDER.set(Path(folder))
         native.use_threads(threads or 0)
-        results = self._tape.run([lent[name] if name in lent else _read_only(name, inputs[name]) for name in self._inputs])
+        results = self._tape.run(
+            [lent[name] if name in lent else _read_only(name, inputs[name]) for name in self._inputs]
+        )
         given_away: set[int] = set()
         return {name: _own(result, given_away) for name, result in zip(self._outputs, results, strict=True)}
 

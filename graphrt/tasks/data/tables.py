@@ -65,12 +65,12 @@ def read_table(path: Path, find: Finder, several: bool = False, gaps: bool = Fal
     if not top:
         raise GraphrtError(f"{path} is empty.")
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or top[0][1].lstrip().startswith('{"'):
-        header = list(next(_objects(path))[1])
+        header = list(next(objects_in(path))[1])
         try:
             names = [header[position] for position in find(header).positions]
         except GraphrtError as error:
             raise GraphrtError(f"{path}, line {top[0][0] + 1}: {error}") from None
-        rows = ((where, [item.get(name) for name in names]) for where, item in _objects(path))
+        rows = ((where, [item.get(name) for name in names]) for where, item in objects_in(path))
         return names, (_checked(where, values, names, several, gaps) for where, values in rows)
     start, delimiter, header, match = _header(path, top, find)
     names = [header[position] if match.named else f"column {position + 1}" for position in match.positions]
@@ -180,7 +180,7 @@ def _is_well_quoted(path: Path, start: int) -> bool:
     return False
 
 
-def _objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def objects_in(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, line in enumerate(lines_of(path), 1):
         if line.strip():
             where, advice = f"{path}, line {number}", "Write JSON Lines: one whole {...} object on each line."

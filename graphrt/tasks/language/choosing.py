@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from graphrt.tasks.options import Options
 
 from graphrt.errors import GraphrtError
+from graphrt.tasks.options import Options
 
 MOST_TOKENS = 256
 _CONTEXT = 4  # Tokens. Whether one starts with a space, or ends a character, depends on those before it.

@@ -51,7 +51,9 @@ class Decoder:
         told = not self._pads_left or "positions" in layout.tokens
         is_free = not isinstance((layout.tokens["ids"].type.shape or (None,))[0], int)
         self.can_rewind = bool(kinds) and not self._carried
-        self.can_batch = self.can_rewind and len({*kinds.values()}) == 1 and "mask" in layout.tokens and told and is_free
+        self.can_batch = (
+            self.can_rewind and len({*kinds.values()}) == 1 and "mask" in layout.tokens and told and is_free
+        )
         g.outputs = [Output(name, name) for name in (layout.logits.value, *(past.present for past in self._carried))]
         _pick_positions(g, layout)
         program = prune(g.finish(overrides=()))

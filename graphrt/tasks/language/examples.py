@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from graphrt.tasks.data.tables import Match, objects_in, read_table
-from graphrt.tasks.examples import Example
-from graphrt.tasks.task import MOST_MISTAKES, Mistake, Report
 
 from graphrt.errors import GraphrtError
+from graphrt.tasks.data.tables import Match, objects_in, read_table
+from graphrt.tasks.examples import Example
 from graphrt.tasks.language.decoder import Decoder
 from graphrt.tasks.language.tokens import Language, checked_messages, checked_text
+from graphrt.tasks.task import MOST_MISTAKES, Mistake, Report
 
 _FORMS = "Give JSON Lines with `messages`, with `prompt` and `completion`, or with `text`."
 Window = tuple[np.ndarray, np.ndarray]  # Tokens, and a mask of those that count.
@@ -33,6 +33,16 @@ def examples_in(path: Path) -> Iterator[Example]:
         except GraphrtError as error:
             raise GraphrtError(f"{where}: {error}") from None
         yield Example(item, None, where)
+
+
+def prompts_in(path: Path) -> Iterator[Any]:
+    """Each line's messages, prompt or text. A chat's last answer is left for the model to give."""
+    for where, record in objects_in(path):
+        prompt = next((record[key] for key in ("messages", "prompt", "text") if record.get(key) is not None), None)
+        if prompt is None:
+            raise GraphrtError(f"{where} has no `messages`, `prompt` or `text`.")
+        last = prompt[-1] if isinstance(prompt, list) and prompt else None
+        yield prompt[:-1] if isinstance(last, dict) and last.get("role") == "assistant" else prompt
 
 
 def windows_of(language: Language, example: Example, longest: int | None, ended: bool = False) -> list[Window]:
@@ -68,8 +78,9 @@ def perplexity_report(decoder: Decoder, language: Language, examples: Iterable[E
 
 def _item(record: Mapping[str, Any]) -> Any:
     prompt, completion = record.get("prompt"), record.get("completion")
-    if "messages" in record or (isinstance(prompt, list) and isinstance(completion, list)):
-        messages = checked_messages(record["messages"] if "messages" in record else [*prompt, *completion])  # type: ignore[misc]
+    joined = prompt + completion if isinstance(prompt, list) and isinstance(completion, list) else None
+    if (chat := record.get("messages", joined)) is not None:
+        messages = checked_messages(chat)
         if not any(message["role"] == "assistant" for message in messages[1:]):
             raise GraphrtError('No message after the first has the role "assistant", so there is nothing to learn.')
         return messages

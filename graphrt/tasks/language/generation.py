@@ -8,9 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from graphrt.tasks.options import GENERATION_OPTIONS, Options, options_from, refuse_unused
-from graphrt.tasks.recipe import Recipe
-from graphrt.tasks.source import open_source
 
 from graphrt.errors import GraphrtError
 from graphrt.model import Model
@@ -18,12 +15,20 @@ from graphrt.tasks.language.choosing import MOST_TOKENS, TextStream, chosen
 from graphrt.tasks.language.decoder import Cache, Decoder
 from graphrt.tasks.language.settings import recipe_of
 from graphrt.tasks.language.tokens import Language
+from graphrt.tasks.options import GENERATION_OPTIONS, Options, options_from, refuse_unused
+from graphrt.tasks.recipe import Recipe
+from graphrt.tasks.source import open_source
 
 BATCH_SIZE = 8
 
 
 def generate(
-    model: Any, prompt: Any, max_tokens: int = MOST_TOKENS, temperature: float = 0, seed: int | None = None, **options: Any
+    model: Any,
+    prompt: Any,
+    max_tokens: int = MOST_TOKENS,
+    temperature: float = 0,
+    seed: int | None = None,
+    **options: Any,
 ) -> Iterator[str]:
     """The text that a language model continues `prompt` with, piece by piece. `model` is a path or a Model.
 
@@ -44,7 +49,9 @@ class Talk:
         self.options, loading = options_from(given | {"seed": seed})
         refuse_unused(self.options, (*GENERATION_OPTIONS, "tokenizer"), "generating")
         if loading.get("device", "cpu") != "cpu" or loading.get("executor") == "compiled":
-            raise GraphrtError("Text is generated on the CPU, by the direct executor. Leave out --device and --executor.")
+            raise GraphrtError(
+                "Text is generated on the CPU, by the direct executor. Leave out --device and --executor."
+            )
         source = open_source(model, loading if isinstance(model, Model) else loading | {"device": "cpu"})
         self.speaker = speaker_for(source.model, recipe_of(source, self.options))
 
@@ -62,7 +69,9 @@ class _Answer:
         self._language, self._options = language, options
         self._most = min(self.asked + (options.max_tokens or MOST_TOKENS), language.context or np.inf)
         self._rng = np.random.default_rng(options.seed) if options.temperature else None
-        self._stream = TextStream.after(language.tokenizer, options.stop, self.tokens if isinstance(prompt, str) else [])
+        self._stream = TextStream.after(
+            language.tokenizer, options.stop, self.tokens if isinstance(prompt, str) else []
+        )
 
     def goes_on(self, logits: np.ndarray) -> str:
         """Choose a token, and give the text that is certain now."""
@@ -117,7 +126,9 @@ class Speaker:
         if active := [answer for answer in answers if not answer.done]:
             cache = decoder.joined([*map(caches.pop, active)]) if active[1:] else caches[active[0]]
         while active:
-            for answer, logits in zip(active, decoder.step(cache, np.array([a.tokens[-1:] for a in active])), strict=True):
+            for answer, logits in zip(
+                active, decoder.step(cache, np.array([a.tokens[-1:] for a in active])), strict=True
+            ):
                 texts[answer] += answer.goes_on(logits[0])
             rows = [row for row, answer in enumerate(active) if not answer.done]
             cache, active = cache.only(rows) if 0 < len(rows) < len(active) else cache, [active[row] for row in rows]

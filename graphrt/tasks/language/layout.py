@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from graphrt.tasks.data.texts import inputs_by_role
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Output, Program, TensorType, is_inexact
 from graphrt.ir.inference import infer
 from graphrt.ir.schema import SIGNATURES, moved
 from graphrt.passes.prune import prune
+from graphrt.tasks.data.texts import inputs_by_role
 
 
 class Past(NamedTuple):

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from graphrt.errors import GraphrtError
 from graphrt.tasks.data.texts import text_for
 from graphrt.tasks.ecosystems import files
 from graphrt.tasks.fields import FLAG, changed, checked, holding, list_of, text, whole
 from graphrt.tasks.options import Options
 from graphrt.tasks.recipe import Recipe
 from graphrt.tasks.source import Source
-
-from graphrt.errors import GraphrtError
 
 NAME = "language_model"
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from graphrt.tasks.data.texts import tokenizer_of, tokenizing
-from graphrt.tasks.fields import text as text_check
-from graphrt.tasks.recipe import Recipe, Text
 
 from graphrt.errors import GraphrtError
+from graphrt.tasks.data.texts import tokenizer_of, tokenizing
+from graphrt.tasks.fields import text as text_check
 from graphrt.tasks.language.layout import Layout
 from graphrt.tasks.language.settings import NAMED_TOKENS, settings_in
+from graphrt.tasks.recipe import Recipe, Text
 
 if TYPE_CHECKING:
     from graphrt.tasks.language.template import Template
@@ -91,7 +91,7 @@ class Language:
         return tokens, scored
 
     def _hiding_special(self, messages: Messages) -> tuple[Messages, dict[int, str]]:
-        """Where a message spells a special token, a private character stands in for the first. Gives what each hides."""
+        """A private character stands in for the first of each special token in a message. Gives what each hides."""
         taken = set(re.findall(r"\\U000f[0-9a-f]{4}", ascii(messages)))
         free, marks = (code for code in _PRIVATE if f"\\U{code:08x}" not in taken), dict[str, int]()
 

@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from graphrt.tasks.data.texts import bucketed
-from graphrt.tasks.dataset import Dataset, fixed_batch
-from graphrt.tasks.examples import Examples
-from graphrt.tasks.options import Options
-from graphrt.tasks.source import Source, variant
-from graphrt.tasks.task import Job
 
 from graphrt.errors import GraphrtError
 from graphrt.model import Model
+from graphrt.tasks.data.texts import bucketed
+from graphrt.tasks.dataset import Dataset, fixed_batch
+from graphrt.tasks.examples import Examples
 from graphrt.tasks.language.examples import windows_of
 from graphrt.tasks.language.layout import Layout, layout_of
 from graphrt.tasks.language.settings import recipe_of
 from graphrt.tasks.language.tokens import Language
+from graphrt.tasks.options import Options
+from graphrt.tasks.source import Source, variant
+from graphrt.tasks.task import Job
 from graphrt.training.spool import Spool
 
 RANK, RATE, BATCH_SIZE = 8, 1e-3, 4

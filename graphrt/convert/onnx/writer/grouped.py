@@ -1,4 +1,4 @@
-"""Putting a GroupQueryAttention together again. In standard ops, a decoder would copy its cache several times a step."""
+"""Putting a GroupQueryAttention together again. In standard ops, each step would copy the cache several times."""
 
 from typing import Any
 
@@ -28,7 +28,13 @@ def as_grouped_attention(
     difference, floor = _operands(starts, "maximum", 2)
     whole, time = _operands(difference, "sub", 2)
     is_usual = whole is lengths and "shape" in time.made_by and floor.data is not None and not floor.data.any()
-    if not (is_usual and k and v and _same(rest, (ends, total)) and _same(_operands(ends, "where", 3)[1:], (lengths, starts))):
+    if not (
+        is_usual
+        and k
+        and v
+        and _same(rest, (ends, total))
+        and _same(_operands(ends, "where", 3)[1:], (lengths, starts))
+    ):
         return None
     makers = [node for node in g.body.nodes if any(result is cache for result in node.outputs for cache in caches)]
     if len(makers) != 2 or any(x is cache for node in g.body.nodes for x in node.inputs for cache in caches):
