@@ -131,4 +131,24 @@ def extend_cache(c):
     return c.b.op("extend_cache", past, new, starts, np.array(length))
 
 
+def grow_cache(c):
+    """The kernel writes only into a room that may be written to, as one that is computed may."""
+    batch, heads, time, steps, width = c.size(3), c.size(4), c.size(20), c.size(99), c.size(70)
+    room, new = c.b.op("neg", c.input([batch, heads, steps + time, width])), c.input([batch, heads, time, width])
+    return c.b.op(
+        "_grow_cache", room, new, _counts(c, c.pick(1, batch), 0, steps), np.array(c.pick(time, steps + time))
+    )
+
+
+def long_cache(c):
+    """One query, on more keys than a thread takes at once."""
+    batch, groups, keys, width = c.size(2), c.size(3), 129 + c.size(400), c.size(140)
+    q = _heads(c, batch, heads := groups * (1 + c.size(4)), 1, width)
+    k, v = (c.given(np.ascontiguousarray(c.values([batch, groups, keys, n]))) for n in (width, c.pick(width, 70)))
+    offset, lengths = (_counts(c, batch, 0, keys) for _ in range(2))
+    attrs = {"before": c.pick(None, c.number(0, 300)), "after": c.pick(None, 0), "heads": heads}
+    return c.b.op("attention", q, k, v, c.pick(None, c.input([batch, 1, 1, keys])), offset, lengths, **attrs)
+
+
 FAMILIES = [block_matmul, gguf_matmul, one_row, cached_attention, shared_heads, rotary_embedding, extend_cache]
+FAMILIES += [grow_cache, long_cache]
