@@ -61,7 +61,7 @@ def _grow_cache_type(room: Fact, new: Fact, starts: Fact, length: Fact) -> Fact:
 @op(mixes_floats=True, types=_grow_cache_type)
 def _grow_cache(room: Array, new: Array, starts: Array, length: Static) -> Array:
     """The first `length` steps of `room`, with `new` at each sample's start, or at the one start of all."""
-    starts = xp.broadcast_to(starts.ravel(), len(room))
+    starts = xp.broadcast_to(starts.ravel(), room.shape[:1])
     require((starts >= 0) & (starts + new.shape[2] <= room.shape[2]), "The new keys do not fit the cache.")
     write = vmap(lambda cache, rows, at: lax.dynamic_update_slice_in_dim(cache, rows, at, 1))
     return write(room.astype(new.dtype), new, starts)[:, :, : int(length.item())]
