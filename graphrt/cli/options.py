@@ -9,7 +9,7 @@ from typing import Any
 
 from graphrt.errors import GraphrtError
 
-MODEL_HELP = "a .grt, .onnx, .pdmodel or Paddle .json file, or a model's folder"
+MODEL_HELP = "a .grt, .onnx, .pdmodel or Paddle .json file, a model's folder, or hf://OWNER/NAME[/FILE]"
 
 
 def add_inputs(parser: Any) -> None:
