@@ -1,26 +1,45 @@
-"""Classify handwritten digits that the saved model has never seen, and differentiate it."""
+"""Teach a saved digit classifier to tell odd digits from even ones, and use the result on new pictures.
 
+    python examples/digits.py [FOLDER]
+
+The model is programs/digits.grt, and the handwritten digits come with scikit-learn, so nothing is downloaded.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from sklearn.datasets import load_digits
 
-import graphrt
+ROOT = Path(__file__).resolve().parents[1]
 
-model = graphrt.load(Path(__file__).parents[1] / "programs" / "digits.grt")
-data = load_digits()
-images, labels = data.images[::5], data.target[::5]  # Held out by tools/build_programs.py.
-predictions = model.run({"image": images})["probabilities"].argmax(axis=1)
 
-print(model, end="\n\n")
-for rows in images[:8].transpose(1, 0, 2):
-    print("  ".join("".join(" .:*#"[int(pixel) // 4] for pixel in row) for row in rows))
-print("".join(f"{f'-> {digit}':^10}" for digit in predictions[:8]), end="\n\n")
-print("predictions:", *predictions[:30])
-print("labels:     ", *labels[:30])
-print(f"accuracy: {np.mean(predictions == labels):.1%} on {len(labels)} held-out samples")
+def run(command):
+    print(f"\n$ {command}", flush=True)
+    subprocess.run([sys.executable, "-m", *shlex.split(command)], check=True)
 
-chosen = {"logits": np.eye(10)[predictions[:1]]}
-slope = graphrt.run_program_grad(model.program, {"image": images[:1]}, model.params, chosen, ["image"])["image"][0]
-row, column = np.unravel_index(np.abs(slope).argmax(), slope.shape)
-print(f"gradient: the first prediction depends most on the pixel in row {row}, column {column}")
+
+folder = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "build" / "demo"
+(folder / "new").mkdir(parents=True, exist_ok=True)
+for file in (ROOT / "programs").glob("digits.*"):
+    shutil.copy(file, folder)
+os.chdir(folder)
+
+digits = load_digits()
+for number, (image, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+    side = "train" if number % 5 else "test"  # The classifier has never seen every fifth.
+    (place := Path(side, "odd" if digit % 2 else "even")).mkdir(parents=True, exist_ok=True)
+    picture = Image.fromarray(np.rint(image * 255 / 16).astype("uint8"))
+    picture.save(place / f"{number}.png")
+    if side == "test":
+        picture.save(f"new/{digit}.png")
+
+# The model takes pixels from 0 to 16, and its file does not say so. That of the result will.
+run("graphrt finetune digits.grt --data train/ --std 0.0625 --learning-rate 1e-3 -o parity.onnx")
+run("graphrt predict parity.onnx new/")
+run("graphrt evaluate parity.onnx --data test/")

@@ -157,7 +157,11 @@ class Model:
         if not isinstance(self.device, str):
             raise GraphrtError("A Model on a mesh cannot be pickled. Use `model.save` and `graphrt.load`.")
         params = {name: to_host(value) for name, value in self._current_weights().values.items()}
-        return functools.partial(type(self), **self._settings), (self.program, params, self.device)
+        return (
+            functools.partial(type(self), **self._settings),
+            (self.program, params, self.device),
+            {"_file": self._file},
+        )
 
     def _run(
         self, inputs: Any, fetch: Any, seed: Any, folder: Any, keep_on_device: bool, watch: bool

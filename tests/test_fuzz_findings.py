@@ -23,6 +23,7 @@ def test_a_finding_stays_fixed(path):
         ("checkpoint", "version_1/dtypes.safetensors"),
         ("paddle-legacy", "paddle/cond_while_legacy/model.pdmodel"),
         ("paddle-pir", "paddle/cond_while_pir/model.json"),
+        ("recipe", "recipes/stored_text.json"),
         ("state-dict", "paddle/state_dict_pir/nested.pdparams"),
     ],
 )

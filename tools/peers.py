@@ -12,7 +12,7 @@ REQUIREMENTS = {
     "peft": ["peft", "torch", "transformers"],
     "paddle3": _PADDLE_3,
     "paddle2onnx": [*_PADDLE_3, "paddle2onnx==2.1.0", "packaging"],
-    "vision": ["torch", "torchvision", "timm", "ultralytics", "onnx"],
+    "vision": ["torch", "torchvision", "timm", "sentence-transformers", "ultralytics", "onnx"],
 }
 
 

@@ -1,4 +1,4 @@
-"""Models named hf://OWNER/NAME[/FILE], which huggingface_hub fetches from the Hugging Face Hub and keeps in its cache."""
+"""Models named hf://OWNER/NAME[/FILE], which huggingface_hub fetches and keeps in its cache."""
 
 import functools
 import glob
@@ -9,7 +9,14 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 
 _USUAL = ("model.onnx", "onnx/model.onnx", "inference.json", "inference.pdmodel")
-_SETTINGS = ("*config*.json", "tokenizer.json", "special_tokens_map.json", "modules.json", "chat_template.*", "infer*.yml")
+_SETTINGS = (
+    "*config*.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "modules.json",
+    "chat_template.*",
+    "infer*.yml",
+)
 
 
 @functools.cache

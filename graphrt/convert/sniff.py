@@ -30,13 +30,18 @@ def find_model(path: PathLike) -> Source:
 
 
 def find_program_file(path: PathLike) -> Path:
+    given = as_path(on_this_machine(path))
+    with _naming(path):
+        return _only_model_in(given) if given.is_dir() else given if os.path.lexists(given) else _completed(given)
+
+
+def on_this_machine(path: PathLike) -> PathLike:
+    """A model that is named hf://... is fetched."""
     if isinstance(path, str) and path.startswith("hf://"):
         from graphrt.convert.hub import fetched
 
         return fetched(path)
-    given = as_path(path)
-    with _naming(path):
-        return _only_model_in(given) if given.is_dir() else given if os.path.lexists(given) else _completed(given)
+    return path
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
+from graphrt.ir.metadata import CLASS_METADATA
 from graphrt.model import Model
 from graphrt.tasks import fields, plots, writing
 from graphrt.tasks.data.preprocessing import preprocessing_for
@@ -79,7 +79,7 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
     with jax.enable_x64(True):  # 64-bit inputs and weights stay exact, as in `run`.
         job = task.job(source, training, held_out, options)
         recipe = _recipe(original, task, job)
-        start = variant(job.model, job.model.program.with_metadata(_metadata(job.model.metadata, recipe)))
+        start = variant(job.model, job.model.program.with_metadata(_metadata(original.model, job.model, recipe)))
         writing.require_writable(original, start, schedule.output)
         if schedule.quantize:  # What it would refuse shows before the training.
             quantize(start, "float16", keep=schedule.keep)
@@ -134,8 +134,10 @@ def _recipe(source: Source, task: Task, job: Job) -> Recipe:
     return replace(job.recipe, task=task.name)
 
 
-def _metadata(metadata: Mapping[str, str], recipe: Recipe) -> dict[str, str]:
-    """Ultralytics goes by its own name for the task."""
+def _metadata(source: Model, result: Model, recipe: Recipe) -> dict[str, str]:
+    """What a new head has dropped is written anew. Ultralytics goes by its own name for the task."""
+    listed = {key: source.metadata[key] for key in CLASS_METADATA if key in source.metadata and recipe.classes}
+    metadata = result.metadata | listed
     names = {task: name for name, task in TASK_NAMES.items() if metadata.get("task") in TASK_NAMES}
     return with_recipe(metadata, recipe) | ({"task": names[recipe.task]} if recipe.task in names else {})
 

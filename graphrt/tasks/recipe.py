@@ -110,8 +110,8 @@ def read_recipe(metadata: Mapping[str, str]) -> Recipe:
             f"The model's recipe cannot be used. {error} To go on with flags, delete the entries {TASK!r} and "
             f"{PREPROCESSING!r} from its metadata."
         ) from error
-    characters = tuple(metadata.get("character", "")[:_LONGEST_LIST].splitlines())
-    return Recipe(task.name, task.output, task.settings or {}, _classes(metadata), characters, picture, words)
+    classes = next(filter(None, _class_lists(metadata)), ())
+    return Recipe(task.name, task.output, task.settings or {}, classes, _characters(metadata), picture, words)
 
 
 def text_with(tokenizer: str, settings: Mapping[str, Any]) -> Text:
@@ -122,9 +122,8 @@ def text_with(tokenizer: str, settings: Mapping[str, Any]) -> Text:
 
 def with_recipe(metadata: Mapping[str, str], recipe: Recipe) -> dict[str, str]:
     """`metadata` with this recipe. What other runtimes read about the classes is rewritten if it is there."""
-    old = read_recipe({key: metadata[key] for key in CLASS_METADATA if key in metadata})
     new = {key: value for key, value in metadata.items() if key not in (TASK, PREPROCESSING, TOKENIZER)}
-    if (old.classes, old.characters) != (recipe.classes, recipe.characters):
+    if set(_class_lists(metadata) or [()]) != {recipe.classes} or _characters(metadata) != recipe.characters:
         new = {key: value for key, value in new.items() if key not in CLASS_METADATA}
         new |= {key: value for key, value in _spellings(recipe.classes).items() if key in metadata and recipe.classes}
         new |= {"character": "\n".join(recipe.characters)} if recipe.characters else {}
@@ -157,9 +156,12 @@ def class_list(names: Any) -> tuple[str, ...]:
     return ()
 
 
-def _classes(metadata: Mapping[str, str]) -> tuple[str, ...]:
-    lists = (class_list(literal(metadata[key])) for key in ("labels", "names", "id2label") if key in metadata)
-    return next(filter(None, lists), ())
+def _class_lists(metadata: Mapping[str, str]) -> list[tuple[str, ...]]:
+    return [class_list(literal(metadata[key])) for key in ("labels", "names", "id2label") if key in metadata]
+
+
+def _characters(metadata: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(metadata.get("character", "")[:_LONGEST_LIST].splitlines())
 
 
 def _spellings(classes: Sequence[str]) -> dict[str, str]:

@@ -87,8 +87,9 @@ def train(
     kept, params = trained.best or trained.epochs[-1], trained.params
     options.report(f"Keeping the weights of epoch {kept['epoch']} of {trained.epochs[-1]['epoch']}.")
     if job.solvable and (solved := solved_head(job, tuning, params, size, options.seed)):
-        sign, figures = 1 if better == "lower" else -1, score(params | solved)
-        if (sign * figures[monitor], figures["loss"]) < (sign * kept[HELD_OUT + monitor], kept[HELD_OUT + "loss"]):
+        figures = score(params | solved)
+        gains = {name: (n - kept[HELD_OUT + name]) * (-1 if _is_error(name) else 1) for name, n in figures.items()}
+        if (gains[monitor], gains["loss"]) > (0, 0) and (job.fresh or min(gains.values()) >= 0):
             options.report(f"Solving for the head on its features does better; held out: {_listed(figures)}")
             params = params | solved
     return Run(params, first, trained.epochs, trained.best)
@@ -203,7 +204,11 @@ def _monitor(asked: str | None, figures: Figures, job: Job, before: Report) -> t
     spelled = {"mae": "absolute error", "mse": "loss", "mean squared error": "loss"}.get(wanted, wanted)
     if not (found := [name for name in figures if name == wanted] or [name for name in figures if spelled in name]):
         raise GraphrtError(f"--monitor is {asked!r}, but the figures are {', '.join(map(repr, figures))}.")
-    return found[0], "lower" if found[0] == "loss" or "error" in found[0] else before.better
+    return found[0], "lower" if _is_error(found[0]) else before.better if found[0] == main else "higher"
+
+
+def _is_error(figure: str) -> bool:
+    return figure == "loss" or "error" in figure
 
 
 def _spaced(figures: Figures) -> Figures:

@@ -56,8 +56,7 @@ def finetune(*arguments):
 
 
 @pytest.fixture(autouse=True)
-def classifier_and_data(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def classifier_and_data(in_a_folder):
     write_model("m.onnx", "Softmax")
     np.savez("train.npz", **dict(zip(("image", "labels"), stripes(200, seed=0), strict=True)))
 

@@ -18,11 +18,6 @@ COLOURS = {"blue": (30, 30, 220), "grün": (30, 220, 30), "red": (220, 30, 30)}
 WORDS = ["[PAD]", "[UNK]", *(f"{side}{number}" for side in "qa" for number in range(16))]
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def finetune(line):
     return main(["finetune", *line.split()])
 
@@ -138,6 +133,8 @@ def test_a_recogniser_learns_a_new_dictionary(capsys):
     assert "".join(classes[best] for best in scores[0].argmax(1)) == "Ωrr Ω"
     assert capsys.readouterr().out.splitlines()[-2].split()[-1] == "1"  # The held-out line accuracy.
 
+    assert next(graphrt.predict("out.onnx", [Image.fromarray(line("Ωr r"))]))["text"] == "Ωr r"
+
     bare = graphrt.load("out.onnx")
     bare.metadata.clear()
     bare.save("rec.onnx")
@@ -165,6 +162,8 @@ def test_an_encoder_gets_pooling_and_a_head(encoder):
     ids = np.array([[2, 3, 18, 18, 18], [19, 20, 2, 2, 2]])  # What the mask hides says the opposite.
     scores, metadata = judged("out.onnx", {"input_ids": ids, "attention_mask": np.array([[1, 1, 0, 0, 0]] * 2)})
     assert [json.loads(metadata["labels"])[best] for best in scores.argmax(1)] == ["q", "a"]
+    Path("tokenizer.json").unlink()
+    assert [result["label"] for result in graphrt.predict("out.onnx", ["a1 a2 a3", "q7"])] == ["a", "q"]
 
 
 def test_pairs_train_an_encoder_that_keeps_its_outputs(encoder):
@@ -181,6 +180,11 @@ def test_pairs_train_an_encoder_that_keeps_its_outputs(encoder):
         return np.mean((vectors[:8] @ vectors[8:].T).argmax(1) == np.arange(8))
 
     assert recall("m.onnx") < 0.5 and recall("out.onnx") == 1
+    assert (
+        graphrt.evaluate("m.onnx", "pairs.jsonl")["recall_at_1"]
+        < 0.2
+        < graphrt.evaluate("out.onnx", "pairs.jsonl")["recall_at_1"]
+    )
     np.testing.assert_array_equal(graphrt.load("out.onnx").params["table"], graphrt.load("m.onnx").params["table"])
 
 

@@ -24,11 +24,6 @@ Y, X = np.mgrid[:150, :227]
 SCENE = Image.fromarray(np.stack([X, Y * 1.7, 127 + 120 * np.sin(X / 9)], -1).astype("uint8"))
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def preprocessing(shape, choose=picture_for, dtype="float32", metadata=None, **flags):
     """For a model in the current folder."""
     b = graphrt.Builder()

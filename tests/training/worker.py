@@ -81,6 +81,14 @@ def exercise(mesh, folder):
     graphrt.Model(linear().program, graphrt.load_combine(folder / "linear", device=mesh), mesh).save(folder / "m.grt")
     assert list(graphrt.load(folder / "m.grt").params) == ["w", "b"]
 
+    np.savez(
+        data := folder / f"data{jax.process_index()}.npz", x=line_batch(0, 20)[0]["x"], targets=line_batch(0, 20)[1]
+    )
+    options = {"epochs": 2, "batch_size": 4, "learning_rate": 0.1, "train_only": "w", "progress": False}
+    graphrt.finetune(linear(), data, device=mesh, output=folder / "tuned.grt", **options)
+    together, alone = graphrt.load(folder / "tuned.grt"), graphrt.finetune(linear(), data, **options)
+    np.testing.assert_allclose(together.params["w"], alone.params["w"], rtol=1e-4)
+
     with pytest.raises(graphrt.GraphrtError, match="start from different states"):
         graphrt.train(linear(device=mesh), squared_error, [line_batch(0)], optax.sgd(1), seed=jax.process_index())
 

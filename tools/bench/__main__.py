@@ -11,6 +11,7 @@ SECTIONS = {
     "gpu": "gpu",
     "language": "language",
     "libraries": "libraries",
+    "predict": "predict",
     "recompute": "recompute",
     "scale": "scale",
     "start": "start",

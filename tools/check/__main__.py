@@ -16,6 +16,7 @@ PARTS = {
     "paddle": "paddle_ops",
     "paddle-heads": "paddle_edits.heads",
     "paddle-tuned": "paddle_edits.tuned",
+    "predictions": "predictions",
     "quantization": "quantization",
     "round-trip": "writer.round_trip",
     "sanitize": "native/sanitize.sh",

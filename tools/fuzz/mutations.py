@@ -55,7 +55,7 @@ def paddle_legacy(data: bytes, rng: Random) -> bytes:
     return _changed_message(proto.parse("Program", data), rng)
 
 
-def paddle_pir(data: bytes, rng: Random) -> bytes:
+def json_tree(data: bytes, rng: Random) -> bytes:
     return json.dumps(_changed_tree(json.loads(data), rng), separators=(",", ":")).encode()
 
 
@@ -64,7 +64,8 @@ MUTATIONS: dict[str, Callable[[bytes, Random], bytes]] = {
     "checkpoint": checkpoint,
     "onnx": onnx_model,
     "paddle-legacy": paddle_legacy,
-    "paddle-pir": paddle_pir,
+    "paddle-pir": json_tree,
+    "recipe": json_tree,
 }
 SEALS = {"program": sealed_program, "checkpoint": sealed_checkpoint}
 

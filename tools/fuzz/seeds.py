@@ -40,6 +40,8 @@ def seeds(parser: str) -> Iterator[bytes]:
             yield from (*programs, *dict(pair for data in programs for pair in _pir_ops(data)).values())
         case "paddle-parameters":
             yield from _pairs_of_tensors(Path("tests/data/paddle/all_dtypes_pir"))
+        case "recipe":
+            yield from (path.read_bytes() for path in sorted(Path("tests/data/recipes").glob("*.json")))
         case "state-dict":
             yield from _files("*.pdparams")
             pieces = {"w": {"OriginShape": (2, 2), "slices": ["w@@.0", "w@@.1"]}}

@@ -13,7 +13,7 @@ from graphrt.convert.paddle.locate import combined_weights
 from graphrt.convert.paddle.patching import patched_program, patched_settings, record_header
 from graphrt.convert.paddle.resized import resizing_for
 from graphrt.convert.paddle.weights import Record
-from graphrt.convert.sniff import find_program_file
+from graphrt.convert.sniff import find_program_file, on_this_machine
 from graphrt.errors import GraphrtError
 from graphrt.formats.durable import target_of
 from graphrt.formats.neighbours import LEGACY, PADDLE_SETTINGS, format_at
@@ -31,7 +31,7 @@ def export_weights(
     Tensors that `params` leaves out keep their values. A model at `destination` is replaced as one.
     The lists of classes in the YAML files beside the model are rewritten from `labels` or `character` in `metadata`.
     """
-    before = identity(find_program_file(source))
+    before = identity(find_program_file(source := on_this_machine(source)))
     model = open_source(source)
     slots = {record.name: (record.shape, record.dtype) for listed in model.records.values() for record in listed}
     resizing = resizing_for(params, model.path, model.graph, {name: shape for name, (shape, _) in slots.items()})
