@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from graphrt.ir import Builder as Builder
     from graphrt.ir import Program as Program
     from graphrt.ir.facts import Fact as Fact
+    from graphrt.ir.lanes import Lane as Lane
     from graphrt.kernels.base import Host as Host
     from graphrt.kernels.base import Static as Static
     from graphrt.kernels.table import kernel as kernel
@@ -50,6 +51,7 @@ _HOMES = {
     "Fact": "ir.facts:Fact",
     "GraphrtError": "errors:GraphrtError",
     "Host": "kernels.base:Host",
+    "Lane": "ir.lanes:Lane",
     "Model": "model:Model",
     "Program": "ir:Program",
     "RecompileWarning": "runtime.compiled.recompiles:RecompileWarning",

@@ -1,6 +1,7 @@
 """The options of `graphrt convert` that edit the model on its way."""
 
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from graphrt.ir import Program
     from graphrt.model import Model
 
-_CHANGES_THE_GRAPH = ("from_value", "to_value", "dequantize", "free_batch", "quantize")
+_CHANGES_THE_GRAPH = ("from_value", "to_value", "dequantize", "free_size", "free_batch", "quantize")
 _PADDLE_SUFFIXES = (".pdmodel", ".json", ".pdiparams", "__model__")
 
 
@@ -22,15 +23,32 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--from-value", **values, help="a value that becomes an input; repeat it for every input")
     group.add_argument("--to-value", **values, help="a value that becomes an output; may be repeated")
     group.add_argument("--dequantize", action="store_true", help="turn a quantised model into a float one")
+    group.add_argument("--free-size", action="store_true", help="let a model for one size of picture take others")
     group.add_argument("--free-batch", action="store_true", help="let a model with a fixed batch take any")
+    group.add_argument(
+        "--batch-axis",
+        action="append",
+        type=_batch_axis,
+        metavar="INPUT=AXIS",
+        help="for --free-batch: where an input has the batch, or none if all samples share it; may be repeated",
+    )
     group.add_argument(
         "--classes", type=_count, metavar="N", help="give the head N fresh classes; a Paddle model may stay Paddle"
     )
     quantizing.add_arguments(parser)
 
 
+def _batch_axis(text: str) -> tuple[str, int | None]:
+    name, _, axis = text.rpartition("=")
+    if not (name and re.fullmatch(r"-?[0-9]+|none", axis)):
+        raise ArgumentTypeError(f"{text!r} is not INPUT=AXIS, such as state=1 or rate=none")
+    return name, None if axis == "none" else int(axis)
+
+
 def is_wanted(args: Namespace) -> bool:
     quantizing.check(args)
+    if args.batch_axis and not args.free_batch:
+        raise GraphrtError("--batch-axis is for --free-batch. Add that, or leave it out.")
     return any(getattr(args, name) for name in (*_CHANGES_THE_GRAPH, "classes"))
 
 
@@ -68,8 +86,10 @@ def _edited(args: Namespace, model: "Model") -> "Model":
             if scheme_of(model.program) is None:
                 tell("The model is not quantised, so --dequantize changes nothing.")
             model = edit.dequantize(model)
+        if args.free_size:
+            model = edit.free_size(model)
         if args.free_batch:
-            model = edit.free_batch(model)
+            model = edit.free_batch(model, dict(args.batch_axis or ()))
         if args.classes:
             model = edit.resize_head(model, args.classes)
     if args.classes:

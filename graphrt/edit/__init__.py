@@ -6,5 +6,6 @@ from graphrt.edit.cutting import cut
 from graphrt.edit.dequantizing import dequantize
 from graphrt.edit.head import resize_head
 from graphrt.edit.quantizing import quantize
+from graphrt.edit.size import free_size
 
-__all__ = ["chain", "cut", "dequantize", "free_batch", "quantize", "resize_head"]
+__all__ = ["chain", "cut", "dequantize", "free_batch", "free_size", "quantize", "resize_head"]

@@ -1,255 +1,237 @@
 """Let a model that was exported with a fixed batch take any number of samples.
 
-The size of the batch is baked into such a model's reshapes and constants, where a 1 looks like any other. So each op is
-run on two samples, apart and together, and is rewritten until it gives together what it gave apart.
+The program for one sample is found first, and then written anew for many, by the rules that its ops state.
 """
 
-from collections import Counter
+import functools
+import itertools
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from graphrt.edit.draft import derived, dim_names, evaluated, require_model, unused_name, without
-from graphrt.edit.repairs import REPAIRS, Batching, looped
-from graphrt.edit.samples import Place, Values, after_reshape, agree, drawn, joined, place_in, run_ops
+from graphrt.edit.graph import derived, evaluated, require_model
+from graphrt.edit.mapping import Mapped
+from graphrt.edit.names import dim_names, nearest, unused_name, without
+from graphrt.edit.narrowing import Narrowed, Place
+from graphrt.edit.placing import STACKED
+from graphrt.edit.samples import agree, drawn, first_run
 from graphrt.errors import GraphrtError
-from graphrt.ir import Dim, Op, Program, TensorType
-from graphrt.ir.schema import SIGNATURES, is_random
+from graphrt.ir import Dim, Input, Output, Program, TensorType
+from graphrt.ir.facts import Fact, Shape, to_type
+from graphrt.ir.graph import Graph
+from graphrt.ir.inference import infer
+from graphrt.ir.schema import is_random
 from graphrt.model import Model
-from graphrt.passes.flow import data_inputs
 
-_SIZES = (64, 48, 224, 32, 1)  # For the other dynamic dims: the first that the model runs with.
-_RESHAPES = ("reshape", "flatten", "as_matrix")
+Axes = dict[str, int]
+"""The axis of the batch, in each input or output that has one."""
 
-
-def free_batch(model: Model) -> Model:
-    """A model that takes any number of samples, and gives for each what `model` gives for it.
-
-    The batch is the first dim of the first input, and of every input that starts with the same size.
-    """
-    first = next((item.type.shape for item in require_model(model).program.inputs if item.type.shape), None)
-    if first is None or first[0] == 0:
-        raise GraphrtError("The model has no input with a first dim, so it has no batch to free.")
-    axes = _batch_axes(model.program, first[0])
-    batch = first[0] if isinstance(first[0], int) else 1
-    size = _workable_size(model, axes, batch)
-    if isinstance(first[0], int):
-        return _freed(model, axes, batch, size)
-    if not _is_free(model, axes, size):  # Someone may have renamed the dim, and left the reshapes.
-        with suppress(GraphrtError):
-            return _Freeing(model, axes, batch, size).rewrite(may_loop=False)
-        _workable_size(model, axes, 3)  # It takes any batch, though it does not keep the samples apart.
-    return derived(model, model.program, model.params)
-
-
-def _freed(model: Model, axes: dict[str, int], batch: int, size: int) -> Model:
-    """A further input of one number may be a sample's, or a setting such as a count of steps. The model shows which."""
-    try:
-        return _Freeing(model, axes, batch, size).rewrite(may_loop=True)
-    except GraphrtError as error:
-        settings = [name for name in list(axes)[1:] if dict(model.program.inputs)[name].shape == (1,)]
-        if settings:
-            with suppress(GraphrtError):
-                fewer = {name: axis for name, axis in axes.items() if name not in settings}
-                return _Freeing(model, fewer, batch, size).rewrite(may_loop=True)
-        raise GraphrtError(f"Cannot free the batch. {error}") from error
-
-
-def _is_free(model: Model, axes: dict[str, int], size: int) -> bool:
-    """Whether each output for two samples is one sample's after the other's."""
-    samples = [_sample(model.program, axes, 1, size, seed) for seed in (1, 2)]
-    both = samples[0] | {name: np.concatenate([item[name] for item in samples], axis) for name, axis in axes.items()}
-    try:
-        *apart, together = (evaluated(model.program, model.params, inputs) for inputs in (*samples, both))
-    except GraphrtError:
-        return False
-    return all(
-        isinstance(value, np.ndarray)
-        and (place := place_in(value, [outputs[name] for outputs in apart], ())) is not None
-        and 1 in (place.run, place.axis + 1)
-        for name, value in together.items()
-    )
-
-
-def _batch_axes(program: Program, batch: Dim) -> dict[str, int]:
-    """A recurrent state or a cache has the batch further in: there it is the only dim of that size."""
-    axes = {}
-    for name, type_ in program.inputs:
-        if type_.sequence or type_.shape is None:
-            raise GraphrtError(f"Cannot free the batch: input {name!r} is {type_}, not a tensor of a known rank.")
-        shape = type_.shape
-        if shape and (shape[0] == batch or not (isinstance(batch, int) or isinstance(shape[0], int))):
-            axes[name] = 0
-        elif len(shape) > 2 and batch is not None and shape.count(batch) == 1:
-            axes[name] = shape.index(batch)
-    return axes
-
-
-def _sample(program: Program, axes: dict[str, int], batch: int, size: int, seed: int) -> Values:
-    """Random inputs. Those without a batch are the same for every seed."""
-    inputs = {}
-    for index, (name, type_) in enumerate(program.inputs):
-        shape = [n if isinstance(n, int) else size for n in type_.shape or ()]
-        if name in axes:
-            shape[axes[name]] = batch
-        inputs[name] = drawn(type_, shape, np.random.default_rng([index, seed if name in axes else 0]))
-    return inputs
-
-
-def _workable_size(model: Model, axes: dict[str, int], batch: int) -> int:
-    errors = []
-    has_open_dims = any(
-        not isinstance(n, int) and axis != axes.get(name)
-        for name, type_ in model.program.inputs
-        for axis, n in enumerate(type_.shape or ())
-    )
-    for size in _SIZES if has_open_dims else _SIZES[:1]:
-        try:
-            evaluated(model.program, model.params, _sample(model.program, axes, batch, size, 0))
-        except GraphrtError as error:
-            errors.append(error)
-        else:
-            return size
-    raise GraphrtError(f"Cannot free the batch: the model does not run on random inputs. {errors[0]}") from errors[0]
-
-
-class _Freeing(Batching):
-    def __init__(self, model: Model, axes: dict[str, int], batch: int, size: int) -> None:
-        super().__init__(model, batch)
-        self.axes, self.sample_size = axes, size
-        weights = {name: np.asarray(array) for name, array in self.arrays.items()}
-        self.single, self.other = (weights | _sample(model.program, axes, batch, size, seed) for seed in (1, 2))
-        self.double = dict(self.single)
-        self.from_data = set(axes)  # What depends on the samples' elements, and not only on their shapes.
-        for name, axis in axes.items():
-            self._note(name, Place(axis, batch))
-
-    def rewrite(self, *, may_loop: bool) -> Model:
-        program = self.flow.program
-        name, axis = next(iter(self.axes.items()))
-        self.size = self.op("shape", name, start=axis, end=axis + 1)
-        self.double[self.size] = np.array([2 * self.batch])
-        reads = Counter([*(name for op in program.ops for name in op.inputs), *self.flow.outputs])
-        for op in program.ops:
-            self.origin = op.origin
-            self._step(op, may_loop)
-            reads.subtract(op.inputs)
-            for name in (name for name in op.inputs if not reads[name]):
-                for values in (self.single, self.other, self.double):
-                    values.pop(name, None)
-        result = self._finished()
-        self._check(result)
-        return result
-
-    def _step(self, op: Op, may_loop: bool) -> None:
-        has_data = not self.from_data.isdisjoint(data_inputs(op))
-        first = {op.outputs[0]: op.attrs["value"].array} if op.kind == "constant" else run_ops([op], self.single)
-        self.single |= first
-        self.other |= run_ops([op], self.other) if has_data else first
-        if not has_data and all(self.is_unmoved(name) for name in op.inputs if name):
-            self.double |= first
-            return self.keep(op)
-        if has_data:
-            self.from_data.update(first)
-            roles = SIGNATURES[op.kind].roles(len(op.inputs))
-            if op.kind == "dynamic_quantize":
-                raise GraphrtError(f"The {op.label} takes one range for the whole batch. Dequantize the model first.")
-            if is_random(op) or any(r == "host" and n in self.from_data for n, r in zip(op.inputs, roles, strict=True)):
-                raise GraphrtError(f"The {op.label} is random, or its results' sizes depend on the data. {_CUT}")
-        repairs = [repair for repair in REPAIRS if repair is not looped or (may_loop and has_data)]
-        start = len(self._ops)
-        for repair in repairs:
-            if repair(self, op) and self._holds(op, self._ops[start:], has_data):
-                return None
-            del self._ops[start:]
-        if has_data:
-            raise GraphrtError(f"The {op.label} mixes the samples, or treats them differently. {_CUT}")
-        self.double |= run_ops([op], self.double)  # Arithmetic on sizes and positions, which grow with the batch.
-        return self.keep(op)
-
-    def _holds(self, op: Op, ops: list[Op], has_data: bool) -> bool:
-        """Whether `ops` give for both samples what `op` gave for each. If so, note their results."""
-        try:
-            results = run_ops(ops, self.double)
-        except GraphrtError:
-            return False
-        likely = [self.places[name].run for name in op.inputs if name in self.places]
-        if op.kind in _RESHAPES and (place := self.places.get(op.inputs[0])):
-            shapes = self.single[op.inputs[0]].shape, self.single[op.outputs[0]].shape
-            likely = [found.run] if (found := after_reshape(shapes[0], place, shapes[1], self.batch)) else likely
-        places = {}
-        for name in filter(None, op.outputs):
-            result, samples = results[name], (self.single[name], self.other[name])
-            if isinstance(result, np.ndarray) and not (agree(result, samples[0]) and agree(result, samples[1])):
-                if (place := place_in(result, samples, [*likely, self.batch])) is None:
-                    return False
-                places[name] = place
-            elif has_data and isinstance(result, np.ndarray) and result.size and _may_hide(op):
-                return False
-        self.double |= {name: results[name] for name in op.outputs if name}
-        for name, place in places.items():
-            self._note(name, place)
-        return True
-
-    def _note(self, name: str, place: Place) -> None:
-        """The samples' own results go on, so that differences in rounding never add up."""
-        self.places[name] = place
-        self.double[name] = joined([self.single[name], self.other[name]], place)
-
-    def _finished(self) -> Model:
-        program = self.flow.program
-        name, axis = next(iter(self.axes.items()))
-        old = (dict(program.inputs)[name].shape or ())[axis]
-        batch = unused_name("batch", dim_names(program)) if isinstance(old, int) else old
-
-        def freed(value: str, type_: TensorType) -> TensorType:
-            place, shape = self.places.get(value), list(type_.shape or ())
-            if place is None or place.axis >= len(shape) or not isinstance(shape[place.axis], int):
-                return type_
-            shape[place.axis] = batch if shape[place.axis] == self.batch else None
-            return replace(type_, shape=tuple(shape))
-
-        return self.finish(
-            inputs=tuple(item._replace(type=freed(*item)) for item in program.inputs),
-            outputs=tuple(item._replace(type=freed(item.value, item.type)) for item in program.outputs),
-            metadata=without(program, ["batch"]).metadata,
-        )
-
-    def _check(self, result: Model) -> None:
-        """Run the whole on new samples, in another order and number, and compare each with the old model's result."""
-        program, count = self.flow.program, 3 if self.batch == 1 else 1
-        samples = [_sample(program, self.axes, self.batch, self.sample_size, seed) for seed in range(3, 3 + count)]
-        wanted = [evaluated(program, self.model.params, sample) for sample in samples]
-        order = [2, 0, 1] if self.batch == 1 else [self.batch - 1, 0, 0][: 1 if self.batch == 3 else 3]
-
-        def chosen(values: list[np.ndarray], place: Place | None) -> np.ndarray:
-            if place is None:
-                return values[0]
-            whole, run = joined(values, place), place.run // self.batch
-            positions = np.arange(whole.shape[place.axis]).reshape(-1, count * self.batch, run)
-            return whole.take(positions[:, order].ravel(), place.axis)
-
-        inputs = {name: chosen([sample[name] for sample in samples], self.places.get(name)) for name in samples[0]}
-        found = evaluated(result.program, result.params, inputs)
-        for name, value, _ in program.outputs:
-            place, results = self.places.get(value), [outputs[name] for outputs in wanted]
-            if value in self.from_data and isinstance(results[0], np.ndarray):
-                divides = place is None or not place.run % self.batch
-                if not (divides and _mostly_agree(found[name], chosen(results, place))):
-                    raise GraphrtError(f"Output {name!r} depends on the other samples of its batch. {_CUT}")
-
-
+_MOST_TRIALS = 32
 _CUT = "Cut the model before that, or export it again with a dynamic batch."
 
 
-def _may_hide(op: Op) -> bool:
-    """Whether an op can drop the other samples, which goes unseen where the two that were drawn give the same."""
-    return op.kind in ("gather", "slice", "gather_elements", "gather_nd") or op.kind.startswith("reduce_")
+class _Freed(NamedTuple):
+    cost: int
+    program: Program
+    inputs: Axes
+    outputs: Axes
+    in_lanes: bool
 
 
-def _mostly_agree(found: np.ndarray, wanted: np.ndarray) -> bool:
-    """Rounding may tip a few ties of an argmax."""
-    if found.shape == wanted.shape and found.dtype.kind in "biu":
-        return int(np.count_nonzero(found != wanted)) <= found.size // 1000
-    return agree(found, wanted, slack=10)
+def free_batch(model: Model, axes: Mapping[str, int | None] | None = None) -> Model:
+    """A model that takes any number of samples, and gives for each what `model` gives for it alone.
+
+    The batch is the first dim of the first input, and in other inputs the dim of that size. `axes` gives its axis in
+    the inputs where that is otherwise, or is ambiguous; None stands for an input that all samples share.
+    """
+    program = require_model(model).program
+    try:
+        size, choices = _choices(program, dict(axes or {}))
+        freed = _best(model, size, choices)
+        is_same = _check(model, size, freed)
+    except GraphrtError as error:
+        raise GraphrtError(f"Cannot free the batch. {error}") from error
+    return derived(model, program if is_same else freed.program, model.params)
+
+
+def _choices(program: Program, given: dict[str, int | None]) -> tuple[Dim, dict[str, list[int]]]:
+    """The size of the batch, and where each input may have it."""
+    types = dict(program.inputs)
+    for name, axis in given.items():
+        if name not in types:
+            raise GraphrtError(f"There is no input {name!r}. {nearest(name, types)}")
+        rank = len(types[name].shape or ())
+        if axis is not None and (type(axis) is not int or not -rank <= axis < rank):
+            raise GraphrtError(f"Input {name!r} is {types[name]}, which has no axis {axis!r}.")
+    shapes = {}
+    for name, type_ in types.items():
+        if given.get(name, 0) is not None and type_.shape != ():
+            if type_.sequence or type_.optional or type_.shape is None:
+                raise GraphrtError(f"Input {name!r} is {type_}, not a tensor of a known rank.")
+            shapes[name] = type_.shape
+    size = next((shape[given.get(name) or 0] for name, shape in shapes.items()), 0)
+    if size == 0:
+        raise GraphrtError("The model has no input with a first dim, so it has no batch to free.")
+    choices, g = {}, Graph(program)
+    for name, shape in shapes.items():
+        if name in given or not choices:
+            choices[name] = [(given.get(name) or 0) % len(shape)]
+            if isinstance(found := shape[choices[name][0]], int) and found != (size if isinstance(size, int) else 1):
+                raise GraphrtError(f"The batch is {size}, but axis {given[name]} of {name!r} is {found}.")
+        elif not (shape == (1,) and _is_setting(g, name)):
+            same = [axis for axis, n in enumerate(shape) if n is not None and n == size]
+            dynamic = [axis for axis, n in enumerate(shape) if not (isinstance(size, int) or isinstance(n, int))]
+            choices[name] = same or ([0] if 0 in dynamic else dynamic)
+    return size, {name: places for name, places in choices.items() if places}
+
+
+def _is_setting(g: Graph, name: str) -> bool:
+    """Whether one number decides a shape or a branch, with the help of constants alone, as the k of a top-k does."""
+    alone = {name}
+    for node in g.nodes:
+        if not alone.isdisjoint(node.inputs):
+            roles = node.signature.roles(len(node.inputs))
+            steers = [x for x, role in zip(node.inputs, roles, strict=True) if role == "static"]
+            if not alone.isdisjoint([*steers, *node.inputs[: {"if": 1, "loop": 2}.get(node.kind, 0)]]):
+                return True
+            if all(x in alone or x in g.fixed for x in node.inputs):
+                alone.update(node.outputs)
+    return False
+
+
+def _best(model: Model, size: Dim, choices: dict[str, list[int]]) -> _Freed:
+    """Where an input has a choice, the graph tells: on the right axis its batch meets the others' without moving."""
+    types, groups = dict(model.program.inputs), dict[object, list[str]]()
+    for name, places in choices.items():  # Inputs of one type, such as a cache's layers, have it on one axis.
+        groups.setdefault((types[name], *places), []).append(name)
+    options = [choices[names[0]] for names in groups.values()]
+    found, errors = [], []
+    for chosen in itertools.product(*options) if math.prod(map(len, options)) <= _MOST_TRIALS else ():
+        axes = {name: axis for names, axis in zip(groups.values(), chosen, strict=True) for name in names}
+        try:
+            found.append(_freed(model, size, {name: axes[name] for name in choices}))
+        except GraphrtError as error:
+            errors.append(error)
+    if errors and not found:
+        raise errors[0]
+    best = [item for item in found if item.cost == min(other.cost for other in found)]
+    for name, places in choices.items():
+        left = sorted({item.inputs[name] for item in best}) or places
+        if len(left) > 1 and (left[0] or not best):
+            raise GraphrtError(
+                f"Input {name!r} is {types[name]}, so its batch may be on axis {' or '.join(map(str, left))}. "
+                f"Say which, with --batch-axis {name}={left[0]} or axes={{{name!r}: {left[0]}}}."
+            )
+        best = [item for item in best if item.inputs[name] == left[0]] if len(left) == 1 or not left[0] else best
+    return best[0]
+
+
+def _with_batch(program: Program, axes: Axes, size: Dim) -> Program:
+    def typed(name: str, type_: TensorType) -> Input:
+        dims = (size if axis == axes.get(name) else n for axis, n in enumerate(type_.shape or ()))
+        return Input(name, replace(type_, shape=tuple(dims)) if name in axes else type_)
+
+    return replace(program, inputs=tuple(itertools.starmap(typed, program.inputs)))
+
+
+def _for_one(model: Model, size: Dim, axes: Axes) -> tuple[Program, Axes]:
+    """The program for one sample, and the axes of those outputs whose batch could be followed."""
+    program = Graph(model.program).finish()
+    if size == 1 or not isinstance(size, int):
+        return _with_batch(program, axes, 1), {}
+    inputs = drawn(program, (first_run(program, model.params) or (1,))[0], 0)
+
+    def data(name: str) -> np.ndarray | None:
+        with suppress(GraphrtError):
+            return evaluated(replace(program, outputs=(Output(name, name),)), model.params, inputs)[name]
+        return None
+
+    try:
+        narrowed = Narrowed(infer(program), {name: Place(axis) for name, axis in axes.items()}, size, data)
+        places = {name: narrowed.places[value] for name, value, _ in program.outputs if value in narrowed.places}
+        if mixed := [name for name, place in places.items() if place.rounds != 1]:
+            raise GraphrtError(f"The samples take turns along an axis of output {mixed[0]!r}.")
+    except GraphrtError as error:
+        first, axis = next(iter(axes.items()))
+        raise GraphrtError(
+            f"{error} (The batch is axis {axis} of {first!r}; --batch-axis or `axes` names another.) {_CUT}"
+        ) from error
+    return _with_batch(narrowed.finish(), axes, 1), {name: place.axis for name, place in places.items()}
+
+
+def _freed(model: Model, size: Dim, axes: Axes) -> _Freed:
+    single, followed = _for_one(model, size, axes)
+    b, (first, axis) = Mapped(infer(single), axes), next(iter(axes.items()))
+    b.op("shape", first, start=axis, end=axis + 1, name=b.count)
+    b.write()
+    batch = size if isinstance(size, str) else unused_name("batch", dim_names(single))
+    seen = functools.cache(lambda: (first_run(single, model.params) or (0, {}))[1])
+    outputs, places = [], {}
+    for name, value, declared in single.outputs:
+        fact, is_fixed = b.facts[value], all(isinstance(n, int) for n in declared.shape or [None])
+        if (cause := b.ragged.get(value)) and (fact.holder or not (is_fixed or cause.subprograms)):
+            raise GraphrtError(f"The size of what the {cause.label} gives may depend on the data. {_CUT}")
+        if value in b.places and not fact.holder:
+            dims, shape = to_type(fact).shape if declared.shape is None else declared.shape, fact.shape
+            if shape is None or not all(type(n) is int for n in shape):  # A run shows what inference leaves open.
+                shape = seen()[name].shape if name in seen() else dims
+            places[name] = place = followed[name] if name in followed else _output_place(b, value, shape, axes)
+            if dims is not None:
+                alone = place == STACKED or shape[place] == 1
+                declared = replace(
+                    declared, shape=(*dims[: max(place, 0)], batch if alone else None, *dims[place + 1 :])
+                )
+            value = b.at(value, place)
+        outputs.append(Output(name, value, declared))
+    program = replace(_with_batch(single, axes, batch), ops=b.ops_so_far(), outputs=tuple(outputs))
+    return _Freed(b.cost, without(Graph(program).finish(), ["batch"]), axes, places, b.in_lanes)
+
+
+def _output_place(b: Mapped, value: str, shape: Shape, axes: Axes) -> int:
+    """A state goes out on the axis that it came in on. Else it is the first, unless that holds something else."""
+    if not shape:
+        return STACKED
+
+    def takes_it(state: Fact) -> bool:
+        fits = all(m == n or type(m) is not int for m, n in zip(state.shape, shape, strict=False))
+        return fits and (state.dtype, len(state.shape)) == (b.facts[value].dtype or state.dtype, len(shape))
+
+    held, states = b.places[value], [axis for name, axis in axes.items() if takes_it(b.facts[name])]
+    if states:
+        return held if held in states else states[-1]
+    return held if shape[0] != 1 and held != STACKED and shape[held] == 1 else 0
+
+
+def _check(model: Model, size: Dim, freed: _Freed) -> bool:
+    """Hold the new program against the old on random samples. Returns whether the old one was as free already."""
+    batch = size if isinstance(size, int) else 1
+    old = _with_batch(model.program, freed.inputs, batch)
+    if any(map(is_random, old.ops)) or not (run := first_run(old, model.params)):
+        return False
+    samples = [drawn(old, run[0], seed) for seed in range(3 if batch == 1 else 2)]
+    samples = [samples[0] | {name: sample[name] for name in freed.inputs} for sample in samples]
+    try:
+        apart = [run[1], *(evaluated(old, model.params, sample) for sample in samples[1:])]
+    except GraphrtError:
+        return False
+    inputs = samples[0] | {
+        name: np.concatenate([x[name] for x in samples], axis) for name, axis in freed.inputs.items()
+    }
+    wanted = {
+        name: np.stack(parts) if axis == STACKED else np.concatenate(parts, axis)
+        for name, axis in freed.outputs.items()
+        for parts in [[outputs[name] for outputs in apart]]
+    }
+    found = evaluated(freed.program, model.params, inputs)
+    if wrong := [name for name in wanted if not agree(found[name], wanted[name])]:
+        raise GraphrtError(f"On random samples, output {wrong[0]!r} is not what they give apart. {_CUT}")
+    if isinstance(size, int) or not freed.in_lanes:
+        return False
+    with suppress(GraphrtError):
+        found = evaluated(model.program, model.params, inputs)
+        return all(agree(found[name], wanted[name]) for name in wanted)
+    return False

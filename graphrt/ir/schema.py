@@ -78,6 +78,8 @@ class Signature:
     converts: bool = False  # It changes how numbers are stored, so the first operand's own dtype matters.
     mixes_floats: bool = False  # Its operands may be floats of several dtypes.
     passes_on: Rule | None = None  # The place from which on operands are the last arguments of its sub-programs.
+    batch: Rule | None = None  # From the operands' facts to the op's lanes: see `ir.lanes`.
+    stacked: Rule | None = None  # Takes a builder, names and facts; adds the op for arrays with one more first axis.
 
     @property
     def casts(self) -> bool:

@@ -87,7 +87,7 @@ KERNELS: defaultdict[str, dict[Key, Kernel]] = defaultdict(dict)
 """An op's own kernel is here once its signature has been looked up."""
 PUBLIC_FACTS = (
     *("types", "elementwise", "reshapes", "moves", "picks", "only_if", "continuous", "singular", "bounds", "reduces"),
-    *("spatial", "pools", "product", "quantized", "converts", "mixes_floats"),
+    *("spatial", "pools", "product", "quantized", "converts", "mixes_floats", "batch"),
 )
 _lock = Lock()
 _generation = 0
@@ -122,7 +122,7 @@ def public_op(function: Any = None, /, *, name: str | None = None, **facts: Any)
     for fact, value in facts.items():
         if fact not in PUBLIC_FACTS:
             raise GraphrtError(f"An op has no fact named {fact!r}. It may state: {', '.join(PUBLIC_FACTS)}.")
-        if fact in ("types", "only_if") and not inspect.isfunction(value):
+        if fact in ("types", "only_if", "batch") and not inspect.isfunction(value):
             raise GraphrtError(f"`{fact}` must be a plain function or a lambda, but is {value!r}.")
     define = partial(_define, name=name, facts=facts, builtin=False)
     return define if function is None else define(function)

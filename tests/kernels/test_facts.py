@@ -6,8 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import graphrt
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, is_float, is_integer
+from graphrt.ir.facts import fact_of
+from graphrt.ir.lanes import apart, lanes_of
 from graphrt.ir.schema import SIGNATURES, attributes_of, continuous_in, every_signature, first_passed_on, moved, picked
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.elementwise.arithmetic import aligned
@@ -39,7 +42,7 @@ class Case:
     def run(self, changed=None, **attrs):
         args = [(changed or {}).get(at, x) for at, x in enumerate(self.args)]
         with on_numpy():
-            results = KERNELS[self.kind][Key()](args, self.attrs | attrs)
+            results = KERNELS[self.kind][Key()]([CheckedRun] * self.signature.context + args, self.attrs | attrs)
         return [np.asarray(y) for y in (results if isinstance(results, tuple) else [results])]
 
     def mapped(self, function, places, **attrs):
@@ -53,9 +56,13 @@ def all_rows():
         row("pad", x, [0, 0, 1, 1] * 2, want=()),
         row("pad", x, [0, 0, 1, 1] * 2, np.array(3, np.float32), want=()),
         row("batch_norm", x, *(between(1, 2, 3) for _ in range(4)), want=()),
+        row("standardize", x, axes=(1, -1), want=()),
         row("reverse_prefix", x, lengths, time_axis=2, want=()),
     ]
-    return [item for family, sizes in FAMILIES.items() for item in rows_of(family, sizes[2 * (len(sizes) > 3)])] + more
+    rows = [item for family, sizes in FAMILIES.items() for item in rows_of(family, sizes[2 * (len(sizes) > 3)])]
+    for item in (item for item in rows if item.kind in ("count_ngrams", "count_terms")):
+        more.append(item._replace(operands=(item.operands[0][None], *item.operands[1:]), results=()))
+    return rows + more
 
 
 def cases(states):
@@ -177,13 +184,64 @@ def mixes_floats(case):
     return mixed.dtype == y.dtype and close(mixed, y)
 
 
-CHECKS = [elementwise, reshapes, moves, picks, continuous, singular, bounds, reduces, spatial, pools, product]
+def _facts(case):
+    return [fact_of(x, "static") for x in case.args]
+
+
+def _other(x, axis):
+    """Another sample, which is valid wherever `x` is."""
+    return x * np.float32(0.5) if x.dtype == np.float32 else np.flip(x, axis)
+
+
+def batch(case):
+    """Samples that are joined along a lane give their results joined."""
+    for lane in lanes_of(case.op, _facts(case)):
+        sizes = {at: case.args[at].shape[axis] for at, axis in lane.operands.items()}
+        own = {at: axis for at, axis in lane.operands.items() if at not in lane.stretches or sizes[at] > 1}
+        own = own if max(sizes.values()) > 1 else lane.operands
+        second = {at: _other(case.args[at], axis) for at, axis in own.items()}
+        joined = {at: np.concatenate([case.args[at], x], own[at]) for at, x in second.items()}
+        if lane.restates:
+            at, element = lane.restates
+            joined[at] = case.args[at] * (1 + (np.arange(case.args[at].size) == element))
+        for index, (*parts, y) in enumerate(zip(case.run(), case.run(second), case.run(joined), strict=True)):
+            if not close(np.concatenate(parts, lane.result(index)), y):
+                return False
+    return True
+
+
+def stacked(case):
+    b, second = graphrt.Builder(), {at: _other(case.args[at], None) for at in case.arrays}
+    args = [np.stack([x, second[at]]) if at in second else x for at, x in enumerate(case.args)]
+    names = [None if x is None else b.constant(x) for x in args]
+    b.output("y", case.signature.ask(case.signature.stacked, _facts(case), case.attrs, b, names))
+    return close(CheckedRun(b.build(), {}).results[0], np.stack([case.run()[0], case.run(second)[0]]))
+
+
+CHECKS = [
+    batch,
+    stacked,
+    elementwise,
+    reshapes,
+    moves,
+    picks,
+    continuous,
+    singular,
+    bounds,
+    reduces,
+    spatial,
+    pools,
+    product,
+]
 CHECKS += [quantized, converts, mixes_floats]
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_a_fact_holds_wherever_it_is_stated(check):
-    found = cases(lambda signature: getattr(signature, check.__name__))
+    found = cases(lambda item: getattr(item, check.__name__) or (check is batch and item.elementwise))
+    assert check is not batch or {case.kind for case in found if lanes_of(case.op, _facts(case))} == {
+        case.kind for case in found
+    }
     assert not [(case.kind, dict(case.op.attrs)) for case in found if not check(case)]
 
 
@@ -193,7 +251,7 @@ def test_a_fact_holds_wherever_it_is_stated(check):
         *[(elementwise, "flip", True), (reshapes, "transpose", True), (moves, "max_pool", True)],
         *[(picks, "avg_pool", True), (continuous, "floor", True), (continuous, "sqrt", True), (singular, "tanh", True)],
         *[(bounds, "gelu", (0, np.inf)), (pools, "lrn", True), (product, "maximum", True), (quantized, "relu", True)],
-        *[(converts, "relu", True), (mixes_floats, "matmul", True)],
+        *[(converts, "relu", True), (mixes_floats, "matmul", True), (batch, "softmax", lambda x: apart(x))],
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )

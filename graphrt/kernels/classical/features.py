@@ -10,6 +10,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, dtype_name
 from graphrt.ir.facts import UNKNOWN, Fact
+from graphrt.ir.lanes import apart, rows
 from graphrt.kernels.arrays import ON_NUMPY, at, jax, lax, xp
 from graphrt.kernels.base import Array, Context, Host, NeedsValue, Value
 from graphrt.kernels.checks import require
@@ -30,7 +31,7 @@ def _sorted(keys: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(keys.array, return_index=True)
 
 
-@op(types=lambda x: Fact("int64", x.shape))
+@op(types=lambda x: Fact("int64", x.shape), batch=lambda x: apart(x))
 def find(x: Array, *, keys: Tensor, strict: bool = False) -> Array:
     """Where each element first is in `keys`. NaN finds NaN. An absent one gives their count, or fails if `strict`."""
     count = math.prod(keys.shape)
@@ -53,7 +54,7 @@ def find(x: Array, *, keys: Tensor, strict: bool = False) -> Array:
     return found
 
 
-@op(types=lambda x: Fact(x.dtype and ("int64" if x.dtype == "string" else "string"), x.shape))
+@op(types=lambda x: Fact(x.dtype and ("int64" if x.dtype == "string" else "string"), x.shape), batch=lambda x: apart(x))
 def swap_labels(x: Host, *, names: Tensor, numbers: Tensor, default_name: str, default_number: int) -> np.ndarray:
     """Strings give the numbers that they are paired with, and integers the names. Of repeated ones, the last counts."""
     if names.shape != numbers.shape or (names.dtype, numbers.dtype) != ("string", "int64"):
@@ -70,7 +71,7 @@ def _paired(keys: Tensor, values: Tensor) -> dict[Any, Any]:
     return dict(zip(keys.array.ravel().tolist(), values.array.ravel().tolist(), strict=True))
 
 
-@op(types=lambda: Fact(holder="sequence", item=UNKNOWN))
+@op(types=lambda: Fact(holder="sequence", item=UNKNOWN), batch=lambda scores: apart(scores, [-1]))
 def zip_map(ctx: Context, scores: Host, *, labels: Tensor) -> Value:
     """A list with a dict of label -> score for each row. The dicts are in the order of their labels."""
     if ctx.mode == "segment":
@@ -90,7 +91,7 @@ def look_up(keys: Host, values: Host, *, wanted: Tensor) -> np.ndarray:
     return np.fromiter(found, values.dtype).reshape(wanted.shape)
 
 
-@op(types=lambda x, y: Fact(x.dtype, (x.dim(0), y.dim(0))))
+@op(types=lambda x, y: Fact(x.dtype, (x.dim(0), y.dim(0))), batch=rows(0))
 def squared_distances(x: Array, y: Array) -> Array:
     """Between each row of `x` and each row of `y`."""
     same_dtype(x, y)
@@ -115,7 +116,7 @@ def pairs_of(classes: int) -> np.ndarray:
     return index + index.T
 
 
-@op(types=lambda wins, *, classes: Fact(wins.dtype, (wins.dim(0), classes)))
+@op(types=lambda wins, *, classes: Fact(wins.dtype, (wins.dim(0), classes)), batch=rows(0))
 def couple_pairs(wins: Array, *, classes: int) -> Array:
     """Each class's probability, from the chance that the first of each pair of classes beats the second.
 

@@ -13,6 +13,7 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir import Tensor
 from graphrt.ir.facts import Fact, broadcast, inserted, with_dim
+from graphrt.ir.lanes import apart
 from graphrt.ir.strings import STRING, strings
 from graphrt.kernels.base import Host
 from graphrt.kernels.table import op
@@ -72,7 +73,7 @@ def _words(text: str, most: int) -> list[str]:
     return [parts[index] for index in starts]
 
 
-@op(types=lambda x: Fact("bool", x.shape))
+@op(types=lambda x: Fact("bool", x.shape), batch=lambda x: apart(x))
 def full_match(x: Host, *, pattern: str) -> np.ndarray:
     """Whether the whole of each string matches."""
     matches = _compiled(pattern).fullmatch
@@ -190,7 +191,11 @@ def _terms(words: Tensor, lengths: Tensor, columns: Tensor) -> dict[int, dict[tu
     return terms
 
 
-@op(validate=_validate_terms, types=lambda tokens, *, width: Fact("float32", with_dim(tokens.shape, -1, width)))
+@op(
+    validate=_validate_terms,
+    types=lambda tokens, *, width: Fact("float32", with_dim(tokens.shape, -1, width)),
+    batch=lambda tokens: apart(tokens, [-1]),
+)
 def count_terms(
     tokens: Host, *, words: Tensor, lengths: Tensor, columns: Tensor, width: int, max_skip: int = 0
 ) -> np.ndarray:
@@ -206,7 +211,7 @@ def count_terms(
     return counts.reshape(*tokens.shape[:-1], width)
 
 
-@op(types=lambda x, *, dtype: Fact(dtype, x.shape))
+@op(types=lambda x, *, dtype: Fact(dtype, x.shape), batch=lambda x: apart(x))
 def murmur_hash(x: Host, *, seed: int = 0, dtype: Literal["int32", "uint32"] = "uint32") -> np.ndarray:
     """The 32-bit MurmurHash3 of each string's UTF-8, or of each number's bytes."""
     keys = [item.encode() if x.dtype == STRING else item.tobytes() for item in x.flat]

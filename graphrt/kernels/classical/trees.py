@@ -8,6 +8,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor
 from graphrt.ir.facts import Fact
+from graphrt.ir.lanes import rows
 from graphrt.kernels.arrays import at, lax, xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.operands import dtype_for
@@ -71,7 +72,7 @@ def require_within(indices: np.ndarray, low: int, end: int, what: str) -> None:
         raise GraphrtError(f"{what} hold {wrong}, which is out of range: they go from {low} to {end - 1}.")
 
 
-@op(validate=_validate, types=lambda x, *, bias, dtype: Fact(dtype or x.dtype, (x.dim(0), *bias.shape)))
+@op(validate=_validate, types=lambda x, *, bias, dtype: Fact(dtype or x.dtype, (x.dim(0), *bias.shape)), batch=rows(0))
 def tree_ensemble(
     x: Array,
     *,

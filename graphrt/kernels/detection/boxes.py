@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir.facts import Fact, broadcast
+from graphrt.ir.lanes import rows
 from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import nn, xp
 from graphrt.kernels.base import Array, Ints, Shaped
@@ -16,7 +17,7 @@ def _yolo_boxes_type(x: Fact, *, anchors: tuple[int, ...], classes: int) -> tupl
     return Fact(x.dtype, (x.dim(0), count, 4)), Fact(x.dtype, (x.dim(0), count, classes))
 
 
-@op(types=_yolo_boxes_type)
+@op(types=_yolo_boxes_type, batch=rows(0, 1))
 def yolo_boxes(
     x: Array,
     image_sizes: Array,

@@ -8,6 +8,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_float, is_integer
 from graphrt.ir.facts import Fact, broadcast
+from graphrt.ir.lanes import Lane, broadcasting
 from graphrt.ir.schema import Rule
 from graphrt.ir.sizes import Symbol, plus, product
 from graphrt.kernels.arrays import ON_NUMPY, lax, with_slopes, xp
@@ -206,7 +207,12 @@ def _clip_type(x: Fact, low: Fact | None, high: Fact | None) -> Fact:
     return Fact(x.dtype, shape)
 
 
-@op(folds=True, elementwise=True, picks=True, types=_clip_type)
+def _clip_lanes(x: Fact, *bounds: Fact | None) -> list[Lane]:
+    shapes = {at: item.shape for at, item in enumerate((x, *bounds)) if item}
+    return broadcasting({at: s if len(s) <= len(x.shape) or product(s) != 1 else () for at, s in shapes.items()})
+
+
+@op(folds=True, elementwise=True, picks=True, types=_clip_type, batch=_clip_lanes)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     """`high` wins where the bounds cross. NaN stays NaN. At a bound, the gradient goes to the bound."""
     low, high = (bound.reshape(()) if bound is not None and bound.size == 1 else bound for bound in (low, high))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.ir.facts import Fact
+from graphrt.ir.lanes import rows
 from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Ints, Static
@@ -21,7 +22,7 @@ def _im2col_type(x: Fact, *, kernel: tuple[int, ...], **attrs: Any) -> Fact:
     return Fact(x.dtype, (batch, product((channels, *kernel)), product(windows)))
 
 
-@op(types=_im2col_type)
+@op(types=_im2col_type, batch=rows(0))
 def im2col(x: Array, *, kernel: Ints, strides: Ints = (), pads: Ints = (), dilations: Ints = ()) -> Array:
     """The patches that a convolution sees: [batch, channels * kernel elements, windows]. `col2im` adds them up."""
     window = place_window(x.shape[2:], kernel, strides, pads, dilations)
@@ -29,7 +30,7 @@ def im2col(x: Array, *, kernel: Ints, strides: Ints = (), pads: Ints = (), dilat
     return patches.reshape(x.shape[0], x.shape[1] * math.prod(kernel), math.prod(window.output))
 
 
-@op(types=lambda x, size: Fact("int64", adaptive_pool_type(x, size).shape))
+@op(types=lambda x, size: Fact("int64", adaptive_pool_type(x, size).shape), batch=rows(0))
 def adaptive_pool_indices(x: Array, size: Static) -> Array:
     """Where `adaptive_pool` finds each maximum: a flat index within its channel."""
     places = np.arange(math.prod(x.shape[2:]), dtype=dtype_for("int64")).reshape(x.shape[2:])

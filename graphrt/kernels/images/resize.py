@@ -7,6 +7,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import is_inexact, is_integer
 from graphrt.ir.facts import Fact, Shape
+from graphrt.ir.lanes import Lane, apart
 from graphrt.ir.sizes import Size, derived
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static
@@ -43,6 +44,10 @@ class Stage(NamedTuple):
     places: np.ndarray
 
 
+def _channels_first(rank: int, layout: Layout) -> list[int]:
+    return list(range(rank)) if layout == "nchw" else [0, rank - 1, *range(1, rank - 1)]
+
+
 def _scaled(n: Size, scale: float) -> Size:
     if type(n) is int:
         return int(np.float32(n) * np.float32(scale))
@@ -53,7 +58,7 @@ def _resize_type(x: Fact, scales: Fact | None, sizes: Fact | None, *, axes: Any,
     if x.shape is None:
         return Fact(x.dtype)
     rank, dims = len(x.shape), list(x.shape)
-    order = list(range(rank)) if layout == "nchw" else [0, rank - 1, *range(1, rank - 1)]
+    order = _channels_first(rank, layout)
     chosen = order if axes is None else [order[axis] for axis in axes]
     new: Shape = None
     if sizes is not None and sizes.count != 0:
@@ -69,7 +74,20 @@ def _copies(*, mode: Mode, coordinates: Coordinates) -> bool:
     return mode == "nearest" and coordinates != "tf_crop_and_resize"
 
 
-@op(moves="x", only_if=_copies, pools=True, continuous=True, spatial=True, types=_resize_type)
+def _resize_lanes(x: Fact, scales: Fact | None, sizes: Fact | None, *, axes: Any, layout: Layout, **attrs: Any) -> Any:
+    order = _channels_first(len(x.shape), layout)
+    chosen = order if axes is None else [order[axis] for axis in axes]
+    if attrs["coordinates"] != "tf_crop_and_resize" and attrs["aspect"] == "stretch":
+        for index, axis in enumerate(chosen):
+            if sizes is not None and sizes.count != 0:
+                if sizes.elements[index] == x.shape[axis]:
+                    yield Lane({0: axis}, axis, restates=(2, index))
+            elif scales is not None and scales.elements[index] == 1:
+                yield Lane({0: axis}, axis)
+    yield from apart(x, chosen)
+
+
+@op(moves="x", only_if=_copies, pools=True, continuous=True, spatial=True, types=_resize_type, batch=_resize_lanes)
 def resize(
     x: Array,
     scales: Static | None = None,
@@ -131,7 +149,7 @@ def stages(
 ) -> list[Stage]:
     """What `resize` does to each axis that changes, in turn."""
     rank = len(shape)
-    order = list(range(rank)) if layout == "nchw" else [0, rank - 1, *range(1, rank - 1)]
+    order = _channels_first(rank, layout)
     chosen = order if axes is None else [order[axis_of(axis, rank)] for axis in axes]
     real = np.float64 if dtype == np.float64 and mode != "nearest" else np.float32
     plans = _plan([shape[axis] for axis in chosen], scales, sizes, aspect, real)

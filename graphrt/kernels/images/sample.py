@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact, open_dims
+from graphrt.ir.lanes import rows
 from graphrt.kernels.arrays import at, vmap, xp
 from graphrt.kernels.base import Array, Ints, Static
 from graphrt.kernels.images.resize import Mode, cubic_weight
@@ -25,7 +26,7 @@ def _grid_sample_type(x: Fact, grid: Fact) -> Fact:
     return Fact(x.dtype, open_dims(x.shape) if grid.shape is None else (grid.shape[0], x.dim(1), *grid.shape[1:-1]))
 
 
-@op(types=_grid_sample_type)
+@op(types=_grid_sample_type, batch=rows(0, 1))
 def grid_sample(
     x: Array, grid: Array, *, mode: Mode = "linear", padding: Outside = "zeros", align_corners: bool = False
 ) -> Array:
@@ -64,7 +65,7 @@ def _deform_conv_type(x: Fact, w: Fact, offset: Fact, bias: Fact | None, *, offs
     return conv_type(x, w, bias, layout="nchw", padding="explicit", **attrs)
 
 
-@op(types=_deform_conv_type)
+@op(types=_deform_conv_type, batch=rows(0, 2, 4))
 def deform_conv(
     x: Array,
     w: Array,

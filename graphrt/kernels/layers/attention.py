@@ -10,6 +10,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact, Shape, broadcast, like_first, with_dim
+from graphrt.ir.lanes import Lane, rows
 from graphrt.ir.sizes import product, quotient
 from graphrt.kernels.arrays import ON_NUMPY, lax, vmap, xp
 from graphrt.kernels.base import Array, Shaped, Static
@@ -25,7 +26,7 @@ def _split_heads_type(x: Fact, *, heads: int | None) -> Fact:
     return Fact(x.dtype, (x.shape[0], heads, x.shape[1], quotient(x.shape[2:], [heads])))
 
 
-@op(moves=True, types=_split_heads_type)
+@op(moves=True, types=_split_heads_type, batch=rows(0))
 def split_heads(x: Array, *, heads: int | None = None) -> Array:
     """`x` in its rank-4 form."""
     if x.ndim == 4:
@@ -41,7 +42,7 @@ def _projection_bias_type(x: Fact, bias: Fact) -> Fact:
     return Fact(x.dtype if x.dtype == bias.dtype else None, broadcast(x.shape, bias.shape))
 
 
-@op(types=_projection_bias_type)
+@op(types=_projection_bias_type, batch=lambda x, bias: [Lane({0: 0}, 0)] if len(bias.shape) < 3 else [])
 def projection_bias(x: Array, bias: Array) -> Array:
     """Add `bias` to a projection of rank 3. One of rank 4 comes from a cache, and has its bias already."""
     return x + bias if x.ndim == 3 else x
@@ -55,7 +56,12 @@ def _attention_type(q: Fact, k: Fact, v: Fact, *, heads: int | None) -> tuple[Fa
     return Fact(q.dtype, shape), Fact(q.dtype, (None, count, time, k.dim(2)))
 
 
-@op(types=_attention_type)
+def _attention_lanes(*operands: Fact | None) -> list[Lane]:
+    own = [at for at, least in ((3, 4), (4, 1), (5, 1)) if (x := operands[at]) and len(x.shape) >= least]
+    return [Lane(dict.fromkeys([0, 1, 2, *own], 0), 0, own)]
+
+
+@op(types=_attention_type, batch=_attention_lanes)
 def attention(
     q: Array,
     k: Array,
@@ -142,7 +148,12 @@ def extend_cache(past: Array | None, new: Array, starts: Array, length: Static) 
     return vmap(lambda cache, rows, at: lax.dynamic_update_slice_in_dim(cache, rows, at, 1))(grown, new, starts)
 
 
-@op(types=like_first)
+def _rotary_lanes(x: Fact, cos: Fact, sin: Fact, positions: Fact | None) -> list[Lane]:
+    own = [1, 2] if positions is None else [3] if positions.shape != () else []
+    return [Lane(dict.fromkeys([0, *own], 0), 0, own)]
+
+
+@op(types=like_first, batch=_rotary_lanes)
 def rotary_embedding(
     x: Array,
     cos: Array,
@@ -177,7 +188,7 @@ def _linear_attention_type(q: Fact, k: Fact, v: Fact, state: Fact | None) -> lis
     return [Fact(q.dtype, (q.dim(0), q.dim(1), None)), Fact(kept, (None,) * 4), Fact(kept, (None,) * 5)]
 
 
-@op(mixes_floats=True, types=_linear_attention_type)
+@op(mixes_floats=True, types=_linear_attention_type, batch=rows(0, 1, 2, 3, 4, 5))
 def linear_attention(
     q: Array,
     k: Array,

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact
+from graphrt.ir.lanes import rows
 from graphrt.ir.sizes import Size, derived, plus, product, quotient
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static
@@ -37,7 +38,7 @@ def conv_type(x: Fact, w: Fact, bias: Fact | None, *, layout: Any, groups: int, 
     return Fact(dtype, in_layout(batch, weights[0], window_sizes(sizes, weights[2:], **window), layout))
 
 
-@op(continuous=True, product=True, types=conv_type)
+@op(continuous=True, product=True, types=conv_type, batch=rows(0))
 def conv(
     x: Array,
     w: Array,
@@ -90,7 +91,7 @@ def _conv_transpose_type(x: Fact, w: Fact, bias: Fact | None, size: Fact | None,
     return Fact(dtype, in_layout(batch, product((weights[1], attrs["groups"])), dims, layout))
 
 
-@op(continuous=True, product=True, types=_conv_transpose_type)
+@op(continuous=True, product=True, types=_conv_transpose_type, batch=rows(0))
 def conv_transpose(
     x: Array,
     w: Array,
@@ -128,7 +129,7 @@ def _causal_conv_type(x: Fact, w: Fact, *, dilation: int) -> tuple[Fact, Fact]:
     )
 
 
-@op(types=_causal_conv_type)
+@op(types=_causal_conv_type, batch=rows(0, 3))
 def causal_conv(
     x: Array, w: Array, bias: Array | None = None, state: Array | None = None, *, dilation: int = 1
 ) -> tuple[Array, Array]:
@@ -178,7 +179,7 @@ def _col2im_type(columns: Fact, size: Fact, kernel: Fact) -> Fact:
     return Fact(columns.dtype, None if sizes is None else (columns.dim(0), channels, *sizes))
 
 
-@op(types=_col2im_type)
+@op(types=_col2im_type, batch=rows(0))
 def col2im(
     columns: Array, size: Static, kernel: Static, *, strides: Ints = (), pads: Ints = (), dilations: Ints = ()
 ) -> Array:

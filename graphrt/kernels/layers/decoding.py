@@ -1,6 +1,7 @@
 """The best paths through a search."""
 
 from graphrt.ir.facts import Fact, like_first
+from graphrt.ir.lanes import rows
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.operands import dtype_for
@@ -24,7 +25,7 @@ def _viterbi_type(emissions: Fact) -> tuple[Fact, Fact]:
     return Fact(emissions.dtype, (emissions.dim(0),)), Fact("int64", (emissions.dim(0), emissions.dim(1)))
 
 
-@op(types=_viterbi_type)
+@op(types=_viterbi_type, batch=rows(0, 2))
 def viterbi(emissions: Array, transitions: Array, lengths: Array, *, bounded: bool = False) -> tuple[Array, Array]:
     """Each sequence's best score, and its int64 tags, which are 0 past its length. `emissions` is [batch, steps, tags].
 

@@ -1,6 +1,9 @@
 """Matrix products and determinants."""
 
+from collections.abc import Iterator
+
 from graphrt.ir.facts import Fact, Shape, broadcast, common_dtype, like_first
+from graphrt.ir.lanes import Lane, apart, broadcasting
 from graphrt.ir.sizes import Size, stretched
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array
@@ -18,7 +21,16 @@ def matmul_type(a: Fact, b: Fact, *, transpose_a: bool = False, transpose_b: boo
     return Fact(dtype, broadcast(a.shape[:-2], b.shape[:-2]) + rows + columns)
 
 
-@op(continuous=True, product=True, types=matmul_type)
+def matmul_lanes(a: Fact, b: Fact, *, transpose_a: bool = False, transpose_b: bool = False) -> list[Lane]:
+    """The stacks' axes, the rows of `a`, and the columns of `b`."""
+    lanes = broadcasting({0: a.shape[:-2], 1: b.shape[:-2]})
+    for place, x, axis in ((0, a, -2 + transpose_a), (1, b, -1 - transpose_b)):
+        if len(x.shape) > 1:
+            lanes.append(Lane({place: len(x.shape) + axis}, len(lanes)))
+    return lanes
+
+
+@op(continuous=True, product=True, types=matmul_type, batch=matmul_lanes)
 def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     """As numpy.matmul. A transpose swaps the last two dims, and leaves a vector alone."""
     same_dtype(a, b)
@@ -44,17 +56,25 @@ def _einsum_type(*operands: Fact, equation: str) -> Fact:
     return Fact(common_dtype(operands), tuple(n for c in right for n in (batch if c == "." else [sizes[c]])))
 
 
-@op(continuous=True, product=True, types=_einsum_type)
+def _einsum_lanes(*operands: Fact, equation: str) -> Iterator[Lane]:
+    left, _, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    for axis, letter in enumerate(right if "." not in equation else ""):
+        if all(term.count(letter) <= 1 for term in terms):
+            yield Lane({at: term.index(letter) for at, term in enumerate(terms) if letter in term}, axis)
+
+
+@op(continuous=True, product=True, types=_einsum_type, batch=_einsum_lanes)
 def einsum(*operands: Array, equation: str) -> Array:
     same_dtype(*operands)
     return xp.astype(xp.einsum(equation.replace(" ", ""), *operands), operands[0].dtype)
 
 
-@op(types=lambda x: Fact(x.dtype, x.shape and x.shape[:-2]))
+@op(types=lambda x: Fact(x.dtype, x.shape and x.shape[:-2]), batch=lambda x: apart(x, [-2, -1]))
 def det(x: Array) -> Array:
     return xp.linalg.det(widened(x)).astype(x.dtype)
 
 
-@op(types=like_first)
+@op(types=like_first, batch=lambda x: apart(x, [-2, -1]))
 def inverse(x: Array) -> Array:
     return xp.linalg.inv(widened(x)).astype(x.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact, broadcast, computed_in, like_first, with_dim
+from graphrt.ir.lanes import Lane, apart, beside_axis, rows
 from graphrt.ir.sizes import product, stretched
 from graphrt.kernels.arrays import ON_NUMPY, lax, nn, with_slopes, xp
 from graphrt.kernels.base import Array, Ints, Layout
@@ -16,7 +17,11 @@ from graphrt.kernels.operands import axis_of, widened
 from graphrt.kernels.table import op
 
 
-@op(bounds=(0, 1), types=like_first)
+def _softmax_lanes(x: Fact, *, axis: int, flatten: bool) -> list[Lane]:
+    return apart(x, range(len(x.shape))[axis:] if flatten else [axis])
+
+
+@op(bounds=(0, 1), types=like_first, batch=_softmax_lanes)
 def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """exp(x) / sum(exp(x)) along `axis`. With `flatten`, the axes from `axis` on count as one.
 
@@ -25,13 +30,13 @@ def softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     return along(_softmax, x, axis, flatten)
 
 
-@op(bounds=(-math.inf, 0), types=like_first)
+@op(bounds=(-math.inf, 0), types=like_first, batch=_softmax_lanes)
 def log_softmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """The logarithm of `softmax`, exact both for very negative results and for those next to 0."""
     return along(_log_softmax, x, axis, flatten)
 
 
-@op(bounds=(0, 1), types=like_first)
+@op(bounds=(0, 1), types=like_first, batch=_softmax_lanes)
 def hardmax(x: Array, *, axis: int = -1, flatten: bool = False) -> Array:
     """1 at the first maximum along `axis`, and 0 elsewhere."""
     return along(lambda y, at: nn.one_hot(y.argmax(at), y.shape[at], dtype=y.dtype, axis=at), x, axis, flatten)
@@ -49,7 +54,12 @@ def _batch_norm_type(x: Fact, *vectors: Fact | None, layout: Any) -> Fact:
     return Fact(x.dtype, shape)
 
 
-@op(spatial=True, continuous="x", mixes_floats=True, types=_batch_norm_type)
+def _batch_norm_lanes(x: Fact, *vectors: Fact | None, layout: Layout) -> list[Lane]:
+    are_vectors = all(len(vector.shape) <= 1 for vector in vectors if vector)
+    return apart(x, [channel_axis(len(x.shape), layout)]) if are_vectors else []
+
+
+@op(spatial=True, continuous="x", mixes_floats=True, types=_batch_norm_type, batch=_batch_norm_lanes)
 def batch_norm(
     x: Array,
     scale: Array | None,
@@ -98,7 +108,12 @@ def _layer_norm_type(x: Fact, *weights: Fact | None, axis: int) -> list[Fact]:
     return [Fact(x.dtype, shape), statistic, statistic]
 
 
-@op(mixes_floats=True, types=_layer_norm_type)
+def _layer_norm_lanes(x: Fact, *weights: Fact | None, axis: int) -> list[Lane]:
+    reach = max([len(x.shape[axis:]), *(len(weight.shape) for weight in weights if weight)])
+    return apart(x, range(-reach, 0))
+
+
+@op(mixes_floats=True, types=_layer_norm_type, batch=_layer_norm_lanes)
 def layer_norm(
     x: Array, scale: Array | None = None, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Array, Array, Array]:
@@ -111,7 +126,7 @@ def layer_norm(
     return _affine(y, scale, bias, axes).astype(x.dtype), mean, inverse
 
 
-@op(mixes_floats=True, types=_layer_norm_type)
+@op(mixes_floats=True, types=_layer_norm_type, batch=_layer_norm_lanes)
 def rms_norm(x: Array, scale: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5) -> tuple[Array, Array]:
     """Divide by the root mean square over the axes from `axis` on. Also gives its inverse."""
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
@@ -120,7 +135,7 @@ def rms_norm(x: Array, scale: Array | None = None, *, axis: int = -1, epsilon: f
     return _affine(wide * inverse, scale, None, axes).astype(x.dtype), inverse
 
 
-@op(spatial=True, mixes_floats=True, types=like_first)
+@op(spatial=True, mixes_floats=True, types=like_first, batch=rows(0))
 def group_norm(
     x: Array,
     scale: Array | None = None,
@@ -151,14 +166,14 @@ def group_norm(
     return (y if bias is None else y + spread(bias)).astype(x.dtype)
 
 
-@op(types=like_first)
+@op(types=like_first, batch=lambda x, *, axes: [] if axes is None else apart(x, axes))
 def standardize(x: Array, *, axes: Ints | None = None, epsilon: float = 1e-9) -> Array:
     """(x - mean) / (standard deviation + epsilon), over `axes` (by default all)."""
     centred = widened(x) - xp.mean(widened(x), axes, keepdims=True)
     return (centred / (root(xp.mean(xp.square(centred), axes, keepdims=True), 2) + epsilon)).astype(x.dtype)
 
 
-@op(types=like_first)
+@op(types=like_first, batch=beside_axis)
 def lp_normalize(x: Array, *, axis: int = -1, p: float = 2) -> Array:
     """Divide by the p-norm along `axis`. A vector of zeros stays so."""
     wide = widened(x)
@@ -166,7 +181,7 @@ def lp_normalize(x: Array, *, axis: int = -1, p: float = 2) -> Array:
     return xp.where(norm == 0, 0, wide / xp.where(norm == 0, 1, norm)).astype(x.dtype)
 
 
-@op(spatial=True, types=like_first)
+@op(spatial=True, types=like_first, batch=lambda x, *, layout: apart(x, [channel_axis(len(x.shape), layout)]))
 def lrn(
     x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, layout: Layout = "nchw"
 ) -> Array:

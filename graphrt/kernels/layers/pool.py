@@ -8,6 +8,7 @@ import numpy as np
 
 from graphrt.ir import is_float, limits
 from graphrt.ir.facts import Fact, open_dims
+from graphrt.ir.lanes import rows
 from graphrt.kernels.arrays import at, lax, xp
 from graphrt.kernels.base import Array, Ints, Layout, Static
 from graphrt.kernels.checks import require
@@ -31,7 +32,7 @@ from graphrt.kernels.operands import dtype_for, ints, widened
 from graphrt.kernels.table import op
 
 
-@op(picks="x", pools=True, spatial=True, types=pool_type)
+@op(picks="x", pools=True, spatial=True, types=pool_type, batch=rows(0))
 def max_pool(
     x: Array,
     *,
@@ -75,7 +76,7 @@ def max_pool_indices(
     return indices if within == "channel" else indices + _channel_starts(x, area, indices.dtype)
 
 
-@op(pools=True, spatial=True, continuous=True, types=pool_type)
+@op(pools=True, spatial=True, continuous=True, types=pool_type, batch=rows(0))
 def avg_pool(
     x: Array,
     *,
@@ -96,7 +97,7 @@ def avg_pool(
     return (sums / counts.reshape(in_layout(1, 1, counts.shape, layout))).astype(x.dtype)
 
 
-@op(pools=True, spatial=True, types=pool_type)
+@op(pools=True, spatial=True, types=pool_type, batch=rows(0))
 def lp_pool(
     x: Array,
     *,
@@ -125,7 +126,9 @@ def _takes_largest(*, mode: str) -> bool:
     return mode == "max"
 
 
-@op(picks="x", only_if=_takes_largest, pools=True, spatial=True, continuous=True, types=_global_pool_type)
+@op(
+    picks="x", only_if=_takes_largest, pools=True, spatial=True, continuous=True, types=_global_pool_type, batch=rows(0)
+)
 def global_pool(x: Array, *, mode: Literal["avg", "max", "lp"], p: float = 2, layout: Layout = "nchw") -> Array:
     """Reduce every spatial axis to size 1."""
     axes = spatial_axes(x.ndim, layout)
@@ -143,7 +146,15 @@ def adaptive_pool_type(x: Fact, size: Fact, *, layout: Any = "nchw") -> Fact:
     return Fact(x.dtype, in_layout(batch, channels, cells, layout))
 
 
-@op(picks="x", only_if=_takes_largest, pools=True, spatial=True, continuous=True, types=adaptive_pool_type)
+@op(
+    picks="x",
+    only_if=_takes_largest,
+    pools=True,
+    spatial=True,
+    continuous=True,
+    types=adaptive_pool_type,
+    batch=rows(0),
+)
 def adaptive_pool(x: Array, size: Static, *, mode: Literal["avg", "max"], layout: Layout = "nchw") -> Array:
     """Pool to the spatial shape `size`. Cell i of m, over n elements, covers floor(in/m) to ceil((i+1)n/m)."""
     axes = spatial_axes(x.ndim, layout)

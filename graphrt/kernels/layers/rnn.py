@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact
+from graphrt.ir.lanes import Lane
 from graphrt.kernels.arrays import lax, nn, xp
 from graphrt.kernels.base import Array
 from graphrt.kernels.checks import require
@@ -41,7 +42,12 @@ def _recurrent_type(x: Fact, w: Fact, r: Fact) -> list[Fact]:
     return [Fact(x.dtype, (x.dim(0), *state.shape)), state, state]
 
 
-@op(types=_recurrent_type)
+def _recurrent_lanes(*operands: Fact | None, quantized: bool = False) -> list[Lane]:
+    is_plain = all(x is None or len(x.shape) == rank for x, rank in zip(operands[5:], (1, 2, 2), strict=False))
+    return [Lane({0: 1, 5: 0, 6: 0, 7: 0}, (1, 0, 0))] if is_plain and not quantized else []
+
+
+@op(types=_recurrent_type, batch=_recurrent_lanes)
 def rnn(
     x: Array,
     w: Array,
@@ -65,7 +71,7 @@ def rnn(
     return _unroll(cell, x, _project(x, lengths, w, w_bias, r_bias), [h], r.shape[1], lengths, reverse)
 
 
-@op(types=_recurrent_type)
+@op(types=_recurrent_type, batch=_recurrent_lanes)
 def gru(
     x: Array,
     w: Array,
@@ -96,7 +102,7 @@ def gru(
     return _unroll(cell, x, _project(x, lengths, w, w_bias), [h], r.shape[1], lengths, reverse)
 
 
-@op(types=_recurrent_type)
+@op(types=_recurrent_type, batch=_recurrent_lanes)
 def lstm(
     x: Array,
     w: Array,

@@ -11,7 +11,7 @@ from graphrt.kernels.operands import axis_of
 from graphrt.kernels.quantized.packing import unpack
 from graphrt.kernels.quantized.quantize import dequantize, dequantized_dtype
 from graphrt.kernels.table import op
-from graphrt.kernels.tensors.index import gather
+from graphrt.kernels.tensors.index import gather, index_lanes
 
 
 def _gather_quantized_type(codes: Fact, indices: Fact, scales: Fact, *, axis: int, bits: int) -> Fact:
@@ -21,7 +21,7 @@ def _gather_quantized_type(codes: Fact, indices: Fact, scales: Fact, *, axis: in
     return Fact(dequantized_dtype(scales), with_dim(with_dim(codes.shape, -1, last), axis, *indices.shape))
 
 
-@op(quantized=True, types=_gather_quantized_type)
+@op(quantized=True, types=_gather_quantized_type, batch=lambda x, indices, *, axis: index_lanes(x, indices, axis))
 def gather_quantized(
     codes: Array,
     indices: Array,

@@ -9,12 +9,14 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, is_float, is_integer, limits
 from graphrt.ir.facts import Fact
+from graphrt.ir.lanes import Lane, apart, rows
+from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import lax, with_slopes, xp
 from graphrt.kernels.arrays.division import quotient
 from graphrt.kernels.base import Array, DType, Ints, Shaped
 from graphrt.kernels.elementwise.cast import cast_like, cast_like_type
 from graphrt.kernels.layers.conv import conv, conv_type
-from graphrt.kernels.layers.linalg import matmul_type
+from graphrt.kernels.layers.linalg import matmul_lanes, matmul_type
 from graphrt.kernels.layers.window import Padding
 from graphrt.kernels.operands import axis_of, dtype_for, widened
 from graphrt.kernels.table import op
@@ -62,7 +64,12 @@ def _quantize_type(x: Fact, scale: Fact, zero: Fact | None, *, dtype: str | None
     return Fact(dtype or ("uint8" if zero is None else zero.dtype), x.shape)
 
 
-@op(quantized=True, converts=True, types=_quantize_type)
+def _scaled_lanes(x: Fact, scale: Fact, zero: Fact | None, *, axis: int, block_size: int) -> list[Lane]:
+    shapes = [item.shape for item in (scale, zero) if item and product(item.shape) != 1]
+    return [] if shapes and (block_size or max(map(len, shapes)) > 1) else apart(x, [axis] if shapes else [])
+
+
+@op(quantized=True, converts=True, types=_quantize_type, batch=_scaled_lanes)
 def quantize(
     x: Array,
     scale: Array,
@@ -92,7 +99,11 @@ def dequantized_dtype(scale: Fact) -> str | None:
     return "float32" if scale.dtype and DTYPES[scale.dtype].itemsize == 1 else scale.dtype
 
 
-@op(quantized=True, types=lambda x, scale, *, dtype: Fact(dtype or dequantized_dtype(scale), x.shape))
+@op(
+    quantized=True,
+    types=lambda x, scale, *, dtype: Fact(dtype or dequantized_dtype(scale), x.shape),
+    batch=_scaled_lanes,
+)
 def dequantize(
     x: Array, scale: Array, zero: Array | None = None, *, axis: int = 1, block_size: int = 0, dtype: DType | None = None
 ) -> Array:
@@ -146,7 +157,14 @@ def _integer_matmul_type(
     return Fact("float32" if narrow else None, matmul_type(a, b).shape)
 
 
-@op(product=True, quantized=True, types=_integer_matmul_type)
+def _integer_matmul_lanes(a: Fact, b: Fact, *others: Fact | None) -> list[Lane]:
+    """The stacks' axes and the rows, if `a` has one zero point and one scale, and `b` at most one for each column."""
+    if any(x and product(x.shape) != 1 for x in others[::2]) or any(x and len(x.shape) > 1 for x in others):
+        return []
+    return matmul_lanes(a, b)[: -1 if len(b.shape) > 1 else None]
+
+
+@op(product=True, quantized=True, types=_integer_matmul_type, batch=_integer_matmul_lanes)
 def integer_matmul(
     a: Array,
     b: Array,
@@ -175,7 +193,7 @@ def _integer_conv_type(x: Fact, w: Fact, **attrs: Any) -> Fact:
     return Fact("int32", conv_type(x, w, None, layout="nchw", **attrs).shape)
 
 
-@op(product=True, quantized=True, types=_integer_conv_type)
+@op(product=True, quantized=True, types=_integer_conv_type, batch=rows(0))
 def integer_conv(
     x: Array,
     w: Array,

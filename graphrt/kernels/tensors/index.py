@@ -1,12 +1,14 @@
 """Gathers, scatters and sorts. A negative index counts from the end; one that is out of range is an error."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import is_float, is_integer
+from graphrt.ir import Builder, is_float, is_integer
 from graphrt.ir.facts import Fact, fitted, inserted, like_first, open_dims, with_dim
+from graphrt.ir.lanes import Lane, apart, beside_axis, widening
 from graphrt.ir.sizes import is_natural
 from graphrt.kernels.arrays import ON_NUMPY, at, jax, lax, xp
 from graphrt.kernels.arrays.basics import FEW
@@ -38,7 +40,26 @@ def _gather_type(x: Fact, indices: Fact, *, axis: int) -> Fact:
     return Fact(x.dtype, with_dim(x.shape, axis, *indices.shape), values)
 
 
-@op(folds=True, moves="x", types=_gather_type)
+def index_lanes(x: Fact, indices: Fact, axis: int) -> list[Lane]:
+    return [Lane({1: own}, axis % len(x.shape) + own) for own in range(len(indices.shape))]
+
+
+def _gather_lanes(x: Fact, indices: Fact, *, axis: int) -> list[Lane]:
+    axis, more = axis % len(x.shape), len(indices.shape) - 1
+    others = [Lane({0: own}, own + more * (own > axis)) for own in range(len(x.shape)) if own != axis]
+    return index_lanes(x, indices, axis) + others
+
+
+def _stacked_gather(b: Builder, names: Sequence[str], x: Fact, indices: Fact, *, axis: int) -> str:
+    axis, count = axis % len(x.shape), len(indices.shape)
+    table = b.op("move_axis", names[0], source=axis + 1, destination=1) if axis else names[0]
+    y = b.op("gather_nd", table, b.op("unsqueeze", b.op("cast", names[1], dtype="int64"), [-1]), batch_dims=1)
+    axes = range(1, len(x.shape) + count)
+    order = (0, *axes[count : count + axis], *axes[:count], *axes[count + axis :])
+    return b.op("transpose", y, perm=order) if axis and count else y
+
+
+@op(folds=True, moves="x", types=_gather_type, batch=_gather_lanes, stacked=_stacked_gather)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     """As numpy.take: the dims of `indices` replace `axis`."""
     axis = axis_of(axis, x.ndim)
@@ -111,7 +132,12 @@ def _gather_elements_type(x: Fact, indices: Fact) -> Fact:
     return Fact(x.dtype, open_dims(x.shape) if indices.shape is None else indices.shape)
 
 
-@op(moves="x", types=_gather_elements_type)
+def _element_lanes(*operands: Fact, axis: int) -> list[Lane]:
+    uneven = [own for own, sizes in enumerate(zip(*(x.shape for x in operands), strict=True)) if len(set(sizes)) > 1]
+    return apart(operands[0], [axis, *uneven], range(len(operands)))
+
+
+@op(moves="x", types=_gather_elements_type, batch=_element_lanes)
 def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     """The result has the shape of `indices`, which replace each element's coordinate on `axis`."""
     return _read(x, _along(x, indices, axis_of(axis, x.ndim)))
@@ -121,7 +147,7 @@ def _overwrites(*, reduction: Reduction) -> bool:
     return reduction == "none"
 
 
-@op(moves="x updates", only_if=_overwrites, continuous="x updates", types=like_first)
+@op(moves="x updates", only_if=_overwrites, continuous="x updates", types=like_first, batch=_element_lanes)
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Array:
@@ -134,7 +160,16 @@ def _gather_nd_type(x: Fact, indices: Fact, *, batch_dims: int) -> Fact:
     return Fact(x.dtype, indices.shape[:-1] + x.shape[batch_dims + depth :])
 
 
-@op(moves="x", types=_gather_nd_type)
+def _gather_nd_lanes(x: Fact, indices: Fact, *, batch_dims: int) -> list[Lane]:
+    return [Lane({0: own, 1: own} if own < batch_dims else {1: own}, own) for own in range(len(indices.shape) - 1)]
+
+
+@op(
+    moves="x",
+    types=_gather_nd_type,
+    batch=_gather_nd_lanes,
+    stacked=lambda b, names, *, batch_dims: b.op("gather_nd", *names, batch_dims=batch_dims + 1),
+)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     """The last dim of `indices` holds coordinates into the dims of `x` that follow the shared `batch_dims`."""
     if not indices.shape[-1] and not batch_dims:
@@ -153,7 +188,7 @@ def _one_hot_type(indices: Fact, depth: Fact, *, axis: int) -> Fact:
     return Fact("bool", inserted(indices.shape, axis, fitted(count, "int64") if is_natural(count) else None))
 
 
-@op(types=_one_hot_type)
+@op(types=_one_hot_type, batch=lambda indices, *, axis: widening(indices, [axis]))
 def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
     """Booleans, with a new axis of size `depth`. An index outside [-depth, depth) gives a row without a true."""
     size, indices = int(depth.item()), xp.astype(indices, dtype_for("int64"))
@@ -161,7 +196,10 @@ def one_hot(indices: Array, depth: Static, *, axis: int = -1) -> Array:
     return xp.moveaxis(hot, -1, axis)
 
 
-@op(types=lambda tokens, ngrams: Fact("float32", with_dim(tokens.shape, -1, ngrams.dim(0))))
+@op(
+    types=lambda tokens, ngrams: Fact("float32", with_dim(tokens.shape, -1, ngrams.dim(0))),
+    batch=lambda tokens: apart(tokens, [-1]),
+)
 def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
     """How often each row of `ngrams` occurs along the last dim, evenly spaced with gaps of up to `max_skip`."""
     (count, length), size = ngrams.shape, tokens.shape[-1]
@@ -172,7 +210,7 @@ def count_ngrams(tokens: Array, ngrams: Array, *, max_skip: int = 0) -> Array:
     return found
 
 
-@op(picks="x", types=lambda x: (Fact(x.dtype, x.shape), Fact("int64", x.shape)))
+@op(picks="x", types=lambda x: (Fact(x.dtype, x.shape), Fact("int64", x.shape)), batch=beside_axis)
 def sort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
     """The sorted values and their int64 positions. Equal values keep their order."""
     order = xp.argsort(x, axis, stable=True, descending=descending)
@@ -184,7 +222,7 @@ def _top_k_type(x: Fact, k: Fact, *, axis: int) -> tuple[Fact, Fact]:
     return Fact(x.dtype, shape), Fact("int64", shape)
 
 
-@op(picks="x", types=_top_k_type)
+@op(picks="x", types=_top_k_type, batch=beside_axis)
 def top_k(x: Array, k: Static, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` best values, best first, and their int64 positions. Of equal values, the earlier comes first."""
     count, rows = int(k.item()), xp.moveaxis(x, axis, -1)
@@ -210,7 +248,11 @@ def _arg_extreme_type(x: Fact, *, axis: int | None, keepdims: bool, dtype: str) 
     return Fact(dtype, with_dim(x.shape, axis, *[1] * keepdims))
 
 
-@op(types=_arg_extreme_type)
+def _arg_lanes(x: Fact, *, axis: int | None, keepdims: bool) -> list[Lane]:
+    return [] if axis is None else apart(x, [axis], removed=not keepdims)
+
+
+@op(types=_arg_extreme_type, batch=_arg_lanes)
 def argmax(
     x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
 ) -> Array:
@@ -218,7 +260,7 @@ def argmax(
     return _arg(xp.argmax, x, axis, keepdims, last, dtype)
 
 
-@op(types=_arg_extreme_type)
+@op(types=_arg_extreme_type, batch=_arg_lanes)
 def argmin(
     x: Array, *, axis: int | None = None, keepdims: bool = False, last: bool = False, dtype: DType = "int64"
 ) -> Array:

@@ -4,6 +4,7 @@ import itertools
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import MOST_VALUES, Fact, Shape, common_dtype, inserted, with_dim
+from graphrt.ir.lanes import Lane, apart, beside_axis, widening
 from graphrt.ir.sizes import Symbol, product, quotient, total
 from graphrt.kernels.arrays import xp
 from graphrt.kernels.base import Array, Static
@@ -33,7 +34,11 @@ def _concat_type(*parts: Fact, axis: int) -> Fact:
     return Fact(dtype, shape)
 
 
-@op(folds=True, moves=True, types=_concat_type)
+def _concat_lanes(*parts: Fact, axis: int) -> list[Lane]:
+    return apart(parts[0], [axis], range(len(parts))) if len({len(part.shape) for part in parts}) == 1 else []
+
+
+@op(folds=True, moves=True, types=_concat_type, batch=_concat_lanes)
 def concat(*parts: Array, axis: int = 0) -> Array:
     """A part without elements fits any others."""
     same_dtype(*parts)
@@ -47,7 +52,7 @@ def _stack_type(*parts: Fact, axis: int) -> Fact:
     return Fact(common_dtype(parts), shape, tuple(part.single for part in parts) if followed else None)
 
 
-@op(folds=True, moves=True, types=_stack_type)
+@op(folds=True, moves=True, types=_stack_type, batch=lambda *parts, axis: widening(parts[0], [axis], range(len(parts))))
 def stack(*parts: Array, axis: int = 0) -> Array:
     same_dtype(*parts)
     return xp.stack(parts, axis)
@@ -76,7 +81,7 @@ def _split_type(x: Fact, sizes: Fact | None, *, axis: int, count: int | None) ->
     return results
 
 
-@op(folds=True, moves=True, types=_split_type)
+@op(folds=True, moves=True, types=_split_type, batch=beside_axis)
 def split(x: Array, sizes: Static | None = None, *, axis: int = 0, count: int | None = None) -> tuple[Array, ...]:
     """Cut into `sizes`, of which one may be -1; or into `count` equal parts, of which the last may be smaller."""
     total = x.shape[axis_of(axis, x.ndim)]
@@ -101,6 +106,6 @@ def _unstack_type(x: Fact, *, axis: int) -> list[Fact]:
     return [Fact(x.dtype, with_dim(x.shape, axis))] * (min(count, 4096) if type(count) is int else MOST_VALUES)
 
 
-@op(folds=True, moves=True, types=_unstack_type)
+@op(folds=True, moves=True, types=_unstack_type, batch=lambda x, *, axis: apart(x, [axis], removed=True))
 def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple(xp.unstack(x, axis=axis))

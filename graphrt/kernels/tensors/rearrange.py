@@ -4,6 +4,7 @@ from typing import Literal
 
 from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact, inserted, like_first, with_dim
+from graphrt.ir.lanes import Lane, rows
 from graphrt.ir.sizes import product, quotient
 from graphrt.kernels.arrays import at, xp
 from graphrt.kernels.base import Array
@@ -19,7 +20,13 @@ def _move_axis_type(x: Fact, *, source: int, destination: int) -> Fact:
     return Fact(x.dtype, inserted(with_dim(x.shape, source), destination, x.dim(source)))
 
 
-@op(folds=True, moves=True, types=_move_axis_type)
+def _move_axis_lanes(x: Fact, *, source: int, destination: int) -> list[Lane]:
+    axes = tuple(range(len(x.shape)))
+    order = inserted(with_dim(axes, source), destination, axes[source])
+    return [Lane({0: own}, axis) for axis, own in enumerate(order)]
+
+
+@op(folds=True, moves=True, types=_move_axis_type, batch=_move_axis_lanes)
 def move_axis(x: Array, *, source: int, destination: int) -> Array:
     return xp.moveaxis(x, source, destination)
 
@@ -29,7 +36,7 @@ def _depth_to_space_type(x: Fact, *, block: int) -> Fact:
     return Fact(x.dtype, (n, quotient([depth], [block**2]), product((h, block)), product((w, block))))
 
 
-@op(moves=True, types=_depth_to_space_type)
+@op(moves=True, types=_depth_to_space_type, batch=rows(0))
 def depth_to_space(x: Array, *, block: int, order: BlockOrder = "DCR") -> Array:
     n, channels, h, w = x.shape
     depth = channels // block**2
@@ -45,7 +52,7 @@ def _space_to_depth_type(x: Fact, *, block: int) -> Fact:
     return Fact(x.dtype, (n, product((depth, block**2)), quotient([h], [block]), quotient([w], [block])))
 
 
-@op(moves=True, types=_space_to_depth_type)
+@op(moves=True, types=_space_to_depth_type, batch=rows(0))
 def space_to_depth(x: Array, *, block: int, order: BlockOrder = "DCR") -> Array:
     n, depth, h, w = x.shape
     blocks = x.reshape(n, depth, h // block, block, w // block, block)
@@ -57,7 +64,11 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape([vector.size if i == axis else 1 for i in range(rank)])
 
 
-@op(moves="x", types=like_first)
+@op(
+    moves="x",
+    types=like_first,
+    batch=lambda x, *, batch_axis: [Lane({0: batch_axis % len(x.shape), 1: 0}, batch_axis % len(x.shape))],
+)
 def reverse_prefix(x: Array, lengths: Array, *, batch_axis: int = 0, time_axis: int = 1) -> Array:
     """Reverse the first `lengths[i]` steps of batch item i, and keep the rest."""
     batch, time = axis_of(batch_axis, x.ndim), axis_of(time_axis, x.ndim)
@@ -68,7 +79,7 @@ def reverse_prefix(x: Array, lengths: Array, *, batch_axis: int = 0, time_axis: 
     return xp.take_along_axis(x, xp.where(steps < ends, ends - 1 - steps, steps), time)
 
 
-@op(moves="cache update", types=like_first)
+@op(moves="cache update", types=like_first, batch=rows(0, 1, 2))
 def write_steps(cache: Array, update: Array, starts: Array | None = None, *, axis: int, wrap: bool = False) -> Array:
     """Put `update` into `cache` along `axis`, from position `starts[i]` for batch item i."""
     axis = axis_of(axis, cache.ndim)

@@ -1,12 +1,13 @@
 """Reductions and running totals. The result has the operand's dtype; narrow floats accumulate in float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from graphrt.ir import is_float, is_inexact, limits
+from graphrt.ir import Builder, is_float, is_inexact, limits
 from graphrt.ir.facts import INTEGERS, Fact, fitted, like_first, open_dims
+from graphrt.ir.lanes import Lane, apart, beside_axis
 from graphrt.ir.schema import Rule
 from graphrt.ir.sizes import product
 from graphrt.kernels.arrays import ON_NUMPY, lax, nn, xp
@@ -38,6 +39,15 @@ def _product_type(x: Fact, axes: Fact | None, **attrs: Any) -> Fact:
     return fact
 
 
+def _reduced_axes(x: Fact, axes: Fact | None, empty_axes: str) -> Any:
+    """None if they are not known."""
+    return range(len(x.shape)) if axes is None or (axes.values == () and empty_axes == "all") else axes.numbers
+
+
+def _reduction_lanes(x: Fact, axes: Fact | None, *, keepdims: bool, empty_axes: str) -> list[Lane]:
+    return apart(x, _reduced_axes(x, axes, empty_axes), removed=not keepdims)
+
+
 def reduction(types: Rule = _reduction_type, **facts: Any) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
     """Define an op from `function(x, axes, keepdims)`. Omitted axes mean all; `empty_axes` says what [] means."""
 
@@ -50,8 +60,12 @@ def reduction(types: Rule = _reduction_type, **facts: Any) -> Callable[[Callable
             chosen = {axis_of(axis, x.ndim or 1) for axis in listed} if x.ndim else ()
             return xp.astype(function(widened(x), tuple(sorted(chosen)), keepdims), x.dtype)
 
+        def stacked(b: Builder, names: Sequence[str], x: Fact, axes: Fact | None, **attrs: Any) -> str:
+            chosen = [axis % len(x.shape) + 1 for axis in _reduced_axes(x, axes, attrs["empty_axes"])]
+            return b.op(function.__name__, names[0], chosen, keepdims=attrs["keepdims"], empty_axes="none")
+
         body.__name__, body.__doc__ = function.__name__, function.__doc__
-        return op(reduces=True, types=types, **facts)(body)
+        return op(reduces=True, types=types, batch=_reduction_lanes, stacked=stacked, **facts)(body)
 
     return define
 
@@ -140,16 +154,16 @@ def _running(total: Any, neutral: int, x: Array, axis: Static, exclusive: bool, 
     return total(y, dim, reverse).astype(x.dtype)
 
 
-@op(types=like_first)
+@op(types=like_first, batch=lambda x, axis: apart(x, axis.numbers))
 def cumsum(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
     return _running(lax.cumsum, 0, x, axis, exclusive, reverse)
 
 
-@op(types=like_first)
+@op(types=like_first, batch=lambda x, axis: apart(x, axis.numbers))
 def cumprod(x: Array, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Array:
     return _running(lax.cumprod, 1, x, axis, exclusive, reverse)
 
 
-@op(types=like_first)
+@op(types=like_first, batch=beside_axis)
 def logcumsumexp(x: Array, *, axis: int = 0) -> Array:
     return lax.cumlogsumexp(widened(x), axis_of(axis, x.ndim)).astype(x.dtype)

@@ -1,13 +1,16 @@
 """Ops that make tensors, or rearrange them without arithmetic."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Tensor, is_integer
 from graphrt.ir.facts import FLOATS, INTEGERS, MOST_VALUES, Fact, Shape, broadcast, fitted, like_first, open_dims
-from graphrt.ir.sizes import Size, Symbol, derived, product, quotient, terms, unless_zero
+from graphrt.ir.lanes import Lane, apart, widening
+from graphrt.ir.sizes import Size, Symbol, derived, is_natural, product, quotient, terms, unless_zero
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, DType, Ints, Shaped, Static, Value
 from graphrt.kernels.operands import axis_of, dtype_for, ints
@@ -26,7 +29,7 @@ def constant(*, value: Tensor) -> np.ndarray:
     return value.array
 
 
-@op(folds=True, reshapes=True, types=lambda x: x)
+@op(folds=True, reshapes=True, types=lambda x: x, batch=lambda x: apart(x))
 def identity(x: Value, *, dropout: float = 0.0) -> Value:
     """`x` itself. `dropout` records the share of it that training mode drops."""
     return x
@@ -109,7 +112,20 @@ def _reshape_type(x: Fact, shape: Fact, *, allow_zero: bool) -> Fact:
     return _reshaped(x, tuple(dims))
 
 
-@op(folds=True, reshapes=True, types=_reshape_type)
+def _reshape_lanes(x: Fact, shape: Fact, *, allow_zero: bool) -> Iterator[Lane]:
+    """As many elements must come before the axis as did. A 0 in `shape` may copy the axis only to its own place."""
+    dims, entries = _reshape_type(x, shape, allow_zero=allow_zero).shape, shape.elements
+    for own, axis in itertools.product(range(len(x.shape)), range(len(dims))):
+        if (before := product(x.shape[:own])) is None or before != product(dims[:axis]):
+            continue
+        copies = [at for at in (own, axis) if entries[at : at + 1] == (0,) and not allow_zero]
+        if entries[axis] == -1 and not copies or copies and own == axis:
+            yield Lane({0: own}, axis)
+        elif is_natural(entries[axis]) and not copies:
+            yield Lane({0: own}, axis, restates=(1, axis))
+
+
+@op(folds=True, reshapes=True, types=_reshape_type, batch=_reshape_lanes)
 def reshape(x: Array, shape: Static, *, allow_zero: bool = False) -> Array:
     """Give `x` a new shape. -1 is inferred. A 0 keeps that axis's size, unless `allow_zero`."""
     dims = ints(shape)
@@ -130,7 +146,12 @@ def _flatten_type(x: Fact, *, start: int, stop: int) -> Fact:
     return _reshaped(x, (*dims[:start], product(dims[start : stop + 1]), *dims[stop + 1 :]))
 
 
-@op(folds=True, reshapes=True, types=_flatten_type)
+def _flatten_lanes(x: Fact, *, start: int, stop: int) -> list[Lane]:
+    axes = range(len(x.shape))
+    return apart(x, axes[axes[start] + 1 : axes[stop] + 1], removed=True)
+
+
+@op(folds=True, reshapes=True, types=_flatten_type, batch=_flatten_lanes)
 def flatten(x: Array, *, start: int = 0, stop: int = -1) -> Array:
     """Merge the dims from `start` to `stop`, both included."""
     dims = x.shape or (1,)
@@ -144,7 +165,12 @@ def _as_matrix_type(x: Fact, *, axis: int) -> Fact:
     return _reshaped(x, (None, None) if x.shape is None else (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-@op(folds=True, reshapes=True, types=_as_matrix_type)
+@op(
+    folds=True,
+    reshapes=True,
+    types=_as_matrix_type,
+    batch=lambda x, *, axis: [Lane({0: 0}, 0 if x.shape[:axis] else 1)],
+)
 def as_matrix(x: Array, *, axis: int = 1) -> Array:
     """The dims before `axis` become the rows, and the others the columns."""
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
@@ -165,7 +191,13 @@ def _squeeze_type(x: Fact, axes: Fact | None, *, strict: bool) -> Fact:
     return _reshaped(x, tuple([n for axis, n in enumerate(x.shape) if axis not in listed]))
 
 
-@op(folds=True, reshapes=True, types=_squeeze_type)
+def _squeeze_lanes(x: Fact, axes: Fact | None, *, strict: bool) -> list[Lane]:
+    return (
+        apart(x, axes.numbers, removed=True) if axes and (strict or all(x.shape[n] == 1 for n in axes.numbers)) else []
+    )
+
+
+@op(folds=True, reshapes=True, types=_squeeze_type, batch=_squeeze_lanes)
 def squeeze(x: Array, axes: Static | None = None, *, strict: bool = True) -> Array:
     """Drop `axes`, or all of size 1. Unless `strict`, a listed axis of another size stays."""
     if axes is None:
@@ -185,7 +217,7 @@ def _unsqueeze_type(x: Fact, axes: Fact) -> Fact:
     return Fact(x.dtype, tuple(dims), x.values)
 
 
-@op(folds=True, reshapes=True, types=_unsqueeze_type)
+@op(folds=True, reshapes=True, types=_unsqueeze_type, batch=lambda x, axes: widening(x, axes.numbers))
 def unsqueeze(x: Array, axes: Static) -> Array:
     """`axes` are positions in the result."""
     dims, rank = list(x.shape), x.ndim + axes.size
@@ -206,7 +238,12 @@ def _transpose_type(x: Fact, *, perm: tuple[int, ...] | None) -> Fact:
     return Fact(x.dtype, shape)
 
 
-@op(folds=True, moves=True, types=_transpose_type)
+def _transpose_lanes(x: Fact, *, perm: Ints | None) -> list[Lane]:
+    axes = range(len(x.shape))
+    return [Lane({0: axes[own]}, axis) for axis, own in enumerate(axes[::-1] if perm is None else perm)]
+
+
+@op(folds=True, moves=True, types=_transpose_type, batch=_transpose_lanes)
 def transpose(x: Array, *, perm: Ints | None = None) -> Array:
     return x.transpose(perm)
 
@@ -223,7 +260,18 @@ def _expand_type(x: Fact, shape: Fact, *, keep_negative: bool) -> Fact:
     return Fact(x.dtype, dims)
 
 
-@op(folds=True, moves=True, types=_expand_type)
+def _expand_lanes(x: Fact, shape: Fact) -> Iterator[Lane]:
+    """An axis that the op does not stretch."""
+    extra = len(shape.elements) - len(x.shape)
+    for own, size in enumerate(x.shape):
+        entry = shape.elements[own + extra] if own + extra >= 0 else 1
+        if type(entry) is int and (entry == 1 or entry < 0):
+            yield Lane({0: own}, own + max(extra, 0))
+        elif entry is not None and entry == size:
+            yield Lane({0: own}, own + max(extra, 0), restates=(1, own + extra))
+
+
+@op(folds=True, moves=True, types=_expand_type, batch=_expand_lanes)
 def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
     """Broadcast `x` and `shape` against each other. With `keep_negative`, a negative size keeps that of `x`."""
     wanted = ints(shape)
@@ -243,7 +291,13 @@ def _tile_type(x: Fact, repeats: Fact) -> Fact:
     return Fact(x.dtype, tuple(map(product, zip((1,) * extra + x.shape, (1,) * -extra + times, strict=True))))
 
 
-@op(folds=True, moves=True, types=_tile_type)
+def _tile_lanes(x: Fact, repeats: Fact) -> list[Lane]:
+    times = (1,) * (len(x.shape) - len(repeats.elements)) + repeats.elements
+    extra = len(times) - len(x.shape)
+    return [Lane({0: own}, own + extra) for own in range(len(x.shape)) if times[own + extra] == 1]
+
+
+@op(folds=True, moves=True, types=_tile_type, batch=_tile_lanes)
 def tile(x: Array, repeats: Static) -> Array:
     if repeats.min(initial=0) < 0:
         raise GraphrtError(f"The repeats {ints(repeats)} cannot be negative.")

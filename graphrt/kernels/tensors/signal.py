@@ -5,6 +5,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES
 from graphrt.ir.facts import Fact, open_dims, with_dim
+from graphrt.ir.lanes import apart
 from graphrt.kernels.arrays import lax, xp
 from graphrt.kernels.base import Array, DType, Static
 from graphrt.kernels.operands import axis_of, widened
@@ -37,7 +38,7 @@ def _dft_type(signal: Fact, length: Fact | None, axis: Fact | None, *, inverse: 
     return Fact(signal.dtype, with_dim(shape, -1, 1 if inverse and onesided else 2))
 
 
-@op(types=_dft_type)
+@op(types=_dft_type, batch=lambda signal, length, axis: apart(signal, [*(axis.numbers if axis else [-2]), -1]))
 def dft(
     signal: Array,
     length: Static | None = None,
@@ -62,7 +63,7 @@ def _stft_type(signal: Fact) -> Fact:
     return Fact(signal.dtype, (*(signal.shape[:-2] or signal.shape[:1]), None, None, 2))
 
 
-@op(types=_stft_type)
+@op(types=_stft_type, batch=lambda signal: apart(signal, [-2, -1] if len(signal.shape) > 2 else [-1]))
 def stft(
     signal: Array, step: Static, window: Array | None = None, length: Static | None = None, *, onesided: bool = True
 ) -> Array:

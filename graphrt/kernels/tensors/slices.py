@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from graphrt.ir.facts import Fact, like_first, open_dims
+from graphrt.ir.lanes import Lane, apart
 from graphrt.ir.sizes import derived, is_natural, plus
 from graphrt.kernels.arrays import at, lax, xp
 from graphrt.kernels.base import Array, Ints, Static
@@ -55,7 +56,13 @@ def _slice_type(x: Fact, starts: Fact, ends: Fact, axes: Fact | None, steps: Fac
     return Fact(x.dtype, tuple(dims), values)
 
 
-@op(folds=True, moves=True, types=_slice_type)
+def _slice_lanes(x: Fact, starts: Fact, ends: Fact, axes: Fact | None, steps: Fact | None) -> list[Lane]:
+    chosen = range(len(starts.elements)) if axes is None else axes.numbers
+    bounds = zip(chosen, starts.elements, ends.elements, steps.elements if steps else (1,) * len(chosen), strict=True)
+    return apart(x, [axis for axis, start, end, step in bounds if (start, step) != (0, 1) or end not in _TO_THE_END])
+
+
+@op(folds=True, moves=True, types=_slice_type, batch=_slice_lanes)
 def slice_(x: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None) -> Array:
     return x[slices(x.shape, starts, ends, axes, steps)]
 
@@ -68,12 +75,12 @@ def set_slice(
     return at(x)[slices(x.shape, starts, ends, axes, steps)].set(value.astype(x.dtype))
 
 
-@op(folds=True, moves=True, types=like_first)
+@op(folds=True, moves=True, types=like_first, batch=lambda x, *, axes: apart(x, axes))
 def flip(x: Array, *, axes: Ints) -> Array:
     return xp.flip(x, axes)
 
 
-@op(moves=True, types=like_first)
+@op(moves=True, types=like_first, batch=lambda x, *, axes: apart(x, axes) if axes else [])
 def roll(x: Array, shifts: Static, *, axes: Ints = ()) -> Array:
     """Without `axes`, the flattened tensor is rolled."""
     return xp.roll(x, tuple(ints(shifts)), axes) if axes else xp.roll(x, ints(shifts)[0])
@@ -93,7 +100,12 @@ def _pads_with_operands(x: str, pads: str, value: str | None, *, mode: str) -> b
     return bool(value) or mode != "constant"
 
 
-@op(moves="x value", only_if=_pads_with_operands, continuous=True, types=_pad_type)
+def _pad_lanes(x: Fact, pads: Fact, value: Fact | None, axes: Fact | None) -> list[Lane]:
+    chosen = range(len(x.shape)) if axes is None else axes.numbers
+    return apart(x, [axis for at, axis in enumerate(chosen) if pads.elements[at :: len(chosen)] != (0, 0)])
+
+
+@op(moves="x value", only_if=_pads_with_operands, continuous=True, types=_pad_type, batch=_pad_lanes)
 def pad(
     x: Array,
     pads: Static,
@@ -122,7 +134,7 @@ def pad_widths(rank: int, pads: np.ndarray, axes: np.ndarray | None) -> list[tup
     return widths
 
 
-@op(continuous=True, types=like_first)
+@op(continuous=True, types=like_first, batch=lambda x: apart(x, [-2, -1]))
 def triangle(x: Array, diagonal: Static | None = None, *, upper: bool = False) -> Array:
     """Zero what lies outside one triangle of the last two dims."""
     limit = max(x.shape[-2:])

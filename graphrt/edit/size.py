@@ -1,0 +1,76 @@
+"""Let a model that was exported for pictures of one size take others."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphrt.edit.graph import derived, evaluated, require_model
+from graphrt.edit.names import dim_names, unused_name, without
+from graphrt.edit.resizing import SIDES, Resized
+from graphrt.edit.samples import agree, drawn, first_run
+from graphrt.errors import GraphrtError
+from graphrt.ir import Dim, Input, Program
+from graphrt.ir.schema import is_random
+from graphrt.model import Model
+
+
+def free_size(model: Model, size: Sequence[int] | None = None) -> Model:
+    """A model that takes pictures of any height and width that its layers fit, or else of just `size`.
+
+    The picture is the first input of rank 4. Other inputs that end in its height and width, such as masks, follow it.
+    """
+    program = require_model(model).program
+    if size is not None and not (len(size) == 2 and all(type(n) is int and n > 0 for n in size)):
+        raise GraphrtError(f"`size` is a height and a width, such as (640, 480), but is {size!r}.")
+    try:
+        axes = _picture_axes(program)
+        run = first_run(program, model.params)
+        new = Resized(model, axes, run[0] if run else 224).finish()
+        names = [unused_name(kind, dim_names(program)) for kind in SIDES]
+        new = _declaring(new, axes, size or names, only_fixed=size is None)
+        if run and not any(map(is_random, program.ops)):
+            _check(model, new, axes, *run, size)
+    except GraphrtError as error:
+        raise GraphrtError(f"Cannot free the size. {error}") from error
+    read = {name for op in new.ops for name in op.inputs} | {output.value for output in new.outputs}
+    params, overrides = (tuple(x for x in items if x.name in read) for items in (new.params, new.overrides))
+    return derived(model, without(replace(new, params=params, overrides=overrides), ["imgsz"]), model.params)
+
+
+def _picture_axes(program: Program) -> dict[str, tuple[int, int]]:
+    shapes = {name: type_.shape for name, type_ in program.inputs if type_.shape and not type_.sequence}
+    name, shape = next(((name, shape) for name, shape in shapes.items() if len(shape) == 4), ("", ()))
+    if not name:
+        raise GraphrtError("The model has no input of rank 4, so it takes no pictures.")
+    first = 1 if shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4) else 2
+    others = {
+        other: len(dims) for other, dims in shapes.items() if len(dims) > 2 and dims[-2:] == shape[first : first + 2]
+    }
+    return {name: (first, first + 1)} | {other: (rank - 2, rank - 1) for other, rank in others.items() if other != name}
+
+
+def _declaring(program: Program, axes: dict[str, tuple[int, int]], size: Sequence[Dim], only_fixed: bool) -> Program:
+    """The program for pictures of `size`."""
+
+    def resized(item: Input) -> Input:
+        new = dict(zip(axes.get(item.name, ()), size, strict=False))
+        old = enumerate(item.type.shape or ())
+        dims = tuple(new.get(axis, n) if isinstance(n, int) or not only_fixed else n for axis, n in old)
+        return Input(item.name, replace(item.type, shape=dims)) if new else item
+
+    return replace(program, inputs=tuple(map(resized, program.inputs)))
+
+
+def _check(
+    model: Model, new: Program, axes: dict[str, tuple[int, int]], other: int, wanted: dict, size: Sequence[int] | None
+) -> None:
+    """It gives what it gave at the export's size, and runs at another."""
+    inputs, (name, places) = drawn(model.program, other, 0), next(iter(axes.items()))
+    height, width = (inputs[name].shape[axis] for axis in places)
+    found = evaluated(_declaring(new, axes, (height, width), False), model.params, inputs)
+    if wrong := [name for name in wanted if not agree(found[name], wanted[name])]:
+        raise GraphrtError(f"At the export's own size, output {wrong[0]!r} would change.")
+    larger = _declaring(new, axes, size := size or (2 * height, width), False)
+    try:
+        evaluated(larger, model.params, drawn(larger, other, 0))
+    except GraphrtError as error:
+        raise GraphrtError(f"At {size[0]} x {size[1]} it does not run: {error}") from error
