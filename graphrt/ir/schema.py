@@ -86,6 +86,11 @@ class Signature:
         """Whether the result has the first operand's numbers, as well as its dtype holds them."""
         return self.converts and self.elementwise
 
+    @property
+    def views(self) -> bool:
+        """Whether the result is still the first operand, as far as its purpose goes: cast, reshaped, turned or cut."""
+        return self.reshapes or self.casts or self.name in ("expand", "transpose", "slice")
+
     def ask(self, rule: Rule, operands: Sequence[Any], attrs: Mapping[str, Any], *first: Any) -> Any:
         """Call one of this op's rules. An omitted operand is None."""
         count, names = self._takes.get(rule) or self._takes.setdefault(rule, self._read(rule))

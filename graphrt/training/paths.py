@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program
+from graphrt.ir.schema import SIGNATURES
 from graphrt.runtime.inputs import names_in
 
-_VIEWS = ("identity", "cast", "cast_like", "reshape", "squeeze", "unsqueeze", "transpose", "expand", "slice")
 PRODUCTS = ("matmul", "einsum", "conv", "conv_transpose")
 
 
@@ -18,7 +18,7 @@ def stored_in(program: Program) -> dict[str, str]:
     """The parameter behind each value that is one, or only a view of one."""
     owners = {param.name: param.name for param in program.params}
     for op in program.ops:
-        if op.kind in _VIEWS and op.inputs[0] in owners:
+        if SIGNATURES[op.kind].views and op.inputs[0] in owners:
             owners[op.outputs[0]] = owners[op.inputs[0]]
     return owners
 
@@ -33,11 +33,11 @@ def layer_paths(program: Program) -> dict[str, set[str]]:
     paths: defaultdict[str, set[str]] = defaultdict(set)
     for name, path in json.loads(dict(program.about).get("onnx_layers", "{}")).items():
         paths[name] |= _spellings(f"/{path}/MatMul")
-    readers = Counter(owners.get(name) for op in program.ops if op.kind not in _VIEWS for name in op.inputs)
+    readers = Counter(owners.get(name) for op in program.ops if not SIGNATURES[op.kind].views for name in op.inputs)
     matrices: dict[str, str] = {}  # The weight behind each product's result.
     for op in program.ops:
         read = [owners[name] for name in op.inputs if name in owners]
-        if op.kind in _VIEWS or not read:
+        if SIGNATURES[op.kind].views or not read:
             continue
         for name in read:
             paths[name] |= _spellings(op.origin)

@@ -76,11 +76,10 @@ class Emitter(Builder):
             self.op("identity", value, name=name)
 
     def _follow_views(self, op: Op) -> None:
-        """A tensor that is only cast, reshaped or cut still has its purpose."""
         views, signature = self.model.views, signature_of(op.kind)
         if views.keys().isdisjoint(op.inputs):
             return
-        if signature.reshapes or signature.casts or op.kind in ("expand", "transpose", "slice"):
+        if signature.views:
             if op.inputs[0] in views:
                 views[op.outputs[0]] = views[op.inputs[0]]
         elif op.kind not in ("add", "sub", "mul", "div", "where", "shape") and not op.subprograms:

@@ -5,6 +5,7 @@ import numpy as np
 from graphrt.edit.graph import ModelGraph
 from graphrt.ir.node import Node
 from graphrt.model import Model
+from graphrt.passes.scalings import folded, scalings_after
 
 
 def with_folded_convolutions(model: Model) -> Model:
@@ -18,23 +19,24 @@ def with_folded_convolutions(model: Model) -> Model:
 
 
 def _fold(g: ModelGraph, conv: Node) -> None:
-    kernel, last = g.data(conv.inputs[1]), conv
-    scale = np.ones(len(kernel))
-    shift = g.data(conv.inputs[2]).astype(np.float64) if conv.operand(2) else np.zeros(len(kernel))
-    is_shared = len(g.readers[conv.inputs[1]]) > 1  # Another scale would make a copy of the kernel.
-    while node := g.only_reader(last.outputs[0], "identity", "add", "mul", "batch_norm"):
-        if (step := _per_channel(g, node, last.outputs[0], kernel.shape)) is None or (
-            is_shared and (step[0] != 1).any()
-        ):
-            break
-        scale, shift, last = scale * step[0], shift * step[0] + step[1], node
-    g.at(last, conv.origin)
-    stem, weight = g.root(conv.inputs[1]), conv.inputs[1]
-    if (scale != 1).any():
-        scaled = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1))
-        weight = _stored(g, weight, f"{stem}_folded", scaled.astype(np.float32))
-    bias = _stored(g, conv.operand(2), f"{stem}_bias", shift.astype(np.float32))
-    g.replace(last, g.op("conv", conv.inputs[0], weight, bias, **conv.attrs))
+    kernel, weight = g.data(conv.inputs[1]), conv.inputs[1]
+
+    def takes(node: Node, operand: str) -> bool:
+        if (
+            node.kind in ("mul", "batch_norm") and len(g.readers[weight]) > 1
+        ):  # A scale would make a copy of the kernel.
+            return False
+        return not operand or (operand in g.fixed and bool(np.isfinite(g.data(operand)).all()))
+
+    run, stem = scalings_after(g, conv, len(kernel), takes), g.root(weight)
+    g.at(run[-1], conv.origin)
+    factors, bias = (g.data(name) if name else None for name in folded(g, run, len(kernel)))
+    if factors is not None:
+        weight = _stored(g, weight, f"{stem}_folded", kernel * factors.reshape(-1, *[1] * (kernel.ndim - 1)))
+    shift = np.zeros(len(kernel), np.float32) if bias is None else bias
+    g.replace(
+        run[-1], g.op("conv", conv.inputs[0], weight, _stored(g, conv.operand(2), f"{stem}_bias", shift), **conv.attrs)
+    )
 
 
 def _stored(g: ModelGraph, old: str, name: str, array: np.ndarray) -> str:
@@ -43,27 +45,3 @@ def _stored(g: ModelGraph, old: str, name: str, array: np.ndarray) -> str:
         return g.store(name, array, trainable=True)
     g.overwrite(old, array, trainable=True)
     return old
-
-
-def _per_channel(
-    g: ModelGraph, node: Node, value: str, kernel: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """The factor and the addend by which `node` changes each channel of `value`, if that is all it does."""
-    others = [name for name in node.inputs if name != value]
-    if not g.fixed.issuperset(others) or node.attrs.get("layout") == "nhwc" or node.attrs.get("dropout"):
-        return None
-    if len(g.readers[value]) > 1:
-        return None
-    arrays, one, zero = [g.data(name).astype(np.float64) for name in others], np.ones(()), np.zeros(())
-    if node.kind == "identity":
-        return one, zero
-    if node.kind == "batch_norm":
-        scale, bias, mean, variance = arrays
-        factor = scale / np.sqrt(variance + node.attr("epsilon"))
-        return (factor, bias - mean * factor) if factor.shape == kernel[:1] else None
-    (array,), axis = arrays, node.attr("axis")
-    channel = 1 - (axis if axis >= 0 and array.ndim < len(kernel) else len(kernel) - array.ndim)
-    on_channels = 0 <= channel < array.ndim and array.shape[channel] == array.size == kernel[0]
-    if array.ndim > len(kernel) or not (on_channels or array.size == 1) or not np.isfinite(array).all():
-        return None
-    return (array.ravel(), zero) if node.kind == "mul" else (one, array.ravel())

@@ -1,6 +1,5 @@
 """Evaluate one op: fold it on the host if its operands are constants, or else call its kernel."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,8 +14,9 @@ from graphrt.ir.strings import holds_text
 from graphrt.kernels.arrays import on_numpy
 from graphrt.kernels.base import FOLD_LIMIT, Context, NeedsValue, Value
 from graphrt.kernels.checks import CHECKS
+from graphrt.kernels.folding import fold, surely_small
 from graphrt.kernels.operands import on_device
-from graphrt.kernels.table import KERNELS, Kernel, Key
+from graphrt.kernels.table import KERNELS, Kernel
 from graphrt.runtime.dispatch import as_result, failure, kernels_for, key_of
 
 
@@ -74,14 +74,13 @@ def _evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str
     in_numpy = signature.folds and all(kernel.builtin for kernel in kernels)
     if not (in_numpy or decisive):
         return call(args)
-    if not (in_numpy and _surely_small(args, roles)):
+    if not (in_numpy and surely_small(op.kind, args, attrs, FOLD_LIMIT)):
         with jax.enable_x64(True):
             shapes = jax.eval_shape(lambda: call(args))
         if any(leaf.size > FOLD_LIMIT for leaf in jax.tree.leaves(shapes)):
             return call(args)
     if in_numpy:
-        with on_numpy():
-            return KERNELS[op.kind][Key()](args, attrs)
+        return fold(op.kind, args, attrs)
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         return jax.tree.map(np.asarray, call(args))
 
@@ -114,12 +113,3 @@ def _foldable(signature: Signature, args: Sequence[Value], roles: Sequence[Role]
         return False
     read = [arg for arg, role in zip(args, roles, strict=True) if role != "shaped"]
     return is_constant(read) and sum(leaf.size for leaf in jax.tree.leaves(read)) <= FOLD_LIMIT
-
-
-def _surely_small(args: Sequence[Value], roles: Sequence[Role]) -> bool:
-    """A cheap bound: no folding op gives more elements than the product of its operands' sizes and static values."""
-    bound = 1.0
-    for arg, role in zip(args, roles, strict=True):
-        for leaf in jax.tree.leaves(arg) if role != "shaped" else ():
-            bound *= math.prod(max(abs(float(n)), 1) for n in leaf.flat) if role == "static" else max(leaf.size, 1)
-    return bound <= FOLD_LIMIT

@@ -1,7 +1,6 @@
 """What an op's writer writes to. `op` adds one of our ops through its writer, and `node` adds an ONNX node."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,13 +18,11 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import DTYPES, Input, Program, TensorType, dtype_name
 from graphrt.ir.inference import infer_types
 from graphrt.ir.schema import SIGNATURES
-from graphrt.kernels.arrays import on_numpy
-from graphrt.kernels.table import KERNELS, Key
+from graphrt.kernels.folding import fold, surely_small
 from graphrt.passes.prune import prune
 
 MAX_FOLDED = 1024  # Elements. Larger constants are left for the runtime to compute.
 VERSIONS = {MICROSOFT: 1, CLASSICAL: 3}
-_GROWING = ("expand", "tile", "range", "cosine_window", "mel_filters")
 _TAKES_OPTIONALS = ("identity", "has_value", "unwrap", "if", "loop", "run_program")
 
 
@@ -87,24 +84,15 @@ class NodeWriter:
 
     def _folded(self, kind: str, values: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value] | None:
         """The results of an op on small constants."""
-        signature = SIGNATURES[kind]
-        roles, given = signature.roles(len(values)), [x.data for x in values if x is not None]
-        if (
-            not signature.folds
-            or "shaped" in roles
-            or not given
-            or any(x is None or x.size > MAX_FOLDED for x in given)
-        ):
+        signature, arrays = SIGNATURES[kind], [x and x.data for x in values]
+        if not signature.folds or "shaped" in signature.roles(len(values)) or not any(values):
             return None
-        arrays: list[Any] = [x and x.data for x in values]
-        if kind in _GROWING:
-            sizes = [
-                n for x, role in zip(arrays, roles, strict=True) for n in (x.flat if role == "static" else [x.size])
-            ]
-            if math.prod(max(abs(float(n)), 1) for n in sizes) > MAX_FOLDED or (kind == "range" and abs(sizes[2]) < 1):
-                return None
-        with on_numpy(), np.errstate(all="ignore"):
-            results = KERNELS[kind][Key()](arrays, attrs)
+        if any(x.data is None or x.data.size > MAX_FOLDED for x in values if x):
+            return None
+        if not surely_small(kind, arrays, attrs, MAX_FOLDED):
+            return None
+        with np.errstate(all="ignore"):
+            results = fold(kind, arrays, attrs)
         return [self.constant(result) for result in (results if isinstance(results, tuple) else [results])]
 
     def node(self, op_type: str, /, *inputs: Any, **named: Any) -> Value:
