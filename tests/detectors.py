@@ -160,3 +160,14 @@ def as_yolo(root, pictures):
         file.write_text("".join(f"{n} {' '.join(map(str, [*box.mean(0), *box[1] - box[0]]))}\n" for n, box in boxes))
     (root / "data.yaml").write_text("train: images\nnames: [red, green]\n")
     return root / "data.yaml"
+
+
+def as_coco(pictures):
+    """The ids of the categories have a gap, as COCO's own have."""
+    ids, images, annotations = {name: 3 * number + 1 for number, name in enumerate(COLOURS)}, [], []
+    for number, (path, (width, height), objects) in enumerate(pictures):
+        images.append({"id": number, "file_name": path.name, "width": width, "height": height})
+        for label, (left, top, right, bottom) in objects:
+            box = {"bbox": [left, top, right - left, bottom - top], "area": 1, "iscrowd": 0}
+            annotations.append({"id": len(annotations) + 1, "image_id": number, "category_id": ids[label], **box})
+    return {"images": images, "annotations": annotations, "categories": [{"id": n, "name": k} for k, n in ids.items()]}

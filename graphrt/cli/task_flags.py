@@ -49,7 +49,7 @@ def add_data(parser: ArgumentParser, required: bool = True) -> Any:
         "--data",
         required=required,
         metavar="DATA",
-        help="a folder of classes; a label file; CSV, TSV, JSON Lines; an .npz",
+        help="a folder of classes; a label file; data.yaml, COCO or VOC; CSV, TSV, JSON Lines; an .npz",
     )
     add("--target", "--label-column", metavar="NAME", help="the column of labels, or the array of targets")
     add("--path-column", metavar="NAME", help="that of the pictures' paths")

@@ -2,14 +2,17 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from graphrt.cpu.direct import UNSUITABLE
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op, dtype_name
+from graphrt.ir.schema import attributes_of
 from graphrt.ir.strings import holds_text, strings
 from graphrt.kernels.base import Value
-from graphrt.kernels.table import ANY, Kernel, Key, candidates
+from graphrt.kernels.table import ANY, KERNELS, NATIVE, Kernel, Key, candidates
 
 Env = dict[str, Value]
 """Values by their names."""
@@ -28,6 +31,18 @@ def key_of(op: Op, args: Sequence[Value], target: str) -> Key:
 def kernels_for(op: Op, args: Sequence[Value], targets: Sequence[str]) -> list[Kernel]:
     _, dtype, layout = key_of(op, args, targets[0])
     return candidates(op.kind, (*targets, ANY) if op.kind in _NEVER_MISSING else targets, dtype, layout)
+
+
+def native_for(op: Op, operands: list[Value]) -> Any:
+    """The native kernel, bound to this op's attributes and constant operands, if it has one that suits them."""
+    for key, kernel in KERNELS[op.kind].items():
+        if key.target == NATIVE:
+            try:
+                if (call := kernel.function(*operands, **attributes_of(op))) is not None:
+                    return call
+            except UNSUITABLE:
+                continue
+    return None
 
 
 def as_result(value: Value) -> Value:

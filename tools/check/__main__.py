@@ -4,6 +4,7 @@ from tools import parts
 
 PARTS = {
     "conformance": "conformance",
+    "detection": "detection",
     "ffi": "native/ffi.sh",
     "install": "install.sh",
     "kills": "kills",

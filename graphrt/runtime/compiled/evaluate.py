@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from graphrt.cpu.direct import LATER
 from graphrt.errors import GraphrtError
 from graphrt.ir import Op
 from graphrt.ir.schema import SIGNATURES, Role, Signature, attributes_of
@@ -17,7 +18,7 @@ from graphrt.kernels.checks import CHECKS
 from graphrt.kernels.folding import fold, surely_small
 from graphrt.kernels.operands import on_device
 from graphrt.kernels.table import KERNELS, Kernel
-from graphrt.runtime.dispatch import as_result, failure, kernels_for, key_of
+from graphrt.runtime.dispatch import as_result, failure, kernels_for, key_of, native_for
 
 
 def evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str], decisive: bool) -> list[Value]:
@@ -54,6 +55,11 @@ def _evaluate(op: Op, args: Sequence[Value], ctx: Context, targets: Sequence[str
             raise NeedsValue("Strings are worked on by the host.")
         if not signature.context:
             return _on_host(op, args, roles, ctx, kernels)
+
+    if set(roles) == {"host"} and kernels and kernels[0].builtin:  # Such as suppression, whatever the device.
+        native = native_for(op, [LATER] * len(args))
+        if native and (result := native(*args)) is not NotImplemented:
+            return result
 
     def call(args: Sequence[Value]) -> Any:
         if signature.context:  # Constants stay constants, so that they fold inside sub-programs.

@@ -15,19 +15,19 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from graphrt.cpu.direct import LATER, UNSUITABLE, Absorbing, Call
+from graphrt.cpu.direct import LATER, Absorbing, Call
 from graphrt.errors import GraphrtError
 from graphrt.extras import import_jax
 from graphrt.formats.shelf import let_go
 from graphrt.ir import Op, Output, Program
-from graphrt.ir.schema import SIGNATURES, attributes_of
+from graphrt.ir.schema import SIGNATURES
 from graphrt.kernels.base import Value
-from graphrt.kernels.table import KERNELS, NATIVE, Key
+from graphrt.kernels.table import KERNELS, Key
 from graphrt.passes.prune import prune
 from graphrt.runtime.compiled import Compiler
 from graphrt.runtime.direct.context import DirectContext
 from graphrt.runtime.direct.memo import by_identity, by_shape
-from graphrt.runtime.dispatch import as_result, failure
+from graphrt.runtime.dispatch import as_result, failure, native_for
 from graphrt.runtime.sharing import Sharing, is_pure
 
 _GENERIC = Key()
@@ -144,7 +144,7 @@ class Tape:
     ) -> tuple[Call, Sequence[str], Call | None]:
         """The op's kernel, the operands that it takes at run time, and what stands in when it declines."""
         names, instead = op.inputs, None
-        call = None if op.kind in self._settings.custom else sharing.kernel(op, _native, op, operands)
+        call = None if op.kind in self._settings.custom else sharing.kernel(op, native_for, op, operands)
         if call is None:
             call = self._body(op, operands)
         elif isinstance(call, Absorbing):
@@ -202,18 +202,6 @@ def _jitted(op: Op, body: Call | None, compiler: Compiler) -> Call:
     from graphrt.runtime.direct.jitted import jitted_where_needed
 
     return jitted_where_needed(op, body, compiler)
-
-
-def _native(op: Op, operands: list[Value]) -> Any:
-    """The native kernel, bound to this op's attributes and constant operands, if it has one that suits them."""
-    for key, kernel in KERNELS[op.kind].items():
-        if key.target == NATIVE:
-            try:
-                if (call := kernel.function(*operands, **attributes_of(op))) is not None:
-                    return call
-            except UNSUITABLE:
-                continue
-    return None
 
 
 def _getter(slots: list[int]) -> Callable[[list[Value]], Sequence[Value]]:

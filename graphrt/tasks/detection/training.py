@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.edit import resize_head
+from graphrt.edit import free_size, resize_head
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.ir.graph import Graph
@@ -30,11 +30,13 @@ from graphrt.tasks.recipe import Picture
 from graphrt.tasks.source import Source, variant
 from graphrt.tasks.task import Job
 
-_BATCH, _LEAST_EPOCHS, _LEAST_STEPS = 8, 10, 250
+_LEAST_STEPS = 250
+_LARGE = 640 * 640  # Pixels.
 _LARGEST_CHOSEN = 640  # The side of the pictures, where nothing but the data tells it.
 
 
 def job(source: Source, training: Examples, held_out: Examples, options: Options) -> Job:
+    metadata, source = source.model.metadata, _at_size(source, options.size)
     model, detector = detector_of(source)
     classes, keep = _classes(training, held_out, class_names(source, detector), options)
     typical = tuple(np.median([example.truth.size for example in training], 0).astype(int).tolist())
@@ -60,10 +62,10 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
     numbers, most = known_numbers(first_places(training), classes), max(len(item.truth.labels) for item in training)
     vary = options.crop or not layout.queries
     read = BatchReader(training, how, trained.program.inputs, numbers, most, vary, options.flip)
-    stated = {"imgsz": str(list(how.size))} if "imgsz" in model.metadata else {}
+    stated = {"imgsz": str(list(how.size))} if "imgsz" in metadata else {}
     characters = classes if source.recipe.characters else ()
     return Job(
-        variant(model, model.program.with_metadata(source.model.metadata | stated)),
+        variant(model, model.program.with_metadata(metadata | stated)),
         replace(source.recipe, classes=classes, characters=characters, picture=picture, text=None, settings=settings),
         trained,
         layout.fetch,
@@ -73,8 +75,15 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
         head=_head_weights(model, detector) if is_resized else (),
         fresh=keep.count(None) == len(keep),
         frozen=tuple(sorted(detector.constants & trained.params.keys())),
-        defaults=_defaults(trained, layout.queries, len(training), options),
+        defaults=_defaults(trained, layout.queries, len(training), how.size, options),
     )
+
+
+def _at_size(source: Source, size: tuple[int, int] | None) -> Source:
+    """An export for one size can be given another."""
+    if size and preprocessing_for(source.model.program.inputs, Picture(size)).size != size:
+        return replace(source, model=free_size(source.model, size), probes={})
+    return source
 
 
 def _classes(
@@ -116,11 +125,11 @@ def _head_weights(model: Model, detector: Detector) -> tuple[str, ...]:
     )
 
 
-def _defaults(model: Model, queries: bool, pictures: int, options: Options) -> dict[str, Any]:
-    """A small data set gets more epochs. Queries learn on a frozen backbone, whose features are then computed once."""
-    steps = math.ceil(pictures / (options.batch_size or _BATCH))
-    epochs = max(_LEAST_EPOCHS, math.ceil(_LEAST_STEPS / steps))
-    usual = {"batch_size": _BATCH, "epochs": epochs, "patience": epochs // 2, "learning_rate": 1e-3}
+def _defaults(model: Model, queries: bool, pictures: int, size: tuple[int, int], options: Options) -> dict[str, Any]:
+    """Large pictures take as many steps in smaller batches. Queries learn on a frozen backbone, which runs once."""
+    batch, epochs = (4, 5) if math.prod(size) >= _LARGE else (8, 10)
+    epochs = max(epochs, math.ceil(_LEAST_STEPS / math.ceil(pictures / (options.batch_size or batch))))
+    usual = {"batch_size": batch, "epochs": epochs, "patience": max(epochs // 2, 5), "learning_rate": 1e-3}
     return usual | {"learning_rate": 1e-4, "freeze": _backbone(model)} if queries else usual
 
 
