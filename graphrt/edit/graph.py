@@ -82,5 +82,6 @@ class ModelGraph(Graph):
         """The new model, without the weights that it no longer reads. `changes` are to fields of the program."""
         program = self.finish(**changes)
         read = {name for op in program.ops for name in op.inputs} | {output.value for output in program.outputs}
-        params, overrides = (tuple(x for x in items if x.name in read) for items in (program.params, program.overrides))
+        params = tuple(param for param in program.params if param.name in read)
+        overrides = tuple(item for item in program.overrides if item.name in read)
         return derived(self.model, replace(program, params=params, overrides=overrides), self.arrays)

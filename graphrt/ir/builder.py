@@ -61,7 +61,7 @@ class Builder:
         """A number with the dtype of the value `like`."""
         return self.op("cast_like", self.constant(value), like)
 
-    def op(self, kind: str, /, *operands: Any, name: str | None = None, **attrs: Any) -> str:
+    def op(self, kind: str, /, *operands: Any, name: Any = None, **attrs: Any) -> str:
         """Add an op with one result. An operand is a value, None where omitted, or data for a constant."""
         return self.ops(kind, *operands, outputs=[name or self.fresh()], **attrs)[0]
 

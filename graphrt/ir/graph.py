@@ -169,7 +169,7 @@ class Graph(Reading, Builder):
     def finish(self, **changes: Any) -> Program:
         """The program as it is now, with all its arguments. `changes` are to its other fields."""
         overrides = (item for item in self._overrides if item.name not in self.producers or self.readers[item.name])
-        fields = {"inputs": self._inputs, "params": self._params, "outputs": self.outputs, "overrides": overrides}
+        fields: Any = {"inputs": self._inputs, "params": self._params, "outputs": self.outputs, "overrides": overrides}
         ops = tuple([node.finish() for node in self.nodes])
         return replace(self.program, ops=ops, **{name: tuple(items) for name, items in fields.items()} | changes)
 

@@ -50,7 +50,7 @@ class _Narrowing:
         if head.kind not in FLOAT_PRODUCTS or head.attrs.get("transpose_a"):
             return None
         x, w = node.inputs[:2]
-        shape, groups = g.facts[w].shape or (), head.attrs.get("groups", 1)
+        shape, groups = list(g.facts[w].shape or ()), head.attrs.get("groups", 1)
         if x in g.fixed or w not in g.fixed or g.facts[w].dtype != "float32" or node.inputs.count(w) > 1:
             return None
         if len(shape) < 2 or (len(shape) > 2 if head.kind == "matmul" else groups > 1 and shape[1] == 1):

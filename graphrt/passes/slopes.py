@@ -12,8 +12,9 @@ def mend_angles(g: Graph) -> None:
     """atan(y / x) differs from atan2(y, x) by a constant. Only the second has a gradient where x is 0."""
 
     def angle(g: Graph, atan: Node) -> str | None:
-        ratio = g.producer(atan.inputs[0], "div")
-        return ratio and g.op("_graft", *g.again(atan), g.op("atan2", *ratio.inputs, **ratio.attrs))
+        if not (ratio := g.producer(atan.inputs[0], "div")):
+            return None
+        return g.op("_graft", *g.again(atan), g.op("atan2", *ratio.inputs, **ratio.attrs))
 
     g.apply(angle, "atan")
 

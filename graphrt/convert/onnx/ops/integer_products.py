@@ -170,13 +170,13 @@ def write_integer_conv(
 
 @lowers("com.microsoft.QLinearConv")
 def read_qlinear_conv_in_layout(node: Node, x: str, *inputs: Any, channels_last: int = 0, **window: Any) -> str:
-    y = read_qlinear_conv(node, channels_first(node, x) if channels_last else x, *inputs, **window)
-    return channels_last(node, y) if channels_last else y
+    y = read_qlinear_conv(node, to_channels_first(node, x) if channels_last else x, *inputs, **window)
+    return to_channels_last(node, y) if channels_last else y
 
 
-def channels_first(node: Node, x: str) -> str:
+def to_channels_first(node: Node, x: str) -> str:
     return node.b.op("move_axis", x, source=-1, destination=1)
 
 
-def channels_last(node: Node, x: str) -> str:
+def to_channels_last(node: Node, x: str) -> str:
     return node.b.op("move_axis", x, source=1, destination=-1)

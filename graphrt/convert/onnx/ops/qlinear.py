@@ -3,7 +3,7 @@
 from typing import Any
 
 from graphrt.convert.onnx.ops import Node, lowers
-from graphrt.convert.onnx.ops.integer_products import channels_first, channels_last
+from graphrt.convert.onnx.ops.integer_products import to_channels_first, to_channels_last
 from graphrt.convert.onnx.ops.pool import read_max_pool
 from graphrt.convert.onnx.ops.quantize import read_dequantize, read_quantize
 from graphrt.convert.onnx.registry import Lowering, lowering_for
@@ -16,7 +16,7 @@ def _qlinear(*names: str) -> list[str]:
 
 @lowers("com.microsoft.NhwcMaxPool")
 def read_nhwc_max_pool(node: Node, x: str, **window: Any) -> str:
-    return channels_last(node, Lowering(read_max_pool, 1)(node, [channels_first(node, x)], window)[0])
+    return to_channels_last(node, Lowering(read_max_pool, 1)(node, [to_channels_first(node, x)], window)[0])
 
 
 @lowers(*_qlinear("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"))
@@ -29,8 +29,8 @@ def read_qlinear_unary(
 def _through_floats(node: Node, triples: tuple[Any, ...], scale: str, zero: str | None, attrs: dict[str, Any]) -> str:
     """QLinearX is X between a dequantize of each (codes, scale, zero) and a quantize."""
     if attrs.pop("channels_last", 0):
-        y = _through_floats(node, (channels_first(node, triples[0]), *triples[1:]), scale, zero, attrs)
-        return channels_last(node, y)
+        y = _through_floats(node, (to_channels_first(node, triples[0]), *triples[1:]), scale, zero, attrs)
+        return to_channels_last(node, y)
     inputs = [read_dequantize(node, *triples[index : index + 3]) for index in range(0, len(triples), 3)]
     node.op_type, node.opset = node.op_type.removeprefix("com.microsoft.QLinear"), attrs.pop("opset", 13)
     if (lowering := lowering_for(node.op_type, node.opset)) is None:
