@@ -63,14 +63,16 @@ class Builder:
 
     def op(self, kind: str, /, *operands: Any, name: Any = None, **attrs: Any) -> str:
         """Add an op with one result. An operand is a value, None where omitted, or data for a constant."""
-        return self.ops(kind, *operands, outputs=[name or self.fresh()], **attrs)[0]
+        self._taken.add(name := name or self.fresh())
+        self._add(Op(kind, self._values(operands), (name,), attrs, self.origin))
+        return name
 
     def ops(self, kind: str, /, *operands: Any, outputs: int | Sequence[str], **attrs: Any) -> tuple[str, ...]:
         """Add an op with any number of results. `outputs` is that number, or their names."""
-        inputs = ["" if item is None else item if isinstance(item, str) else self.constant(item) for item in operands]
-        names = tuple(self.fresh() for _ in range(outputs)) if isinstance(outputs, int) else tuple(outputs)
+        inputs = self._values(operands)
+        names = tuple([self.fresh() for _ in range(outputs)]) if isinstance(outputs, int) else tuple(outputs)
         self._taken.update(names)
-        self._add(Op(kind, tuple(inputs), names, attrs, self.origin))
+        self._add(Op(kind, inputs, names, attrs, self.origin))
         return names
 
     def output(self, name: str, value: str, shape: Sequence[Dim] | None = None, dtype: Any = None) -> None:
@@ -88,6 +90,9 @@ class Builder:
             self._count += 1
         self._taken.add(name)
         return name
+
+    def _values(self, operands: Sequence[Any]) -> list[str]:
+        return [item if isinstance(item, str) else "" if item is None else self.constant(item) for item in operands]
 
     def _declare(self, item: Input | Param) -> str:
         if isinstance(item, Param):

@@ -68,7 +68,7 @@ class Graph(Reading, Builder):
         return self.ops(node.op.kind, *inputs, outputs=outputs, **{**node.attrs, **attrs})
 
     def fresh(self) -> str:
-        self._made.add(name := super().fresh())
+        self._made.add(name := Builder.fresh(self))
         return name
 
     def _declare(self, item: Input | Param) -> str:
@@ -86,7 +86,7 @@ class Graph(Reading, Builder):
         facts, signature = self.facts, SIGNATURES[op.kind]
         node = Node(op, OPAQUE if self.held and self._is_held(op) else signature)
         self._refused |= node.signature is OPAQUE
-        results = () if op.subprograms else self.inference.results(op, [facts.get(name) for name in op.inputs])
+        results = () if op.subprograms else self.inference.results(op, [*map(facts.get, op.inputs)])
         for index, name in enumerate(op.outputs):
             if name:
                 facts[name] = settled(results[index]) if index < len(results) else UNKNOWN

@@ -90,8 +90,15 @@ class Inference:
     def _sweep(self) -> None:
         facts, overrides = self.facts, self._overrides
         facts.update((name, settled(either(facts[name], overrides[name]))) for name in overrides.keys() & facts.keys())
+        constants: dict[Any, Sequence[Fact]] = {}  # A third of an export's ops are a few constants, over and over.
         for op in self.program.ops:
-            results = self.results(op, [facts.get(name) for name in op.inputs])
+            if op.kind != "constant":
+                results = self.results(op, [*map(facts.get, op.inputs)])
+            elif not (results := constants.get(key := op.attrs["value"].key, ())):
+                results = constants[key] = self.results(op, [])
+            if len(op.outputs) == len(results) == 1 and not overrides and op.outputs[0]:
+                facts[op.outputs[0]] = settled(results[0])
+                continue
             for index, name in enumerate(op.outputs):
                 fact = results[index] if index < len(results) else UNKNOWN
                 facts[name] = settled(either(fact, overrides[name]) if name in overrides else fact)

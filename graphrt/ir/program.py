@@ -66,6 +66,11 @@ class Tensor:
         name = dtype_name(array.dtype)
         return Tensor(name, array.shape, array.astype(DTYPES[name], copy=False).tobytes())
 
+    @property
+    def key(self) -> tuple[str, tuple[int, ...], bytes]:
+        """Compares as the tensor does, and several times as fast."""
+        return self.dtype, self.shape, self.data
+
     @cached_property
     def array(self) -> np.ndarray:
         """A read-only view of the bytes."""

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from graphrt.ir import Tensor
+import numpy as np
+
+from graphrt.ir import DTYPES, Tensor
 from graphrt.ir.facts import Fact
 from graphrt.ir.graph import Graph, Node
 from graphrt.ir.sizes import Symbol
@@ -25,7 +27,10 @@ class _Tidying:
         if not outputs or "" in outputs or not (node.signature.types and node.signature.is_pure):
             return None
         if kind == "constant":
-            return self._earlier(node.attrs["value"], node)
+            return self._earlier(node.attrs["value"].key, node)
+        key = kind, node.inputs, len(outputs), repr([*node.attrs.items()]) if node.attrs else ""
+        if self.direct and (earlier := self._earlier(key, node)):
+            return earlier
         fact = g.facts[outputs[0]]
         if len(outputs) == 1:
             if same := self._unchanged_operand(g, node, fact):
@@ -38,7 +43,7 @@ class _Tidying:
             return self._made(g, kind, node.inputs[0], self._constant(g, Fact("int64", (len(dims),), dims))[0])
         if node.signature.casts and fact.dtype and not fact.dtype.startswith("float8") and kind != "cast":
             return self._made(g, "cast", node.inputs[0], dtype=fact.dtype)
-        return self._earlier((kind, node.inputs, len(outputs), node.attrs and repr([*node.attrs.items()]) or ""), node)
+        return None
 
     def _earlier(self, key: Any, node: Node) -> Sequence[str] | None:
         first = self._first.setdefault(key, node.outputs)
@@ -50,9 +55,11 @@ class _Tidying:
         return self._first[key]
 
     def _constant(self, g: Graph, fact: Fact) -> Sequence[str]:
-        if (value := Tensor.of(fact.array)) not in self._first:
-            self._first[value] = g.ops("constant", outputs=1, value=value)
-        return self._first[value]
+        if (
+            key := (fact.dtype, fact.shape, np.array(fact.values, DTYPES[str(fact.dtype)]).tobytes())
+        ) not in self._first:
+            self._first[key] = g.ops("constant", outputs=1, value=Tensor(*key))  # type: ignore[arg-type]
+        return self._first[key]
 
     def _unchanged_operand(self, g: Graph, node: Node, fact: Fact) -> str | None:
         kind = node.kind
