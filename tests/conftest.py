@@ -15,6 +15,8 @@ os.environ.setdefault("GRAPHRT_CACHE", "off")
 def pytest_itemcollected(item):
     if "corpus" in item.fixturenames:
         item.add_marker("corpus")
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        item.add_marker(pytest.mark.skip(reason="It tests what only POSIX has, such as forks, modes and links"))
 
 
 @pytest.fixture(autouse=True)

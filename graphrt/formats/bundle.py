@@ -56,8 +56,8 @@ def save_model(program: Program, params: Mapping[str, Any], path: PathLike) -> N
                 if locked:  # Otherwise a checkpoint that nothing names may belong to a save in progress.
                     candidates |= _named_after(target)
             finally:
+                model.discard()  # An unpublished draft would count as needing its checkpoint.
                 with suppress(OSError):
-                    model.path.unlink(missing_ok=True)  # An unpublished draft would count as needing its checkpoint.
                     _remove_unused(target.parent, candidates, synced)
 
 

@@ -37,6 +37,13 @@ class Draft(NamedTuple):
         system.replace(self.path, target)
         system.sync_folder(target.parent)
 
+    def discard(self) -> None:
+        """Remove it, unless it was published. Windows may list it until it is closed."""
+        with suppress(OSError):
+            self.path.unlink()
+        with suppress(OSError):  # Closing flushes again what a full disk has just refused.
+            self.file.close()
+
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[BinaryIO]:
@@ -86,10 +93,7 @@ def drafting(path: PathLike) -> Iterator[Draft]:
             system.copy_permissions(target, *draft)
             yield draft
         finally:
-            with suppress(OSError):
-                draft.path.unlink()
-            with suppress(OSError):  # Closing flushes again what a full disk has just refused.
-                draft.file.close()
+            draft.discard()
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, "")
         raise GraphrtError(f"Cannot write {path}: {error.strerror or error}.{advice}") from error

@@ -2,12 +2,12 @@
 
 import io
 import os
-import resource
 import signal
 import sys
 from pathlib import Path
 
 from graphrt.errors import GraphrtError
+from graphrt.formats import system
 from graphrt.formats.bundle import save_model
 from graphrt.formats.checkpoint import read_checkpoint
 from graphrt.formats.program_file import load_program
@@ -32,6 +32,15 @@ def before_each_step(hook, patch=setattr):
     )
     for name in ("fsync", "replace", "unlink"):
         watch(name)
+    if sys.platform == "win32":  # Its rename writes through, which stands for the sync of the folder.
+        create, move = system.create, system._kernel.MoveFileExW
+
+        def create_watched(path):
+            with create(path) as file:
+                return io.BufferedWriter(Watched(os.dup(file.fileno()), "w"))
+
+        patch(system, "create", create_watched)
+        patch(system._kernel, "MoveFileExW", lambda *args: (hook("replace"), move(*args), hook("fsync"))[1])
 
 
 def die_at_each_step(folder, most):
@@ -61,6 +70,8 @@ def die_at(path, number):
 
 
 def run_out_of_room(path, size):
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     try:
         save_model(*numbered_model(2), path)
@@ -70,6 +81,8 @@ def run_out_of_room(path, size):
 
 def read_within(path, megabytes):
     """With only this much more address space than the process has now."""
+    import resource
+
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + (megabytes << 20)
     resource.setrlimit(resource.RLIMIT_AS, (size, size))
     try:

@@ -1,6 +1,6 @@
 import errno
-import fcntl
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,16 @@ def checkpoint_in(folder):
     return file
 
 
-@pytest.mark.parametrize("name", ["m.grt", "mon modèle.v2.GRT", "[m]*", "é" * 125 + ".grt", "\udcff.grt"], ids=ascii)
+NAMES = [
+    "m.grt",
+    "mon modèle.v2.GRT",
+    "[m]",
+    "é" * 125 + ".grt",
+    *(["*", "\udcff.grt"] if sys.platform == "linux" else []),
+]
+
+
+@pytest.mark.parametrize("name", NAMES, ids=ascii)
 def test_a_model_comes_back_frozen(tmp_path, name):
     save_model(*numbered_model(1), tmp_path / name)
     save_model(branching_program(), BRANCHING_PARAMS, tmp_path / name)
@@ -84,12 +93,14 @@ def test_no_file_of_the_users_is_removed(path):
     assert not checkpoint.exists()
 
 
+@pytest.mark.posix
 def test_private_weights_stay_private(path):
     checkpoint_in(path.parent).chmod(0o600)
     save_model(*numbered_model(2), path)
     assert checkpoint_in(path.parent).stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.posix
 def test_weights_are_found_beside_a_link_or_beside_its_target(path, tmp_path_factory):
     links, blobs = tmp_path_factory.mktemp("links"), tmp_path_factory.mktemp("blobs")
     (links / "latest.grt").symlink_to(path)
@@ -111,11 +122,12 @@ def test_a_reader_follows_a_save_that_overtakes_it(path, monkeypatch):
     assert number_of(path) == 2
 
 
+@pytest.mark.posix
 def test_saving_works_on_a_file_system_without_locks(path, monkeypatch):
     def refuse(*args):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr("fcntl.flock", refuse)
     save_model(*numbered_model(2), path)
     assert (number_of(path), len(names_in(path.parent))) == (2, 2)
 

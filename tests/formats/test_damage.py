@@ -1,7 +1,5 @@
 """Every truncation and every flipped bit gives an error that names the file, or exactly the original content."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -21,9 +19,9 @@ def damage(path):
     with path.open("r+b", buffering=0) as file:
         for position, byte in enumerate(data):
             for bit in range(8):
-                os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), position)
+                file.seek(position), file.write(bytes([byte ^ 1 << bit]))
                 yield f"bit {bit} of byte {position}"
-            os.pwrite(file.fileno(), bytes([byte]), position)
+            file.seek(position), file.write(bytes([byte]))
         for size in (len(data) + 1, *reversed(range(len(data)))):
             file.truncate(size)
             yield f"size {size}"

@@ -12,6 +12,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.posix
 def test_a_new_file_has_normal_permissions_and_an_old_one_keeps_its_own(tmp_path):
     (tmp_path / "plain").write_bytes(b"")
     write_bytes(tmp_path / "f", b"1")
@@ -21,6 +22,7 @@ def test_a_new_file_has_normal_permissions_and_an_old_one_keeps_its_own(tmp_path
     assert (mode(tmp_path / "f"), (tmp_path / "f").read_bytes()) == (0o640, b"2")
 
 
+@pytest.mark.posix
 def test_the_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeypatch):
     steps, replace = [], os.replace
 
@@ -49,6 +51,7 @@ def test_a_draft_in_progress_is_not_taken_for_abandoned(tmp_path):
     assert (names_in(tmp_path), (tmp_path / "f").read_bytes()) == (["f"], b"slow")
 
 
+@pytest.mark.posix
 def test_a_link_stays_a_link(tmp_path):
     (tmp_path / "link").symlink_to("f")
     write_bytes(tmp_path / "link", b"1")
@@ -62,12 +65,19 @@ def test_the_longest_name_works(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("absent/f", "Create its folder"), (".", "is a folder"), ("pipe", "pipe"), ("a\0", "a path")]
+    ("name", "message"), [("absent/f", "Create its folder"), (".", "is a folder"), ("a\0", "a path")]
 )
 def test_a_bad_destination_is_named(tmp_path, name, message):
-    os.mkfifo(tmp_path / "pipe")
     with pytest.raises(GraphrtError, match=message):
         write_bytes(f"{tmp_path}/{name}", b"1")
+    assert names_in(tmp_path) == []
+
+
+@pytest.mark.posix
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(GraphrtError, match="pipe"):
+        write_bytes(tmp_path / "pipe", b"1")
     assert names_in(tmp_path) == ["pipe"]
 
 

@@ -85,6 +85,7 @@ def test_the_nth_step_fails(tmp_path, kind, exists, steps, code, lasting):
     assert failed == steps
 
 
+@pytest.mark.posix
 def test_the_old_weights_stay_while_the_new_model_may_not_be_on_the_disk(tmp_path):
     path = tmp_path / "m.grt"
     save_model(*numbered_model(1), path)
@@ -97,6 +98,7 @@ def test_the_old_weights_stay_while_the_new_model_may_not_be_on_the_disk(tmp_pat
     assert number_of(path) == 1
 
 
+@pytest.mark.posix
 def test_the_writer_is_killed_at_each_step(tmp_path):
     with writer("die_at_each_step", tmp_path, 100) as process:
         assert (process.communicate()[1], process.returncode) == ("", 0)
@@ -108,6 +110,7 @@ def test_the_writer_is_killed_at_each_step(tmp_path):
         assert len(names_in(path.parent)) == 2, "a save clears away what a killed one left"
 
 
+@pytest.mark.posix
 def test_the_operating_system_refuses_a_write_half_way(tmp_path):
     path = tmp_path / "m.grt"
     save_model(*numbered_model(1), path)
@@ -127,6 +130,7 @@ def huge_tensor(path):
     os.truncate(path, path.stat().st_size + 2**32)
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
 @pytest.mark.parametrize(
     ("write", "name", "message"),

@@ -55,6 +55,7 @@ def refuse_links(*args):
     raise OSError(errno.EPERM, "Operation not permitted")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("hard_links", [True, False])
 def test_a_kill_at_any_step_leaves_a_whole_model_or_says_where_one_is(source, target, tmp_path, hard_links):
     left = []
@@ -113,6 +114,7 @@ def overtake(monkeypatch, module, name, action):
     monkeypatch.setattr(module, name, lambda *args: (monkeypatch.undo(), real(*args), action())[1])
 
 
+@pytest.mark.posix
 def test_a_load_follows_an_export_that_overtakes_it(tmp_path, monkeypatch):
     export(1, ONNX, path := tmp_path / "m.onnx")
     overtake(monkeypatch, tensors, "read_extent", lambda: export(2, ONNX, path))
@@ -127,6 +129,7 @@ def test_a_source_that_is_replaced_half_way_is_not_copied(tmp_path, monkeypatch)
     assert names_in(tmp_path) == ["m.json", "m.pdiparams"]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("source", ["onnx", "pir"], indirect=True)
 @pytest.mark.parametrize("place", ["live/{}", "live/other{suffix}", "out/other{suffix}"])
 def test_an_export_through_a_link_is_whole_by_either_name(source, target, tmp_path, place):
@@ -138,6 +141,7 @@ def test_an_export_through_a_link_is_whole_by_either_name(source, target, tmp_pa
         assert link.is_symlink() and number_of(link) == number_of(target) == number
 
 
+@pytest.mark.posix
 def test_other_weights_beside_a_link_are_refused(tmp_path):
     for name in ("store", "live"):
         (tmp_path / name).mkdir()
@@ -148,6 +152,7 @@ def test_other_weights_beside_a_link_are_refused(tmp_path):
         export(2, ONNX, link)
 
 
+@pytest.mark.posix
 def test_a_link_to_another_models_weights_is_replaced_and_not_followed(tmp_path):
     export(1, PIR, tmp_path / "v1" / "m.json")
     export(1, PIR, tmp_path / "v2" / "m.json")
@@ -186,6 +191,7 @@ def test_models_of_one_folder_may_share_settings_that_are_equal(tmp_path):
         export(1, source, tmp_path / "c.json")
 
 
+@pytest.mark.posix
 def test_no_save_replaces_any_file_of_a_foreign_model(tmp_path):
     copy_of("mlp_pir", tmp_path / "pir")
     copy_of("mlp_legacy", tmp_path / "legacy")

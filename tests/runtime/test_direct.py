@@ -184,6 +184,7 @@ from tests.programs import one_op
     """)
 
 
+@pytest.mark.posix
 def test_ctrl_c_stops_a_long_loop():
     code = """if True:
         import signal, numpy as np, graphrt

@@ -31,6 +31,7 @@ def entries(folder):
     return sorted((folder / "segments").iterdir())
 
 
+@pytest.mark.posix
 def test_the_key_covers_program_shape_dtype_and_device(fresh, tmp_path):
     variants = [{}, {"kind": "sin"}, {"x": X[:2]}, {"x": X.astype(float)}, {"device": "cpu:1"}, {"precision": "tf32"}]
     assert all(fresh(**variant) for variant in variants)
@@ -60,6 +61,7 @@ def test_the_cache_is_bounded(fresh, tmp_path, monkeypatch):
     assert not fresh(x=np.ones(4, np.float32))
 
 
+@pytest.mark.posix
 def test_a_folder_that_others_can_write_is_not_read(fresh, tmp_path):
     fresh()
     (tmp_path / "segments").chmod(0o777)

@@ -33,7 +33,9 @@ def for_this_system() -> None:
 
 def for_windows() -> None:
     windows.fetch()
+    suffix = f".cp{windows.TAG}-win_amd64.pyd"
     definitions = {
+        "NB_SUFFIX": suffix,
         "CMAKE_SYSTEM_NAME": "Windows",
         "CMAKE_SYSTEM_PROCESSOR": "AMD64",
         "GRAPHRT_ZIG_TARGET": "x86_64-windows-gnu",
@@ -42,7 +44,6 @@ def for_windows() -> None:
         "Python_NumPy_INCLUDE_DIR": windows.PACKAGES / "numpy" / "_core" / "include",
     }
     settings = {f"cmake.define.{name}": value for name, value in definitions.items()} | {"install.strip": "false"}
-    suffix = f".cp{windows.TAG}-win_amd64.pyd"
     build("windows", DIST, settings, _PYTHON_HOST_PLATFORM="win-amd64", SETUPTOOLS_EXT_SUFFIX=suffix)
 
 

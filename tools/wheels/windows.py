@@ -36,6 +36,19 @@ def run(*arguments: str, cwd: Path) -> int:
     if not (HOME / "wine").exists():
         subprocess.run(["wine", "winecfg", "-v", "win10"], env=environment, check=True)
         subprocess.run(["wineserver", "--wait"], env=environment, check=True)
+    _add_random_numbers()
     environment["WINEDLLOVERRIDES"] += f";winedbg.exe=d;{_RUNTIMES}=n"
     environment["WINEPATH"] = f"Z:{PYTHON}/Library/bin"
     return subprocess.run(["wine", PYTHON / "python.exe", *arguments], env=environment, cwd=cwd).returncode
+
+
+def _add_random_numbers() -> None:
+    """Libraries that are written in Rust import one function of Windows 10 that Wine 8 lacks."""
+    library = HOME / "wine" / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
+    if not library.exists():
+        (source := HOME / "random.c").write_text(
+            "unsigned char SystemFunction036(void*, unsigned);\n"
+            "__declspec(dllexport) int ProcessPrng(void* to, unsigned size) { return SystemFunction036(to, size); }\n"
+        )
+        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O2", "-shared"]
+        subprocess.run([*compiler, source, "-ladvapi32", "-o", library], check=True)

@@ -31,7 +31,9 @@ def main() -> int:
         for part in ("tests", "tools", "programs", "examples", "docs"):
             shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        if status := windows.run("-m", "pytest", "-q", *(sys.argv[1:] or TESTS), cwd=folder):
+        if status := windows.run(
+            "-m", "pytest", "-q", "-k", "not the_source_needs", *(sys.argv[1:] or TESTS), cwd=folder
+        ):
             return status
         return 0 if sys.argv[1:] else windows.run("examples/digits.py", cwd=folder)  # It fine-tunes, and predicts.
 

@@ -55,6 +55,7 @@ def test_external_data_may_lie_past_4_gib_in_a_subfolder_named_as_on_windows(tmp
     assert_is_linear(path)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("shared_store", [False, True])
 def test_external_data_may_be_behind_the_links_of_a_hugging_face_cache(tmp_path, shared_store):
     repository = tmp_path / "models--a--b"
@@ -68,6 +69,7 @@ def test_external_data_may_be_behind_the_links_of_a_hugging_face_cache(tmp_path,
     assert_is_linear(path)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     "location", ["../other.bin", "sub/../../other.bin", "..\\other.bin", "{}", "C:\\w", "", "link"]
 )

@@ -117,6 +117,7 @@ def test_packed_integers_are_written_back(tmp_path):
         graphrt.export_weights({"w": np.arange(15)}, source, tmp_path / "m.onnx")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("params", "destination", "message"),
     [
