@@ -99,9 +99,12 @@ def _edited(args: Namespace, model: "Model") -> "Model":
 
 def write_paddle(args: Namespace, program: "Program", params: dict[str, Any]) -> None:
     from graphrt.convert.paddle import export_weights
+    from graphrt.convert.sniff import find_model
+    from graphrt.tasks.ecosystems.paddle import store_beside
 
     with progress("Saving"):
         export_weights(params, args.source, args.output, dict(program.metadata))
+        store_beside(find_model(args.output).path, dict(program.metadata))
     show(f"Wrote {args.output}: the Paddle model, with a head of {args.classes}.")
 
 

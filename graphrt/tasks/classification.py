@@ -90,8 +90,11 @@ def report(predictor: "Predictor", examples: Examples) -> Report:
         bests[best] += count
     present = sorted(trues | bests)
     classes = {names[n]: labelled.class_figures(pairs[n, n], bests[n], trues[n]) for n in present}
-    present = present[:_MOST_CONFUSED]
-    confusion = [names[n] for n in present], np.array([[pairs[true, best] for best in present] for true in present])
+    confusion = None
+    if len(present) <= _MOST_CONFUSED:
+        counts = np.zeros((len(present), len(present)), int)
+        counts[tuple(np.searchsorted(present, list(pairs)).T)] = list(pairs.values())
+        confusion = [names[n] for n in present], counts
     figures = {"loss": float(loss / len(examples)), "accuracy": sum(pairs[n, n] for n in trues) / len(examples)}
     return Report(figures, "accuracy", classes, worst.listed(), confusion)
 

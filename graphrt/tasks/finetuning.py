@@ -86,13 +86,15 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
         _describe(source, job, len(training), len(held_out), options)
         quiet = replace(options, batch_size=None, progress=False)
         judge = Samples(Predictor(start, task, replace(job.recipe, task=task.name), quiet), held_out, labelled=True)
-        before = judge.report(start if job.head else original.model)
-        trained = running.train(job, judge, before, training.digest, options, schedule, mesh)
+        before = judge.report(_in_float32(start if job.head else original.model))
+        trained = running.train(
+            job, judge, before, training.digest, options, schedule, mesh, _is_edited(original.model, start)
+        )
     result = running.with_weights(start, trained.params)
     if kind:
         result = _quantized(result, kind, training, judge, schedule, options.report)
     with writing.read_back(original, result, schedule.output) as copy:
-        _require_no_worse(before, after := judge.report(copy), job, schedule, options)
+        _require_no_worse(before, after := judge.report(_in_float32(copy)), job, schedule, options)
     written = []
     with running.first_writes(mesh) as writes:
         if writes and schedule.output:
@@ -140,6 +142,19 @@ def _metadata(source: Model, result: Model, recipe: Recipe) -> dict[str, str]:
     metadata = result.metadata | listed
     names = {task: name for name, task in TASK_NAMES.items() if metadata.get("task") in TASK_NAMES}
     return with_recipe(metadata, recipe) | ({"task": names[recipe.task]} if recipe.task in names else {})
+
+
+def _is_edited(source: Model, result: Model) -> bool:
+    """Whether the source with the result's weights would compute something else, or say something untrue."""
+    stated = (*CLASS_METADATA, *source.metadata)
+    return result.program != source.program or any(source.metadata.get(k) != result.metadata.get(k) for k in stated)
+
+
+def _in_float32(model: Model) -> Model:
+    """`--precision` is for the training. The figures are those that the file gives without it."""
+    if model._settings["precision"] == "float32":
+        return model
+    return Model(model.program, model.params, model.device, **model._settings | {"precision": "float32"})
 
 
 def _describe(source: Source, job: Job, training: int, held_out: int, options: Options) -> None:

@@ -18,12 +18,14 @@ from graphrt.tasks import fields
 from graphrt.tasks.dataset import batch_size_for
 from graphrt.tasks.heads import head_weights
 from graphrt.tasks.options import Options, Schedule
+from graphrt.tasks.recipe import OPENCV_FILTERS
 from graphrt.tasks.samples import Samples
 from graphrt.tasks.solving import solved_head
 from graphrt.tasks.source import variant
 from graphrt.tasks.task import Figures, Job, Report
 from graphrt.training.history import HELD_OUT
 from graphrt.training.loop import Epochs, Loop, Saving, matches_paths
+from graphrt.training.origin import follows
 from graphrt.training.tuning import Choice, Tuning
 
 DEFAULTS = {"epochs": 10, "patience": 5, "batch_size": 32, "learning_rate": 1e-4}
@@ -39,9 +41,12 @@ class Run:
 
 
 def train(
-    job: Job, judge: Samples, before: Report, digest: str, options: Options, schedule: Schedule, mesh: Any
+    job: Job, judge: Samples, before: Report, digest: str, options: Options, schedule: Schedule, mesh: Any, edited: bool
 ) -> Run:
-    """`judge` holds the held-out examples, and `before` is its report on the start. `digest` is the training data's."""
+    """`judge` holds the held-out examples, and `before` is its report on the start. `digest` is the training data's.
+
+    `edited` says that the result differs from the source in more than its weights.
+    """
     defaults: dict[str, Any] = DEFAULTS | dict(job.defaults)
     needed = prune(fetching(job.trained.program, job.fetch))
     size = batch_size_for(needed, options.batch_size, int(defaults.pop("batch_size")), len(job.batches))
@@ -51,9 +56,9 @@ def train(
     epoch = job.batches.batches_per_epoch(size)
     total, saving = (schedule.epochs or 1) * epoch, None
     if schedule.checkpoint:
-        saving = Saving(
-            schedule.checkpoint, epoch, _facts(judge, digest, size, options, schedule), {"edited": _is_edited(job)}
-        )
+        facts = _facts(judge, digest, size, options, schedule)
+        notes = {"edited": edited, "recipe": follows(schedule.checkpoint, "recipe")}
+        saving = Saving(schedule.checkpoint, epoch, facts, notes)
     model = (
         job.trained if mesh is None else Model(job.trained.program, job.trained.params, mesh, **_on_mesh(job.trained))
     )
@@ -80,7 +85,8 @@ def train(
     if done := loop.history.steps:
         options.report(f"Resuming from {schedule.checkpoint}, after epoch {done // epoch} of {schedule.epochs}.")
     batches = job.batches.shuffled(size, options.seed, range(done, total), tuning.front)
-    opening = next(job.batches.shuffled(size, options.seed, [0], tuning.front)) if done else None
+    replays = done and _can_replay(job, schedule.checkpoint)
+    opening = next(job.batches.shuffled(size, options.seed, [0], tuning.front)) if replays else None
     trained = loop.run(job.loss, batches, total, schedule.recompute, options.progress, first=opening)
     if len(trained.losses) < total:
         options.report(f"Stopped early: the held-out {monitor} has not improved for {schedule.patience} epochs.")
@@ -169,8 +175,10 @@ def _facts(judge: Samples, digest: str, size: int, options: Options, schedule: S
     }
 
 
-def _is_edited(job: Job) -> bool:
-    return bool(job.head or job.scales)
+def _can_replay(job: Job, checkpoint: Path | None) -> bool:
+    """Before there were recipes, crops and filters only came near the libraries', so the first loss was another."""
+    picture = job.recipe.picture
+    return follows(checkpoint, "recipe") or not (picture and (picture.scaled or picture.resample in OPENCV_FILTERS))
 
 
 def _choice(job: Job, schedule: Schedule) -> Choice:

@@ -11,9 +11,9 @@ from graphrt.convert.load import as_onnx
 from graphrt.convert.sniff import Source as File
 from graphrt.convert.sniff import find_model
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import refuse_replacing, write_bytes
+from graphrt.formats.durable import refuse_replacing
 from graphrt.model import Model, load
-from graphrt.tasks.ecosystems.paddle import files_beside
+from graphrt.tasks.ecosystems.paddle import store_beside
 from graphrt.tasks.options import Schedule
 from graphrt.tasks.plots import check_plot, refuse_overwriting, require_folder
 from graphrt.tasks.source import Source
@@ -82,7 +82,9 @@ def read_back(source: Source, result: Model, path: Path | None) -> Iterator[Mode
     if path is None:
         yield result
         return
-    with tempfile.TemporaryDirectory(prefix=".graphrt-", dir=path.parent, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix=".graphrt-", dir=path if path.is_dir() else path.parent, ignore_cleanup_errors=True
+    ) as folder:
         write(source, result, copy := Path(folder, path.absolute().name or "model"))
         yield load(copy, result.device, **result._settings)
 
@@ -100,9 +102,7 @@ def write(source: Source, result: Model, path: Path) -> list[Path]:
         from graphrt.convert import paddle
 
         paddle.export_weights(result.params, source.given or source.path, path, result.metadata)
-        for file, content in (beside := files_beside(find_model(path).path, result.metadata)).items():
-            write_bytes(file, content.encode())
-        return [path, *beside]
+        return [path, *store_beside(find_model(path).path, result.metadata)]
     return [path]
 
 

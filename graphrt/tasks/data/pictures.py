@@ -50,10 +50,14 @@ def files_under(top: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(top)
     if any(Path(folder).is_relative_to(real) for folder in above):
         return
+    files, folders = list[str](), list[str]()
     with os.scandir(top) as entries:
-        names = sorted((entry.is_dir(), entry.name) for entry in entries if _is_shown(entry.name))
-    for is_folder, name in names:
-        yield from files_under(top / name, (*above, real)) if is_folder else [os.path.join(top, name)]
+        for entry in (entry for entry in entries if _is_shown(entry.name)):
+            (folders if entry.is_dir() else files).append(entry.name)
+    files.sort()
+    yield from (os.path.join(top, name) for name in files)
+    for name in sorted(folders):
+        yield from files_under(top / name, (*above, real))
 
 
 def located(path: str, table: Path) -> str:

@@ -65,13 +65,15 @@ class Preprocessing:
         """The pixels for the model, as [height, width, channels] in RGB. `box` is a part to take, as a crop."""
         how, (width, height) = self.picture, picture.size
         across, down = self._scaled(width, height)
-        if how.fit in ("stretch", "cover"):
-            (left, top), size = self._margins(across, down), self.size[::-1]
-            x, y = width / across, height / down
-            box = box or (left * x, top * y, min((left + size[0]) * x, width), min((top + size[1]) * y, height))
+        crops = how.fit in ("stretch", "cover")
+        size, (left, top) = (self.size[::-1], self._margins(across, down)) if crops else ((across, down), (0, 0))
+        x, y, is_exact = width / across, height / down, box is None and across * down <= 16 * size[0] * size[1]
+        box = box or (left * x, top * y, min((left + size[0]) * x, width), min((top + size[1]) * y, height))
+        if is_exact:  # Resizing only the part that stays rounds a few pixels the other way, but bounds the work.
+            whole = resized(picture, (across, down), (0, 0, width, height), how.resample)
+            pixels = whole[top : top + size[1], left : left + size[0]]
         else:
-            size, box = (across, down), box or (0, 0, width, height)
-        pixels = resized(picture, size, box, how.resample)
+            pixels = resized(picture, size, box, how.resample)
         scale, left, top = (size[0] / (box[2] - box[0]), size[1] / (box[3] - box[1])), 0, 0
         if how.fit == "letterbox":
             left, top = ((self.size[1] - across) // 2, (self.size[0] - down) // 2) if how.centred else (0, 0)

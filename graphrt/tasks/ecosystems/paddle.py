@@ -5,29 +5,33 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from graphrt.formats.durable import write_bytes
 from graphrt.ir.metadata import INPUT_METADATA, TASK
 from graphrt.tasks.ecosystems import files
 from graphrt.tasks.ecosystems.files import Parts, Unsupported, beside, read_config, understanding
-from graphrt.tasks.recipe import OPENCV_FILTERS, PILLOW_FILTERS, class_list
+from graphrt.tasks.recipe import OPENCV_FILTERS, PILLOW_FILTERS, class_list, read_recipe
 
 _WITHOUT_EFFECT = ("ToCHWImage", "Permute", "KeepKeys", "MultiLabelEncode", "CTCLabelEncode", "ClsLabelEncode")
 _OPENCV = dict(zip(("nearest", "bilinear", "bicubic"), OPENCV_FILTERS, strict=True)) | dict(enumerate(OPENCV_FILTERS))
 _LONGEST_LINE = 3200
 
 
-def files_beside(model: Path, metadata: Mapping[str, str]) -> dict[Path, str]:
-    """The files that stand for `metadata`: the classes, one on each line, and the rest of the recipe."""
+def store_beside(model: Path, metadata: Mapping[str, str]) -> list[Path]:
+    """Write the files that stand for `metadata`: the classes, one on each line, and the rest of the recipe."""
+    recipe = {key: metadata[key] for key in (TASK, *INPUT_METADATA) if key in metadata}
     contents = {
-        "labels.txt": "\n".join(json.loads(metadata.get("labels", "[]"))),
+        "labels.txt": "\n".join(read_recipe(metadata).classes),
         "character.txt": metadata.get("character"),
-        "recipe.txt": TASK in metadata
-        and json.dumps({k: metadata[k] for k in (TASK, *INPUT_METADATA) if k in metadata}),
+        "recipe.txt": (recipe or _named(model, "recipe.txt").exists()) and json.dumps(recipe),  # Not an old model's.
     }
-    return {_named(model, name): f"{content}\n" for name, content in contents.items() if content}
+    written = {_named(model, name): content for name, content in contents.items() if content}
+    for path, content in written.items():
+        write_bytes(path, f"{content}\n".encode())
+    return list(written)
 
 
 def stored_beside(model: Path) -> dict[str, str]:
-    """The metadata that `files_beside` stands for."""
+    """The metadata that `store_beside` wrote."""
     names = ("labels", "character", "recipe")
     texts = {name: files.read_text(path) for name in names if (path := _named(model, f"{name}.txt")).is_file()}
     metadata = {}

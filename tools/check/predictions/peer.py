@@ -13,6 +13,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 PROCESSORS = "ViT DeiT Beit CLIP Siglip Bit ConvNext Levit PoolFormer MobileViT MobileNetV2 EfficientNet Segformer Detr"
+SIZES = {"MobileViT": {"size": {"shortest_edge": 288}}}  # As in its checkpoints. The default is smaller than its crop.
 TIMM = {
     "timm": {"input_size": (3, 224, 224), "crop_pct": 0.95, "interpolation": "bicubic"},
     "timm-squash": {"input_size": (3, 256, 256), "crop_pct": 0.9, "crop_mode": "squash", "interpolation": "bilinear"},
@@ -127,7 +128,9 @@ def pixels(folder):
         return {"name": name, "items": items, "metadata": metadata or {}}
 
     for name in PROCESSORS.split():
-        (processor := getattr(transformers, f"{name}ImageProcessorPil")()).save_pretrained(folder / name)
+        (processor := getattr(transformers, f"{name}ImageProcessorPil")(**SIZES.get(name, {}))).save_pretrained(
+            folder / name
+        )
         yield recorded(name, lambda picture, processor=processor: processor(picture)["pixel_values"][0])
     for name, settings in TIMM.items():
         yield recorded(name, timm.data.create_transform(**settings))
