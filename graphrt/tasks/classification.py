@@ -64,7 +64,7 @@ def pipeline(model: Model, recipe: Recipe, _: Options) -> Pipeline:
 
     def result(scores: np.ndarray) -> Result:
         chances = _chances(scores, squashed)
-        return {"label": labelled.names_of(recipe, len(chances))[chances.argmax()], "score": float(chances.max())}
+        return {"label": labelled.names_of(recipe, len(chances))[int(chances.argmax())], "score": float(chances.max())}
 
     return labelled.pipeline_of(model, recipe, result)
 

@@ -60,7 +60,7 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
     own = fields.names_of(Schedule)
     options, loading = options_from(given, *own)
     schedule = fields.checked(Schedule, {name: given[name] for name in own if name in given}, "option")
-    inputs = (data, schedule.validation, options.tokenizer, options.dictionary, options.old_dictionary)
+    inputs: tuple[Any, ...] = (data, schedule.validation, options.tokenizer, options.dictionary, options.old_dictionary)
     writing.check_destinations(model, schedule, [Path(item) for item in inputs if fields.PATH.accepts(item)])
     mesh, loading = running.mesh_and_local(model, loading)
     if not running.is_first(mesh):
@@ -152,9 +152,7 @@ def _is_edited(source: Model, result: Model) -> bool:
 
 def _in_float32(model: Model) -> Model:
     """`--precision` is for the training. The figures are those that the file gives without it."""
-    if model._settings["precision"] == "float32":
-        return model
-    return Model(model.program, model.params, model.device, **model._settings | {"precision": "float32"})
+    return model if model._settings["precision"] == "float32" else variant(model, precision="float32")
 
 
 def _describe(source: Source, job: Job, training: int, held_out: int, options: Options) -> None:

@@ -106,8 +106,8 @@ def _scaled(
     headed: heads.Headed, sample: np.ndarray, fit: Fit, data: Dataset, targets: np.ndarray
 ) -> tuple[Model, Fit, dict[str, Any]]:
     """The head starts near the targets' mean. Its errors and its steps are measured in their deviation."""
-    columns = np.ma.masked_equal(targets, fit.ignored) if fit.ignored is not None else np.ma.array(targets)
-    columns = columns.reshape(len(targets), -1).astype(np.float64)
+    table = targets.reshape(len(targets), -1).astype(np.float64)
+    columns = np.ma.array(table, mask=table == fit.ignored)
     mean, deviation = columns.mean(0).filled(0), columns.std(0).filled(1)
     deviation = np.where(deviation > 0, deviation, 1)
     if max(np.abs(mean).max(), deviation.max(), 1 / deviation.min()) <= _USUAL_SIZE:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -111,7 +111,7 @@ def with_pooling(model: Model, output: str, sample: np.ndarray, pooling: Pooling
 
 def with_ending(model: Model, output: str, kind: str, axis: int = 1) -> Model:
     """The model with the op `kind` in place of the softmax or sigmoid that `output` ends in."""
-    program, attrs = model.program, {"axis": axis} if kind == "softmax" else {}
+    program, attrs = model.program, dict[str, Any]({"axis": axis} if kind == "softmax" else {})
     last, value = ending(program, output), fetching(program, [output]).outputs[0].value
     if last and last.outputs[0] == value:
         ops = tuple(replace(op, kind=kind, attrs=attrs) if op is last else op for op in program.ops)

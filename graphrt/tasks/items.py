@@ -4,6 +4,7 @@ import csv
 import functools
 import glob
 import io
+import itertools
 import json
 import os
 import re
@@ -77,14 +78,11 @@ def draw_into(folder: Path, predictor: Predictor) -> Callable[[str, Result], Non
             f"--draw needs pictures with results that can be drawn, and the task is {predictor.task.name}."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    draw, last = predictor.task.draw, ["", 0]
+    draw = predictor.task.draw
 
     def write(path: str, result: Result) -> None:
-        stem = Path(path).stem
-        number = int(last[1]) + 1 if last[0] == stem else 1
-        while os.path.lexists(target := folder / f"{stem}{f'-{number}' * (number > 1)}.png"):
-            number += 1
-        last[:] = stem, number
+        names = (f"{Path(path).stem}{f'-{number}' * (number > 1)}.png" for number in itertools.count(1))
+        target = next(folder / name for name in names if not os.path.lexists(folder / name))
         with writing(target) as file:
             draw(decoded(path, "RGB"), result, predictor.recipe).save(file, "PNG", compress_level=1)
 

@@ -68,7 +68,7 @@ def pipeline(model: Model, recipe: Recipe, options: Options) -> Pipeline:
 
     def result(scores: np.ndarray) -> Result:
         chances, names = scores if squashed else sigmoid(scores), labelled.names_of(recipe, len(scores))
-        return {"labels": [names[number] for number in np.flatnonzero(chances > _threshold(options))]}
+        return {"labels": [names[number] for number in np.flatnonzero(chances > _threshold(options)).tolist()]}
 
     return labelled.pipeline_of(model, recipe, result)
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def recognises(source: Source, data: Path | None, options: Options) -> bool:
     """A single score stays one, for labels that are more than two numbers."""
     if data is not None:
-        numbers = set()
+        numbers = set[str]()
         for label in labelled.labels_in(source, data, options):
             if not is_number(label) and label != options.ignore_label:
                 return False

@@ -59,9 +59,7 @@ def train(
         facts = _facts(judge, digest, size, options, schedule)
         notes = {"edited": edited, "recipe": follows(schedule.checkpoint, "recipe")}
         saving = Saving(schedule.checkpoint, epoch, facts, notes)
-    model = (
-        job.trained if mesh is None else Model(job.trained.program, job.trained.params, mesh, **_on_mesh(job.trained))
-    )
+    model = job.trained if mesh is None else variant(job.trained, device=mesh, executor="auto")
     tuning = Tuning(model, list(job.fetch), _choice(job, schedule), {}, options.seed)
     tuning.split_front(job.batches.sample(size))
 
@@ -154,10 +152,6 @@ def optimizer_for(
     rate = optax.warmup_cosine_decay_schedule(peak_rate / (rising + 1), peak_rate, rising, steps)
     clipped = optax.chain(times(scales), optax.clip_by_global_norm(1.0))
     return optax.chain(clipped, optax.adam(rate), times(dict.fromkeys(head, head_rate / peak_rate)), times(scales))
-
-
-def _on_mesh(model: Model) -> dict[str, Any]:
-    return {name: model._settings[name] for name in ("optimize", "precision", "threads")}
 
 
 def _facts(judge: Samples, digest: str, size: int, options: Options, schedule: Schedule) -> dict[str, Any]:

@@ -33,10 +33,7 @@ def open_source(model: Any, loading: Mapping[str, Any]) -> Source:
     if isinstance(model, Model):
         path = model._file
         if loading:
-            settings = (
-                model._settings | {"device": model.device} | ({"executor": "auto"} if "device" in loading else {})
-            )
-            model = Model(model.program, model.params, **settings | dict(loading))
+            model = variant(model, **({"executor": "auto"} if "device" in loading else {}) | dict(loading))
     elif isinstance(model, str | os.PathLike):
         model, path = load(model, **loading), find_program_file(model)
     else:
@@ -44,8 +41,9 @@ def open_source(model: Any, loading: Mapping[str, Any]) -> Source:
     return Source(model, path, recipe_around(path, model.metadata), given)
 
 
-def variant(model: Model, program: Any = None, params: Mapping[str, Any] | None = None) -> Model:
-    """`model` with another program or other parameters, on the same device and with the same options."""
+def variant(model: Model, program: Any = None, params: Any = None, **settings: Any) -> Model:
+    """`model` with another program, other parameters or other arguments of `Model`."""
     program, values = program or model.program, model.params | dict(params or {})
     own = {param.name: values[param.name] for param in program.params}
-    return Model(program, own, model.device, **model._settings | {"buckets": None, "pad_values": None})
+    unpadded = {"device": model.device, "buckets": None, "pad_values": None}
+    return Model(program, own, **model._settings | unpadded | settings)  # type: ignore[arg-type]

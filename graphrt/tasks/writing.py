@@ -101,12 +101,12 @@ def write(source: Source, result: Model, path: Path) -> list[Path]:
     else:
         from graphrt.convert import paddle
 
-        paddle.export_weights(result.params, source.given or source.path, path, result.metadata)
+        paddle.export_weights(result.params, source.given or source.path or "", path, result.metadata)
         return [path, *store_beside(find_model(path).path, result.metadata)]
     return [path]
 
 
-def _file_of(path: Path | None) -> File | None:
+def _file_of(path: Any) -> File | None:
     """That of a loaded model, which may be gone."""
     with suppress(GraphrtError):
         return find_model(path) if path else None

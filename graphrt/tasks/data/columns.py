@@ -7,8 +7,10 @@ from graphrt.errors import GraphrtError
 from graphrt.tasks.data.decoding import has_picture_suffix
 from graphrt.tasks.data.tables import Match, Misfit
 
-_LABELS = ("label", "labels", "class", "classname", "category", "target", "sentiment", "intent", "topic", "tag", "y")
-_LABELS += ("tags", "classes", "categories", "topics")
+_LABELS = (
+    *("label", "labels", "class", "classname", "category", "target", "sentiment", "intent", "topic", "tag", "y"),
+    *("tags", "classes", "categories", "topics"),
+)
 _SCORES = ("score", "rating", "stars", "similarity")
 _TEXTS = ("text", "sentence", "review", "reviewtext", "message", "content", "comment", "body", "tweet", "utterance")
 _PATHS = ("path", "file", "filename", "filepath", "image", "imagepath", "img", "imgpath", "picture", "photo")
@@ -20,8 +22,10 @@ _PAIRS = [
     ("text", "textpair"),
     *((first, second) for first in _FIRSTS for second in _SECONDS),
 ]
-_BOXES = (("xmin", "ymin"), ("x1", "y1"), ("x", "y", "w", "h"), ("x", "y", "width", "height"), ("left", "top"))
-_BOXES += (("xcenter", "ycenter"), ("cx", "cy"), ("x0", "y0"), ("bboxx", "bboxy"), ("bbox",), ("boxes",), ("box",))
+_BOXES = (
+    *(("xmin", "ymin"), ("x1", "y1"), ("x0", "y0"), ("left", "top"), ("xcenter", "ycenter"), ("cx", "cy")),
+    *(("x", "y", "w", "h"), ("x", "y", "width", "height"), ("bboxx", "bboxy"), ("bbox",), ("boxes",), ("box",)),
+)
 _BOOKKEEPING = re.compile(r"|id|idx|index|no|row|split|unnamed\d+")
 
 

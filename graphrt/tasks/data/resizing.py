@@ -12,7 +12,7 @@ def resized(picture: Any, size: tuple[int, int], box: Sequence[float], resample:
     """The part `box` of a Pillow picture, at the width and height `size`, as [height, width, channels]."""
     if resample in PILLOW_FILTERS:
         return np.atleast_3d(np.asarray(picture.resize(size, PILLOW_FILTERS.index(resample), tuple(box))))
-    pixels = np.atleast_3d(np.asarray(picture))
+    pixels: Any = np.atleast_3d(np.asarray(picture))
     if size == picture.size and tuple(box) == (0, 0, *size):
         return pixels
     for axis, count, start, end in ((0, size[1], box[1], box[3]), (1, size[0], box[0], box[2])):

@@ -202,7 +202,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _checked(where: str, values: Sequence[Any], names: Sequence[str], several: bool = False, gaps: bool = False) -> Row:
-    cells = []
+    cells: list[str] = []
     for name, value in zip(names, values, strict=True):
         if several and len(cells) == len(names) - 1 and (isinstance(value, list) or value == ""):
             cells.append(value if value == "" else json.dumps(value))

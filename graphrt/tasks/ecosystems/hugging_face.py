@@ -14,8 +14,10 @@ from graphrt.tasks.recipe import MOST_TOKENS, PILLOW_FILTERS, USUAL_LENGTH, clas
 
 _TASKS = {"multi_label_classification": "multilabel", "regression": "regression"}
 _DETECTORS = ("detr", "conditionaldetr", "deformabledetr", "yolos")
-_BY_SHORTEST = ("clip", "chineseclip", "bit", "convnext", "levit", "mobilenetv1", "mobilenetv2", "mobilevit")
-_BY_SHORTEST += ("poolformer", "vithybrid", *_DETECTORS)  # In these processors, a number as `size` is the short side.
+_BY_SHORTEST = (  # In these processors, a number as `size` is the short side.
+    *("clip", "chineseclip", "bit", "convnext", "levit", "mobilenetv1", "mobilenetv2", "mobilevit", "poolformer"),
+    *("vithybrid", *_DETECTORS),
+)
 _BICUBIC = ("clip", "chineseclip", "bit", "levit", "poolformer", "deit", "beit", "siglip", "blip", "vithybrid")
 _STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_flip_channel_order", "do_flip_channels")
 _WITHOUT_EFFECT = ("do_convert_rgb", "do_convert_annotations", "do_reduce_labels")

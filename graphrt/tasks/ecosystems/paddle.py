@@ -34,7 +34,7 @@ def stored_beside(model: Path) -> dict[str, str]:
     """The metadata that `store_beside` wrote."""
     names = ("labels", "character", "recipe")
     texts = {name: files.read_text(path) for name in names if (path := _named(model, f"{name}.txt")).is_file()}
-    metadata = {}
+    metadata: dict[str, str] = {}
     if "recipe" in texts:
         with understanding(_named(model, "recipe.txt")):
             metadata |= {key: str(value) for key, value in json.loads(texts["recipe"]).items()}

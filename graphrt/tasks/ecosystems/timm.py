@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from graphrt.errors import GraphrtError
 from graphrt.tasks.ecosystems.files import Parts, Unsupported, beside, picture_of, read_config, understanding
 from graphrt.tasks.recipe import PILLOW_FILTERS, class_list
 
-_DEFAULTS = {"input_size": [3, 224, 224], "crop_pct": 0.875, "crop_mode": "center", "interpolation": "bicubic"}
-_DEFAULTS |= {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_DEFAULTS: dict[str, Any] = {"input_size": [3, 224, 224], "crop_pct": 0.875, "crop_mode": "center"}
+_DEFAULTS |= {"interpolation": "bicubic", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 def read(model: Path | None, _: Mapping[str, str]) -> Parts:

@@ -21,7 +21,7 @@ from tools import peers
 from tools.bench.workloads import MODELS
 
 CASES = ("pixels", "resnet18", "vit", "sst2", "minilm")
-SCORES, EMBEDDINGS = 2e-3, 1e-5  # The largest differences that pass. A pixel may round the other way.
+SCORES, EMBEDDINGS = 2e-3, 1e-5  # The largest differences that pass. torchvision may round a pixel the other way.
 LEVELS = 1  # Of 255, for pixels.
 
 
