@@ -16,12 +16,10 @@ from graphrt.edit.quantizing.codes import Scaled, Steps, in_bytes, in_halves, sc
 from graphrt.edit.quantizing.errors import Reference
 from graphrt.edit.quantizing.evening import even_out, factors_for, with_inputs_scaled
 from graphrt.edit.quantizing.stages import Change, Stages, Values
-from graphrt.edit.quantizing.weights import Weight, activated
+from graphrt.edit.quantizing.weights import Weight
 from graphrt.edit.quantizing.writing import Choice, Integer
 
-_MOST_TRIAL_WORK = (
-    6e11  # Multiply-adds for the ranking. Beyond it, it takes fewer samples, and neighbours share a trial.
-)
+_MOST_TRIAL_WORK = 6e11  # Multiply-adds for the ranking. Beyond it, neighbouring layers share a trial.
 _MOST_TRIAL_PIECES = 2
 _MOST_PIECES_AT_ONCE = 32  # For the moments of 4-bit layers, whose inputs are all in memory together.
 _COST_OF_SIZE = 8  # To give up a share of the weights is as bad as to give up so many shares of the integer work.
@@ -43,12 +41,9 @@ class Measured:
     ) -> None:  # fmt: skip
         self._g, self._weights, self._kind, self._pieces, self._watched = g, weights, kind, pieces, watched
         layers = [layer for weight in weights for layer in weight.layers]
-        places = [(layer.x, layer.channels) for layer in layers] + [(x.activated, 1) for x in layers if x.is_conv]
-        places += [
-            (activated(g, node.outputs[0]), 1) for node in regions.joins(g) if (g.rank(node.outputs[0]) or 0) > 2
-        ]
-        has_integers = kind == "int8" and any(layer.is_conv for layer in layers)
-        self._seen = observed(self._stages, places if has_integers else places[: len(layers)], pieces)
+        results = [layer.activated for layer in layers if layer.is_conv] + list(regions.joins(g, weights))
+        places = [(layer.x, layer.channels) for layer in layers] + [(name, 1) for name in results]
+        self._seen = observed(self._stages, places, pieces)
         able = regions.can_be_integer(g, weights, self._seen) if kind == "int8" else []
         self.able = [weight for weight in able if weight in chosen]
         self._paying = regions.paying(g, self.able, self._seen)[0]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from graphrt.edit.graph import ModelGraph
 from graphrt.edit.quantizing.calibration import Channels, Place
-from graphrt.edit.quantizing.weights import Weight, activated
+from graphrt.edit.quantizing.weights import Layer, Weight, activated
 from graphrt.ir.node import Node
 
 _CROSSING = 100
@@ -22,8 +22,17 @@ def work_of(weight: Weight, seen: Mapping[Place, Channels]) -> int:
     return sum(seen[place].count * weight.array.size for place in places if place in seen)
 
 
-def joins(g: ModelGraph) -> list[Node]:
-    return [node for node in g.nodes if node.kind in _ON_CODES and node.attrs.get("layout", "nchw") == "nchw"]
+def joins(g: ModelGraph, weights: Sequence[Weight]) -> dict[str, Node]:
+    """The ops that could read and give codes if the convolutions of `weights` did, by their activated results."""
+    convs = [layer for weight in weights for layer in weight.layers if layer.is_conv]
+    made, inputs, found = {layer.activated for layer in convs}, {layer.x for layer in convs}, {}
+    for node in g.nodes:
+        if node.kind in _ON_CODES and node.attrs.get("layout", "nchw") == "nchw":
+            operands = set(node.data_inputs())
+            if operands & made and operands - made <= inputs:
+                made.add(result := activated(g, node.outputs[0]))
+                found[result] = node
+    return found
 
 
 def can_be_integer(g: ModelGraph, weights: Sequence[Weight], seen: Mapping[Place, Channels]) -> list[Weight]:
@@ -50,29 +59,34 @@ def paying(
     """
     chosen = [w for w in weights if w.layers[0].is_conv or w.rows(w.array).shape[1] >= _LEAST_OUTPUTS]
     while True:
-        convs = [weight.layers[0] for weight in chosen if weight.layers[0].is_conv]
-        made, between = {layer.activated for layer in convs}, {}
-        inputs = [layer.x for layer in convs]
-        for node in joins(g):
-            operands, result = node.data_inputs(), activated(g, node.outputs[0])
-            if (result, 1) in seen and made.union(inputs).issuperset(operands) and not made.isdisjoint(operands):
-                made.add(result)
-                between[node.outputs[0]] = operands
-        read = set(inputs)
-        for name in reversed(list(between)):
-            read.update(between[name] if activated(g, name) in read else () if between.pop(name) else ())
-        readers = {layer.name for layer in convs} | between.keys()
-
-        def crossings(weight: Weight) -> float:
-            (layer,) = weight.layers
-            if not layer.is_conv:
-                return 0
-            ahead = 0 if layer.x in made else seen[layer.x, 1].size / inputs.count(layer.x)  # noqa: B023
-            others = [node for node in g.readers[layer.activated] if layer.activated in node.data_inputs()]
-            leaves = any(node.outputs[0] not in readers for node in others)  # noqa: B023
-            return ahead + leaves * seen[layer.activated, 1].size
-
-        left = [weight for weight in chosen if work_of(weight, seen) >= _CROSSING * crossings(weight)]
+        between = _needed_joins(g, chosen, seen)
+        crossings = _crossings(g, [weight.layers[0] for weight in chosen], between, seen)
+        left = [weight for weight in chosen if work_of(weight, seen) >= _CROSSING * crossings[weight.layers[0]]]
         if len(left) == len(chosen):
-            return chosen, between
+            return chosen, {node.outputs[0]: node.data_inputs() for node in between.values()}
         chosen = left
+
+
+def _needed_joins(g: ModelGraph, weights: Sequence[Weight], seen: Mapping[Place, Channels]) -> dict[str, Node]:
+    """Those that lead to another of the convolutions, and whose operands' ranges are known."""
+    read, needed = {weight.layers[0].x for weight in weights if weight.layers[0].is_conv}, {}
+    for result, node in reversed(joins(g, weights).items()):
+        if result in read and all((name, 1) in seen for name in node.data_inputs()):
+            read.update(node.data_inputs())
+            needed[result] = node
+    return needed
+
+
+def _crossings(
+    g: ModelGraph, layers: Sequence[Layer], between: Mapping[str, Node], seen: Mapping[Place, Channels]
+) -> dict[Layer, float]:
+    """For each convolution, the elements that become codes for it, or floats after it."""
+    convs, found = [layer for layer in layers if layer.is_conv], dict.fromkeys(layers, 0.0)
+    coded, inputs = {layer.activated for layer in convs} | between.keys(), [layer.x for layer in convs]
+    on_codes = {g.producers[layer.name] for layer in convs} | set(between.values())
+    for layer in convs:
+        if layer.x not in coded:
+            found[layer] += seen[layer.x, 1].size / inputs.count(layer.x)
+        if any(node not in on_codes and layer.activated in node.data_inputs() for node in g.readers[layer.activated]):
+            found[layer] += seen[layer.activated, 1].size
+    return found
