@@ -3,7 +3,12 @@
 import numpy as np
 
 import graphrt
-from tests.convert.onnx.graphs import normal, parsed
+from tests.convert.onnx.graphs import parsed
+
+
+def normal(*shape, seed=0):
+    """The same numbers, whichever tests ran before."""
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 def run(model, **inputs):
@@ -49,7 +54,7 @@ def convnet():
         hidden = Gemm <transB=1> (flat, w3, b3)
         y = MatMul(hidden, w4)
     }"""
-    stored = {"w1": normal(8, 3, 3, 3) / 4, "b1": normal(8), "w2": normal(8, 8, 3, 3) / 2, "b2": normal(8)}
+    stored = {"w1": normal(8, 3, 3, 3) / 4, "b1": normal(8), "w2": normal(8, 8, 3, 3) / 2, "b2": normal(8, seed=1)}
     stored |= {"w3": normal(40, 128) / 10, "b3": normal(40), "w4": normal(40, 5), "shape": np.array([-1, 128])}
     return parsed(text, **stored)
 

@@ -12,12 +12,7 @@ from graphrt import GraphrtError
 from graphrt.edit import dequantize, quantize
 from graphrt.edit.schemes import scheme_of
 from tests.convert.onnx.graphs import onnxruntime_outputs, parsed
-from tests.edit.models import close, convnet, error, kinds, labelled, perceptron, run, tied_language_model
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
+from tests.edit.models import close, convnet, error, kinds, labelled, normal, perceptron, run, tied_language_model
 
 MODELS = {
     "convnet": (convnet(), {"x": normal(128, 3, 8, 8)}),
