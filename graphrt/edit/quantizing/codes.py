@@ -31,6 +31,7 @@ def symmetric(array: np.ndarray, summed: tuple[int, ...], at_least: Any = 0.0) -
     return Scaled(np.ascontiguousarray(np.rint(array / scales), np.int8), (scales,))
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def in_bytes(weight: Weight) -> tuple[Scaled, float]:
     """The codes with their own error. Each output has a scale, and each input too if the error would else be large."""
     array, summed = weight.array, weight.summed

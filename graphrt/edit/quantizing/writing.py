@@ -42,7 +42,7 @@ def written(model: Model, choice: Choice) -> Model:
 class _Rounding(ModelGraph):
     def __init__(self, model: Model, choice: Choice) -> None:
         super().__init__(model)
-        self.choice, self._values = choice, dict[tuple[str, str], tuple[str, ...]]()
+        self.choice, self._written = choice, dict[tuple[str, str], tuple[str, ...]]()
         self._forms = {weight.name: form for weight, form in choice.forms.items()}
         self._layers = {layer.name: weight for weight in choice.forms for layer in weight.layers}
         self._rows = {weight.name for weight in choice.forms if weight.is_table and weight.summed == (1,)}
@@ -78,12 +78,12 @@ class _Rounding(ModelGraph):
 
     def _stored(self, name: str, suffixes: str, arrays: Iterable[np.ndarray]) -> tuple[str, ...]:
         """Parameters that are named after the value `name`. Each set is stored once."""
-        if (key := (name, suffixes)) not in self._values:
+        if (key := (name, suffixes)) not in self._written:
             stem, pairs = self.root(name) if name in self._forms else name, zip(suffixes.split(), arrays, strict=False)
-            self._values[key] = tuple(
+            self._written[key] = tuple(
                 self.store(f"{stem}_{end}", x, trainable=x.dtype == np.float16) for end, x in pairs
             )
-        return self._values[key]
+        return self._written[key]
 
     def _codes(self, name: str) -> tuple[str, ...]:
         form = self._forms[name]
@@ -97,13 +97,13 @@ class _Rounding(ModelGraph):
 
         OpenVINO takes a 1x1 kernel that is a product for a matrix, and fails on some graphs. So kernels are divided.
         """
-        if (name, "") not in self._values:
+        if (name, "") not in self._written:
             codes, *factors = self._codes(name)
             value = self.op("cast", codes, dtype="float32")
             for factor in factors:
                 value = self.op("div" if name in self._kernels else "mul", value, factor)
-            self._values[name, ""] = (value,)
-        return self._values[name, ""][0]
+            self._written[name, ""] = (value,)
+        return self._written[name, ""][0]
 
     def _lookup(self, table: str, indices: str) -> str:
         """Only the rows that are looked up become floats."""
@@ -117,11 +117,11 @@ class _Rounding(ModelGraph):
 
     def _quantized(self, name: str, steps: Steps, factors: np.ndarray | None = None) -> tuple[str, ...]:
         """The codes of a value, with their scale and zero point."""
-        if (key := (name, "codes" if factors is None else "evened")) not in self._values:
+        if (key := (name, "codes" if factors is None else "evened")) not in self._written:
             x = name if factors is None else self.op("mul", name, *self._stored(name, "evening", [1 / factors]))
             scaling = self._stored(name, "scale zero_point" if factors is None else "step zero", steps)
-            self._values[key] = self.op("quantize", x, *scaling), *scaling
-        return self._values[key]
+            self._written[key] = self.op("quantize", x, *scaling), *scaling
+        return self._written[key]
 
     def _rounded(self, name: str, steps: Steps, factors: np.ndarray | None = None) -> str:
         """Runtimes join the `dequantize` ops around a layer with it."""
@@ -133,9 +133,9 @@ class _Rounding(ModelGraph):
         onnxruntime rounds a float layer between a DequantizeLinear and a QuantizeLinear. An idle clip prevents that.
         """
         steps = self.choice.steps[name]
-        if (name, "") not in self._values:
-            self._values[name, ""] = (self._rounded(name, steps),)
-        (value,), zero = self._values[name, ""], int(steps.zero)
+        if (name, "") not in self._written:
+            self._written[name, ""] = (self._rounded(name, steps),)
+        (value,), zero = self._written[name, ""], int(steps.zero)
         return self.op("clip", value, -zero * steps.scale, (255 - zero) * steps.scale) if for_a_layer else value
 
     def _integer_layer(self, node: Node, name: str, form: Integer) -> str:
