@@ -15,6 +15,7 @@ LOGIT, SCORE, SHARE, OTHER = range(4)
 NO_ROW = -1
 _FAR = 2**31 - 1  # A slice that ends here means to take all.
 _NEGLIGIBLE = 1e-3  # As what is added ahead of a root.
+_HARMLESS = {"add": 0, "mul": 1, "pow": 0.5}  # A score stays one under these operands.
 
 
 class Channels(NamedTuple):
@@ -188,12 +189,12 @@ class Trace:
 
     def _keeps_scores(self, node: Node, others: list[str]) -> bool:
         """Some heads take the product of two scores, or the root of that."""
-        if node.kind == "mul":
-            return bool(others) and all(n in self.values and (self.values[n].stages == SCORE).all() for n in others)
+        if node.kind == "mul" and others and others[0] in self.values:
+            return bool((self.values[others[0]].stages == SCORE).all())
         if node.kind == "affine":
             return node.attr("scale") == 1 and abs(node.attr("shift")) < _NEGLIGIBLE
-        if node.kind in ("add", "pow") and others and (number := self.g.known(others[0])) is not None:
-            return bool((np.abs(number - 0.5 * (node.kind == "pow")) < _NEGLIGIBLE).all())
+        if node.kind in _HARMLESS and others and (number := self.g.known(others[0])) is not None:
+            return bool((np.abs(number - _HARMLESS[node.kind]) < _NEGLIGIBLE).all())
         return node.kind in ("sqrt", "clip")
 
     def _reshaped(self, node: Node, found: Channels, before: Shape) -> list[Channels]:
@@ -205,7 +206,7 @@ class Trace:
             if node.kind == "reshape":
                 raise _Stuck
             return [found.at(None)]
-        if literals == [-1] and found.axis == 1 and all(map(self._looks_up, g.readers[node.outputs[0]])):
+        if found.axis == 1 and self._only_looks_up(node):
             return []  # The scores of what suppression has kept.
         place = place_after_reshape(before, found.axis, after, width)
         if (place is None or after[place] != width) and (inner := place_of_anchors(before, found.axis, after)):
@@ -224,8 +225,13 @@ class Trace:
             raise _Stuck
         return [found.at(place)]
 
-    def _looks_up(self, node: Node) -> bool:
-        return node.kind == "gather" and self.g.known(node.inputs[1]) is None
+    def _only_looks_up(self, node: Node) -> bool:
+        """Whether the op takes elements at computed places, or flattens a value for such ops alone."""
+        if node.kind == "gather":
+            return self.g.known(node.inputs[1]) is None
+        stated = self.g.literals(node.inputs[1]) if node.kind == "reshape" else [-1] * node.signature.reshapes
+        flattens = stated and set(stated) <= {1, -1} and sum(n != 1 for n in self._shape(node.outputs[0]) or "??") == 1
+        return bool(flattens) and all(map(self._only_looks_up, self.g.readers[node.outputs[0]]))
 
     def _joined(self, node: Node, axis: int, rank: int) -> Channels:
         parts = [self._placed(name)[0] if name in self.values else None for name in node.inputs]

@@ -16,7 +16,7 @@ from graphrt.tasks.detection.batches import input_row
 from graphrt.tasks.detection.boxes import Truth
 from graphrt.tasks.detection.choosing import detections
 from graphrt.tasks.detection.layout import Layout, Size
-from graphrt.tasks.detection.precision import Found
+from graphrt.tasks.detection.precision import FAINTEST, Found
 from graphrt.tasks.drawing import with_boxes
 from graphrt.tasks.examples import Example, Examples
 from graphrt.tasks.options import Options
@@ -27,22 +27,20 @@ from graphrt.tasks.task import Arrays, Job, Pipeline, Report, Result, Task, rows
 if TYPE_CHECKING:
     from graphrt.tasks.prediction import Predictor
 
-_FAINTEST = 0.001  # The lowest score that counts for mAP.
 _PIXELS_AT_ONCE = 1 << 19
 
 
 def recognises(source: Source, data: Path | None, _: Options) -> bool:
-    """By the model's structure. A data.yaml is for a detector in any case, so another model is then refused as one."""
+    """By the model's structure. Boxes are for a detector in any case, so another model is then refused as one."""
     from graphrt.tasks.detection.models import detector_of
+    from graphrt.tasks.detection.reading import surely_has_boxes
 
     if not picture_input(source.model.program.inputs):
         return False
-    if data and data.suffix.lower() in (".yaml", ".yml"):
-        return True
     try:
         return bool(detector_of(source))
     except GraphrtError:
-        return source.recipe.task == "detection"
+        return bool(data and surely_has_boxes(data))
 
 
 def recipe(source: Source, options: Options) -> Recipe:
@@ -94,7 +92,7 @@ def report(predictor: "Predictor", examples: Examples) -> Report:
 
     recipe, options = predictor.recipe, predictor.options
     layout, numbers = Layout.read(recipe.settings), class_numbers(examples, recipe.classes)
-    finish = functools.partial(_found, layout, recipe, _FAINTEST if options.threshold is None else options.threshold)
+    finish = functools.partial(_found, layout, recipe, FAINTEST if options.threshold is None else options.threshold)
     return scored(predictor.on(examples, finish), numbers, recipe.classes, _threshold(layout, options))
 
 

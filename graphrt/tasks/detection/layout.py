@@ -118,7 +118,7 @@ class Layout:
             return around(grid.centres, shares @ np.arange(shares.shape[-1], dtype="float32") * grid.strides[:, None])
         boxes = self.boxes.of(values)[..., [1, 0, 3, 2]] if self.swapped else self.boxes.of(values)
         boxes = corners(boxes) if self.centred else boxes
-        return boxes * np.tile(np.float32(size[::-1]), 2) if self.shares else boxes
+        return boxes * np.array(size[::-1] * 2, "float32") if self.shares else boxes
 
     def _distributions_in(self, values: Mapping[str, Any]) -> Any:
         logits = _joined(self.distributions, values)
@@ -128,7 +128,7 @@ class Layout:
 def grid_of(strides: Sequence[int], size: Size) -> Grid:
     """Level after level, and row after row."""
     cells = [np.indices([-(-side // stride) for side in size[::-1]]).T.reshape(-1, 2) for stride in strides]
-    each = np.repeat(np.float32(strides), [len(level) for level in cells])
+    each = np.repeat(np.array(strides, "float32"), [len(level) for level in cells])
     return Grid((np.concatenate(cells, dtype="float32") + 0.5) * each[:, None], each)
 
 

@@ -40,14 +40,14 @@ def dense_loss(found: Candidates, grid: Grid, labels: Any, boxes: Any) -> Any:
 
 def query_loss(found: Candidates, size: tuple[int, int], labels: Any, boxes: Any) -> Any:
     """DETR's (Carion et al., 2020): each object gets one query, so that the costs have the least sum."""
-    present, scale = labels >= 0, np.tile(np.float32(size[::-1]), 2)
+    present, scale = labels >= 0, np.array(size[::-1] * 2, "float32")
 
     def box_cost(ours: Any, true: Any) -> Any:
         return 5 * jnp.abs((centred(ours) - centred(true)) / scale).sum(-1) + 2 * _misfit(ours, true)
 
     fixed = jax.lax.stop_gradient(found)
     costs = box_cost(fixed.boxes[:, None], boxes[:, :, None]) - _scores_of(fixed.scores, labels)
-    costs = jnp.nan_to_num(jnp.where(present[..., None], costs, 0))  # With a NaN, the search might never end.
+    costs = jnp.nan_to_num(jnp.where(present[..., None], costs, 100))  # With a NaN, the search might never end.
     objects, queries = jax.vmap(require("optax", extra="train").assignment.hungarian_algorithm)(costs)
     labels, present = (jnp.take_along_axis(each, objects, 1) for each in (labels, present))
     ours, true = (

@@ -8,6 +8,7 @@ import numpy as np
 from graphrt.tasks.detection.boxes import area, overlap, shared_area
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
+FAINTEST = 0.001  # The lowest score that is worth counting.
 _RECALLS = np.linspace(0, 1, 101)
 _MOST_OF_A_CLASS = 100  # In one picture.
 _WRONG, _RIGHT, _NEITHER = range(3)

@@ -1,6 +1,7 @@
 """Pictures with boxes, in any of the four formats. Every picture is decoded, and every box checked, before training."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -34,10 +35,19 @@ def read_examples(path: Path) -> Iterator[Example]:
     for result in ahead(_example_or_complaint, reader(), per_thread=4):
         if isinstance(result, Example):
             yield result
-        elif complaints.append(result) or len(complaints) == _MOST_COMPLAINTS:
+            continue
+        complaints.append(result)
+        if len(complaints) == _MOST_COMPLAINTS:
             break
     if complaints:
         raise GraphrtError("\n".join(complaints) + " There may be more." * (len(complaints) == _MOST_COMPLAINTS))
+
+
+def surely_has_boxes(path: Path) -> bool:
+    """Without a search through a folder that may hold classes."""
+    if path.is_dir():
+        return any((path / name).is_dir() for name in ("labels", "Annotations")) and bool(reader_for(path))
+    return path.suffix.lower() in (".yaml", ".yml") or is_coco(path) or table.has_boxes(path)
 
 
 def reader_for(path: Path) -> Reader | None:
@@ -45,7 +55,7 @@ def reader_for(path: Path) -> Reader | None:
         return partial(yolo.read_settings, path)
     if not path.is_dir():
         return partial(_read_coco if is_coco(path) else table.read_boxes, path)
-    settings = sorted(file for pattern in ("*.yaml", "*.yml") for file in path.glob(pattern))
+    settings = sorted(file for file in (*path.glob("*.yaml"), *path.glob("*.yml")) if b"train" in file.read_bytes())
     if settings := [file for file in settings if file.stem in ("data", "dataset")] or settings * (len(settings) == 1):
         return partial(yolo.read_settings, settings[0])
     files = list(files_under(path))
@@ -99,9 +109,9 @@ def _example_or_complaint(item: Labelled) -> Example | str:
         if outside or not (inner[2:] > inner[:2]).all():
             fault = f"lies outside {shown}" if outside else "has no area"
             advice = " Its numbers are read as shares of the picture's sides." * item.shares
-            return "{}, {}: the box from ({:g}, {:g}) to ({:g}, {:g}) {}.{}".format(
-                item.file, each.place, *box, fault, advice
-            )
+            span = "from ({:g}, {:g}) to ({:g}, {:g})".format(*box)
+            return f"{item.file}, {each.place}: the box {span} {fault}.{advice}"
     labels, _, places, ignored = zip(*item.objects, strict=True) if item.objects else ((),) * 4
-    truth = Truth(labels, clipped, np.array(ignored, bool), item.classes, places, picture.size)
+    labels, classes = (tuple(unicodedata.normalize("NFC", name) for name in names) for names in (labels, item.classes))
+    truth = Truth(labels, clipped, np.array(ignored, bool), classes, places, picture.size)
     return Example(item.picture, truth, item.file, xxhash.xxh3_64_intdigest(picture.tobytes(), width), item.held_out)

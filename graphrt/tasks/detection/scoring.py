@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.model import Model
+from graphrt.tasks.dataset import Dataset
 from graphrt.tasks.detection.boxes import area, overlap, shared_area
-from graphrt.tasks.detection.precision import Found, Tally
+from graphrt.tasks.detection.choosing import detections
+from graphrt.tasks.detection.layout import Layout, Size
+from graphrt.tasks.detection.precision import FAINTEST, Found, Tally
 from graphrt.tasks.examples import Example, Examples
 from graphrt.tasks.labelled import Worst, known_numbers
-from graphrt.tasks.task import Report
+from graphrt.tasks.task import Figures, Report, rows_of
 
 _NOTHING = "(nothing)"
 
@@ -46,17 +51,27 @@ def scored(
         if wrong := [pair for pair in matched if pair[0] != pair[1]]:
             expected, given = (", ".join(shown[number] for number in side[:5]) for side in zip(*wrong, strict=True))
             worst.add(len(wrong), example._replace(where=example.item), expected, given)
-    if not (precisions := tally.precisions()):
-        raise GraphrtError("None of the pictures to score has an object, so there is no precision. Give more of them.")
-    means = np.mean(list(precisions.values()), 0)
-    classes = {
-        names[label]: {"map50": float(each[0]), "map": float(each.mean()), "objects": tally.objects[label]}
-        for label, each in precisions.items()
-    }
+    precisions = tally.precisions()
+    classes = {names[label]: _figures([each]) | {"objects": tally.objects[label]} for label, each in precisions.items()}
     used = sorted({nothing, *(number for pair in pairs for number in pair)})
     counts = np.array([[pairs[true, given] for given in used] for true in used])
-    figures = {"map50": float(means[0]), "map": float(means.mean())}
-    return Report(figures, "map", classes, worst.listed(), ([shown[number] for number in used], counts))
+    confusion = [shown[number] for number in used], counts
+    return Report(_figures([*precisions.values()]), "map", classes, worst.listed(), confusion)
+
+
+def figures_behind_front(layout: Layout, size: Size, model: Model, data: Dataset, batch: int, front: Any) -> Figures:
+    """An epoch's, on held-out batches whose frozen features are kept."""
+    tally = Tally()
+    for (inputs, (labels, boxes)), count in data.in_order(batch, front):
+        for outputs, own, true in zip(rows_of(model.run(inputs, layout.fetch), count), labels, boxes, strict=False):
+            tally.add(detections(layout, outputs, size, FAINTEST), own[own >= 0], true[own >= 0], own[own >= 0] < 0)
+    return _figures([*tally.precisions().values()])
+
+
+def _figures(precisions: list[np.ndarray]) -> Figures:
+    if not precisions:
+        raise GraphrtError("None of the pictures to score has an object, so there is no precision. Give more of them.")
+    return {"map50": float(np.mean(precisions, 0)[0]), "map": float(np.mean(precisions))}
 
 
 def _paired(

@@ -1,7 +1,7 @@
 """What `finetune` trains for a detector: the classes, the head, the pictures, the loss and the default settings."""
 
+import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,13 +15,14 @@ from graphrt.ir.graph import Graph
 from graphrt.model import Model
 from graphrt.passes.detectors import Detector, find_detector
 from graphrt.passes.prune import fetching, prune
+from graphrt.tasks.data.labels import Labels
 from graphrt.tasks.data.preprocessing import Preprocessing, of_one_size, picture_for, preprocessing_for
 from graphrt.tasks.dataset import Dataset
 from graphrt.tasks.detection import losses, measuring
 from graphrt.tasks.detection.batches import BatchReader
 from graphrt.tasks.detection.models import class_names, detector_of, refusing, usual_picture
 from graphrt.tasks.detection.probe import Probe
-from graphrt.tasks.detection.scoring import first_places
+from graphrt.tasks.detection.scoring import figures_behind_front, first_places
 from graphrt.tasks.examples import Examples
 from graphrt.tasks.heads import with_free_batch
 from graphrt.tasks.labelled import known_numbers, numbers_by_name, shown
@@ -59,9 +60,13 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
         return losses.dense_loss(found, grid, *targets) if grid else losses.query_loss(found, how.size, *targets)
 
     trained = with_free_batch(variant(model, prune(fetching(model.program, layout.fetch))))
-    numbers, most = known_numbers(first_places(training), classes), max(len(item.truth.labels) for item in training)
     vary = options.crop or not layout.queries
-    read = BatchReader(training, how, trained.program.inputs, numbers, most, vary, options.flip)
+
+    def batches(examples: Examples) -> Dataset:
+        numbers, most = known_numbers(first_places(examples), classes), max(len(x.truth.labels) for x in examples)
+        read = BatchReader(examples, how, trained.program.inputs, numbers, most, vary, options.flip)
+        return Dataset(read, len(examples), augmented=vary or options.flip)
+
     stated = {"imgsz": str(list(how.size))} if "imgsz" in metadata else {}
     characters = classes if source.recipe.characters else ()
     return Job(
@@ -70,12 +75,14 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
         trained,
         layout.fetch,
         loss,
-        Dataset(read, len(training), augmented=vary or options.flip),
+        batches(training),
         f"Detection with {'queries' if layout.queries else 'a dense head'}, of {shown(classes)}",
         head=_head_weights(model, detector) if is_resized else (),
         fresh=keep.count(None) == len(keep),
         frozen=tuple(sorted(detector.constants & trained.params.keys())),
         defaults=_defaults(trained, layout.queries, len(training), how.size, options),
+        held_out=batches(held_out) if layout.queries else None,
+        figures=functools.partial(figures_behind_front, layout, how.size) if layout.queries else None,
     )
 
 
@@ -90,14 +97,17 @@ def _classes(
     training: Examples, held_out: Examples, old: Sequence[str], options: Options
 ) -> tuple[tuple[str, ...], list[int | None]]:
     """The classes of the result, and the old one that each starts from. Where the data lists them, its order holds."""
-    counts = Counter(label for item in training for label in np.array(item.truth.labels)[~item.truth.ignored].tolist())
-    if not counts:
+    if all(item.truth.ignored.all() for item in training):
         raise GraphrtError("No picture to train on has an object. Check that the labels belong to these pictures.")
     classes = tuple(
         dict.fromkeys(name for listed in dict.fromkeys(item.truth.classes for item in training) for name in listed)
     )
     if not classes:
-        found = sorted(first_places(training) | first_places(held_out))
+        labels = Labels()
+        for label, where in (first_places(held_out) | first_places(training)).items():
+            labels.add(label, where)
+        labels.refuse_near_twins()
+        found = labels.classes()
         if all(name.isdecimal() and str(int(name)) == name and int(name) < 1000 + len(found) for name in found):
             found = [str(number) for number in range(max(map(int, found)) + 1)]
             found = list(old) if len(found) == len(old) else found
@@ -130,7 +140,7 @@ def _defaults(model: Model, queries: bool, pictures: int, size: tuple[int, int],
     batch, epochs = (4, 5) if math.prod(size) >= _LARGE else (8, 10)
     epochs = max(epochs, math.ceil(_LEAST_STEPS / math.ceil(pictures / (options.batch_size or batch))))
     usual = {"batch_size": batch, "epochs": epochs, "patience": max(epochs // 2, 5), "learning_rate": 1e-3}
-    return usual | {"learning_rate": 1e-4, "freeze": _backbone(model)} if queries else usual
+    return usual | {"learning_rate": 1e-4, "monitor": "map", "freeze": _backbone(model)} if queries else usual
 
 
 def _backbone(model: Model) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.tasks.data.decoding import has_picture_suffix
 from graphrt.tasks.data.folders import split_of, with_splits
-from graphrt.tasks.data.pictures import files_under
+from graphrt.tasks.data.pictures import files_under, located
 from graphrt.tasks.data.tables import lines_of
 from graphrt.tasks.detection.boxes import Labelled, Written
 
@@ -39,14 +39,14 @@ def read_folder(root: Path, files: list[str]) -> Iterator[Labelled]:
     lists = [path for name in NAME_LISTS for path in files if Path(path).name == name]
     lists += [str(path) for name in NAME_LISTS if (path := root.parent / name).is_file()]
     names = tuple(line.strip() for line in lines_of(Path(lists[0])) if line.strip()) if lists else ()
-    if not lists and (path := settings_above(root)):
-        names = _names(_settings_in(path), path)
+    if not lists and (above := _settings_above(root)):
+        names = _names(_settings_in(above), above)
     held = dict(with_splits({path: split_of(path, root) for path in files if has_picture_suffix(path)}))
     for item in _labelled(list(held), names, False):
         yield item._replace(held_out=held[item.picture])
 
 
-def settings_above(root: Path) -> Path | None:
+def _settings_above(root: Path) -> Path | None:
     """That of the data set which `root` is one split of."""
     paths = (folder / name for folder in root.absolute().parents[:2] for name in ("data.yaml", "dataset.yaml"))
     return next(filter(Path.is_file, paths), None)
@@ -107,10 +107,7 @@ def _listed(settings: dict[str, Any], key: str, path: Path) -> Iterator[str]:
         if place.is_dir():
             found = list(filter(has_picture_suffix, files_under(place)))
         else:
-            lines = (line.strip().replace("\\", "/") for line in lines_of(place) if line.strip())
-            found = [
-                str(next(filter(os.path.isfile, (place.parent / name, name)), place.parent / name)) for name in lines
-            ]
+            found = [located(line.strip(), place) for line in lines_of(place) if line.strip()]
         if not found:
             raise GraphrtError(f"{path}: `{key}` is {entry!r}, but {place} has no pictures.")
         yield from found
