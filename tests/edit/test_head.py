@@ -101,15 +101,23 @@ def test_it_says_what_it_found(body, shapes, message):
         resize_head(graphrt.load(model_of(body, **shapes)), 3)
 
 
+def test_a_head_of_rounded_weights_becomes_floats():
+    small, x = cut(quantize(graphrt.load(perceptron())), outputs=["scores"]), normal(3, 6)
+    close(run(resize_head(small, 2, [3, 1]), x=x), run(small, x=x)[:, [3, 1]])
+
+
 def test_wrong_arguments():
     model = graphrt.load(perceptron())
+    rounded = """g (float[n, 6] x) => (y) <float s = {0.1}> {
+        scores = MatMul(x, w) codes = QuantizeLinear(scores, s) y = DequantizeLinear(codes, s)
+    }"""
     for arguments, message in [
         ((model, 0), "from 1 up"),
         ((model, 2.0), "from 1 up"),
         ((model, 2, [0, 4]), r"keep\[1\] is 4, but the head has the classes 0 to 3"),
         ((model, 2, [-1]), "None for a fresh class"),
         ((model, 1, [0, 1]), "lists 2 classes"),
-        ((quantize(model), 2), "dequantize the model first"),
+        ((graphrt.load(parsed(rounded, w=normal(6, 4))), 2), "dequantize the model first"),
         ((cut(model, outputs=["x"]), 2), "without any layer"),
         ((model.program, 2), "must be a Model"),
     ]:
