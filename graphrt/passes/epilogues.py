@@ -1,5 +1,7 @@
 """Give each product the elementwise ops that follow it, and join other elementwise ops into chains."""
 
+from typing import Any
+
 from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS_WITH_CONSTANTS, is_step
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.graph import Graph, Node
@@ -70,3 +72,11 @@ def fused(run: list[Op]) -> tuple[list[str], Program]:
     names = [name if name and name not in operands[:i] else f"%again{i}" for i, name in enumerate(operands)]
     (result,) = run[-1].outputs
     return operands, Program(tuple(Input(name, _OPEN) for name in names), (), tuple(run), (Output(result, result),))
+
+
+def as_fused(node: Node) -> tuple[list[str], dict[str, Any]]:
+    """The operands and attributes of the node, or of a `_fused` op of it alone."""
+    if node.kind == "_fused":
+        return list(node.inputs), dict(node.attrs)
+    operands, body = fused([node.finish()])
+    return operands, {"body": body}

@@ -1,29 +1,33 @@
-"""For the direct executor: let products keep their weights in 16 bits."""
+"""For the direct executor: let products keep their weights in 8 or 16 bits, and round their operands where allowed."""
 
 from dataclasses import replace
 
-from graphrt.cpu.emitted.epilogue import FLOAT_PRODUCTS
-from graphrt.ir import Input, Op
+from graphrt import native
+from graphrt.cpu.emitted.epilogue import FLOAT_PRODUCTS, is_wide, links_of
+from graphrt.ir import Input, Op, Program
 from graphrt.ir.dtypes import HALVES
 from graphrt.ir.graph import Graph, Node
-from graphrt.passes.epilogues import fused
-
-_LEAST_ROUNDED = 64  # Inputs and outputs. A narrower product waits for memory, so rounding would add only error.
+from graphrt.passes.epilogues import as_fused
 
 
 def narrow_weights(g: Graph, rounds: bool) -> None:
     """Move the cast that widens a product's weights into its `_fused` op, where the kernel does it as it reads them.
 
-    With `rounds`, both operands of a product with wide weights are also rounded to bfloat16 there.
+    With `rounds`, attention and the products with wide weights may round their operands to bfloat16.
     """
-    if not (g.held and g.held("cast", None, "nchw")):  # The graph does not see the casts inside a `_fused` op.
-        g.apply(_Narrowing(rounds).visit, "cast", "concat", "transpose", "reshape", "gather", "_fused", *FLOAT_PRODUCTS)
+    if g.held and g.held("cast", None, "nchw"):  # The graph does not see the casts inside a `_fused` op.
+        return
+    g.apply(_Narrowing(rounds).visit, "cast", "concat", "transpose", "reshape", "gather", "_fused", *FLOAT_PRODUCTS)
+    if rounds:
+        g.apply(lambda g, node: g.again(node, half=True), "_attention")
+        if native.kernels and native.kernels.unit() != native.kernels.Unit.vectors:
+            _narrow_activations(g)
 
 
 class _Narrowing:
     def __init__(self, rounds: bool) -> None:
         self.rounds = rounds
-        self.narrow: dict[str, tuple[str, str]] = {}  # For widened weights: their 16-bit form, and its dtype.
+        self.narrow: dict[str, tuple[str, str]] = {}  # For widened weights: their stored form, and its dtype.
 
     def visit(self, g: Graph, node: Node) -> str | None:
         if g.fixed.issuperset(node.inputs):
@@ -37,7 +41,7 @@ class _Narrowing:
     def _follow(self, g: Graph, node: Node) -> None:
         """Moving widened weights gives the same as widening moved ones."""
         dtype = g.facts[node.inputs[0]].dtype
-        if node.kind == "cast" and node.attrs["dtype"] == "float32" and dtype in HALVES:
+        if node.kind == "cast" and node.attrs["dtype"] == "float32" and dtype in (*HALVES, "int8"):
             self.narrow[node.outputs[0]] = node.inputs[0], dtype
         elif node.kind in ("concat", "transpose", "reshape"):
             parts = [self.narrow.get(name, ("", "")) for name in node.inputs[: None if node.kind == "concat" else 1]]
@@ -55,26 +59,47 @@ class _Narrowing:
             return None
         if len(shape) < 2 or (len(shape) > 2 if head.kind == "matmul" else groups > 1 and shape[1] == 1):
             return None
-        stored, form = self.narrow.get(w, (w, "float32"))
-        is_wide = all(type(n) is int and n >= _LEAST_ROUNDED for n in shape[:2])
-        if self.rounds and is_wide and groups == 1 and head.kind != "conv_transpose":
-            form = "rounded"
-        return None if form == "float32" else _with_casts(g, node, stored, form)
+        stored, dtype = self.narrow.get(w, (w, "float32"))
+        rounds = self.rounds and dtype != "int8" and is_wide(head.kind, shape, groups)
+        if dtype == "float32" and not rounds:
+            return None
+        (_, _, *others), attrs = as_fused(node)
+        attrs |= {"body": attrs["body"] if dtype == "float32" else _widening(attrs["body"], 1)}
+        return g.op("_fused", x, stored, *others, **attrs, weights=dtype, rounds=rounds)
 
 
-def _with_casts(g: Graph, node: Node, stored: str, form: str) -> str:
-    operands, body = (node.inputs, node.attrs["body"]) if node.kind == "_fused" else fused([node.finish()])
-    casts: list[Op] = []
+def _widening(body: Program, place: int) -> Program:
+    """`body`, after a cast to float32 of the operand at `place`, which only its product reads."""
+    given = body.inputs[place]
+    inputs = (*body.inputs[:place], Input(name := f"%narrow{place}", given.type), *body.inputs[place + 1 :])
+    cast = Op("cast", (name,), (given.name,), {"dtype": "float32"}, body.ops[0].origin)
+    return replace(body, inputs=inputs, ops=(cast, *body.ops))
 
-    def through(name: str, *dtypes: str) -> str:
-        for dtype in dtypes:
-            casts.append(Op("cast", (name,), (name := f"%cast{len(casts)}",), {"dtype": dtype}, node.origin))
-        return name
 
-    head, rounding = body.ops[0], ["bfloat16"] * (form == "rounded")
-    x = through(head.inputs[0], *rounding, "float32") if rounding else head.inputs[0]
-    w = through("%weights", *rounding, "float32")
-    inputs = (body.inputs[0], Input("%weights", body.inputs[1].type), *body.inputs[2:])
-    body = replace(body, inputs=inputs, ops=(*casts, replace(head, inputs=(x, w, *head.inputs[2:])), *body.ops[1:]))
-    inner = node.attrs.get("inner", False)
-    return g.op("_fused", operands[0], stored, *operands[2:], body=body, inner=inner, weights=form)
+def _narrow_activations(g: Graph) -> None:
+    """A result that only products which round read may be stored as they would round it. No value changes."""
+    narrowed: set[str] = set()
+
+    def visit(g: Graph, node: Node) -> tuple[str, ...] | None:
+        if not node.attr("rounds"):
+            return None
+        body, result = node.attrs["body"], node.outputs[0]
+        if narrows := all(_takes_pairs(g, reader, result, _product_of(node).kind) for reader in g.readers[result]):
+            narrowed.add(result)
+        return g.again(node, body=_widening(body, 0) if node.inputs[0] in narrowed else body, narrows=narrows)
+
+    g.apply(visit, "_fused")
+
+
+def _product_of(node: Node) -> Op:
+    return links_of(node.attrs["body"])[0]
+
+
+def _takes_pairs(g: Graph, reader: Node, name: str, kind: str) -> bool:
+    """Whether the reader sums along the axis that a product of `kind` leaves innermost, two terms at a time."""
+    if reader.kind != "_fused" or not reader.attr("rounds") or name in reader.inputs[1:]:
+        return False
+    product, shape = _product_of(reader), g.facts[reader.inputs[1]].shape or ()
+    depth = shape[1 if product.kind == "conv" or product.attrs.get("transpose_b") else 0]
+    may_transform = reader.attr("inner") and shape[2:] == (3, 3) and native.kernels.unit() != native.kernels.Unit.tiles
+    return product.kind == kind and type(depth) is int and depth % 2 == 0 and not may_transform

@@ -49,6 +49,7 @@ FUSE_DIRECT = [
     Pass("tidy.tidy", options={"direct": True}),
     Pass("fusion.integers.use_integer_products", ("dequantize", "integer_matmul", "integer_conv")),
     Pass("fusion.blocks.use_block_products", ("dequantize_packed", "dequantize_gguf")),
+    Pass("fusion.einsums.use_products", ("einsum",)),
     Pass("fusion.formulas.fuse", options={"direct": True}),
     Pass("fusion.decoders.share_heads", ("expand",)),
     Pass("fusion.siblings.merge_siblings", ("matmul",)),
@@ -61,8 +62,9 @@ def mends(goal: Goal, inside: Collection[str]) -> list[Pass]:
     return (_SLOPES if goal.differentiated or "run_program_grad" in inside else []) + _PHASES
 
 
-def optimisations(goal: Goal, inside: Collection[str], halves: bool) -> list[Pass]:
-    """`halves` says that the program has 16-bit floats."""
+def optimisations(goal: Goal, inside: Collection[str], dtypes: set[str]) -> list[Pass]:
+    """`dtypes` are those that the program declares or makes."""
+    halves = not dtypes.isdisjoint(HALVES)
     if goal.target != "cpu":
         return _FUSE_ELSEWHERE * goal.optimize + [Pass("halves.widen_halves", options={"sums_only": True})] * halves
     # Fusions allow for how a formula's numbers were rounded, so they also come before the widening.
@@ -75,8 +77,10 @@ def optimisations(goal: Goal, inside: Collection[str], halves: bool) -> list[Pas
         return [*first, *FUSE, products, Pass("layout.keep_channels_last"), Pass("products.use_twins")]
     if "run_program_grad" in inside:  # That runs under JAX.
         return [*first, *FUSE]
-    narrow = [Pass("narrow_weights.narrow_weights", options={"rounds": rounds})] if rounds or halves else []
-    return [*first, *FUSE_DIRECT, Pass("epilogues.attach_epilogues"), *narrow]
+    codes = [Pass("fusion.int8_weights.factor_out_scales")] * ("int8" in dtypes)
+    narrow = [Pass("narrow_weights.narrow_weights", options={"rounds": rounds})] if rounds or halves or codes else []
+    blocks = Pass("separable.join_separable", ("conv", "integer_conv"))
+    return [*first, *FUSE_DIRECT, *codes, Pass("epilogues.attach_epilogues"), *narrow, blocks]
 
 
 def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watch | None = None) -> Program:
@@ -86,11 +90,11 @@ def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watc
     """
     if goal.precision == "bfloat16" and goal.target != "cpu":
         raise GraphrtError(f"precision='bfloat16' is for the CPU, not for {goal.target!r}. On a GPU, use 'tf32'.")
-    result, kinds, halves = program, {op.kind for op in program.walk()}, _has_halves(program)
+    result, kinds, dtypes = program, {op.kind for op in program.walk()}, _dtypes(program)
     if any(not kinds.isdisjoint(item.needs) for item in mends(goal, kinds)):  # A user's kernel needs them too.
         result = run(result, lambda g: mends(goal, g.inside), None, watch)
-    if optimisations(goal, (), halves):
-        result = run(result, lambda g: optimisations(goal, g.inside, halves), held, watch)
+    if optimisations(goal, (), dtypes):
+        result = run(result, lambda g: optimisations(goal, g.inside, dtypes), held, watch)
     if goal.executor == "compiled" and not watch:  # Verifying takes as long as a pass, so the direct executor does not.
         try:
             verify(result)
@@ -123,7 +127,7 @@ def verifying(item: Pass, g: Graph) -> None:
         raise GraphrtError(f"The pass {item.name} broke the program, so please report this: {error}") from error
 
 
-def _has_halves(program: Program) -> bool:
+def _dtypes(program: Program) -> set[Any]:
     declared = {item.type.dtype for items in (program.inputs, program.params) for item in items}
     made = {op.attrs["value"].dtype if op.kind == "constant" else op.attrs.get("dtype") for op in program.walk()}
-    return not (declared | made).isdisjoint(HALVES)
+    return declared | made

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from graphrt.cpu.emitted.epilogue import is_wide
 from graphrt.cpu.emitted.folding import ACTIVATIONS
 from graphrt.cpu.ffi.rows import TWINS
 from graphrt.ir.graph import Graph, Node
@@ -13,7 +14,9 @@ _FEW_WEIGHTS = 1 << 16  # A scaled copy of these costs less than another argumen
 
 
 def lower_products(g: Graph, half: bool, packs: bool) -> None:
-    """With `half`, a wide float32 layer's operands are rounded to bfloat16. With `packs`, weights are packed ahead."""
+    """With `half`, a wide layer and attention may round to bfloat16. With `packs`, weights are packed ahead."""
+    if half:
+        g.apply(lambda g, node: g.again(node, half=True), "_attention")
     g.apply(_Products(g, half, packs).lower, "conv", "conv_transpose", "matmul")
 
 
@@ -53,8 +56,7 @@ class _Products:
         if node.kind == "matmul" and (flipped := g.producer(w, "transpose")) and flipped.attr("perm") == (1, 0):
             w, transposed = flipped.inputs[0], not transposed
         groups, shape, plain = node.attrs.get("groups", 1), g.facts[w].shape, channels and node.kind != "conv_transpose"
-        # A narrow product waits for memory, not for arithmetic, so bfloat16 would add only error.
-        form = {"transposed": transposed, "half": bool(self.half and plain and groups == 1 and min(shape[:2]) >= 64)}
+        form = {"transposed": transposed, "half": bool(self.half and plain and is_wide(node.kind, shape, groups))}
         ahead = self.packs and plain and w in g.fixed
         if factors and (transposed or (ahead and math.prod(shape) <= _FEW_WEIGHTS)):
             w, factors = g.op("mul", w, factors, axis=-1 if transposed else 0), ""

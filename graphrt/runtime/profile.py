@@ -79,7 +79,9 @@ def _direct(plan: Plan, params: Env, values: Env, runs: int, threads: int | None
 
 
 def _kind(op: Op) -> str:
-    return "+".join(part.kind for part in op.attrs["body"].ops) if op.kind == "_fused" else op.kind.lstrip("_")
+    if op.kind != "_fused":
+        return op.kind.lstrip("_")
+    return "+".join(_kind(part) if part.kind == "_fused" else part.kind for part in op.attrs["body"].ops)
 
 
 @exact

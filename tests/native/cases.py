@@ -86,13 +86,17 @@ class Case:
         return name
 
     def product_weight(self, shape, varying=0.15, **how):
-        """Now and then it is stored in 16 bits."""
+        """Now and then it is stored in 8 or 16 bits."""
         if self.flip(0.6):
             return self.weight(shape, varying, **how)
-        array = self.laid_out(self.values(shape, **how).astype(self.pick("float16", "bfloat16")))
+        dtype, scale = self.pick("float16", "bfloat16", "int8"), np.float32(how["scale"] / 30)
+        array = self.laid_out(
+            (self.values(shape, **how) / (scale if dtype == "int8" else 1)).clip(-128, 127).astype(dtype)
+        )
         name = self.b.param(f"w{len(self.params)}", array.shape, array.dtype)
         self.params[name] = array
-        return self.b.op("cast", name, dtype="float32")
+        wide = self.b.op("cast", name, dtype="float32")
+        return self.b.op("mul", wide, scale) if dtype == "int8" else wide
 
     def steps(self, y, shape, most=4):
         """Elementwise ops on `y`, with operands that broadcast in every way."""
@@ -173,6 +177,33 @@ def depthwise(c):
         sizes[-1] += kernel[-1]
     y = _convolution(c, c.input([batch, channels, *sizes]), 1, 1, kernel, channels, **attrs)
     return c.steps(y, [batch, channels, *_counts(sizes, kernel, attrs)])
+
+
+@family
+def separable(c):
+    """Mostly large enough for the layers to be taken together."""
+    batch, channels, taps, stride = c.pick(1, 1, 2), c.pick(128, 60 + c.size(40)), c.pick(3, 5, 2), c.pick(1, 1, 2)
+    sizes, first, last = (
+        [40 + c.size(30), 23 + c.size(50)],
+        c.pick("product", "codes", None),
+        c.pick("product", "codes", None),
+    )
+    attrs = {"strides": [stride] * 2, "dilations": [c.pick(1, 1, 2), 1], "pads": c.numbers(4, 0, taps - 1)}
+    if first == "product":
+        y = c.b.op("silu", _convolution(c, c.input([batch, inputs := c.size(30), *sizes]), inputs, channels, [1, 1]))
+    elif first == "codes":
+        y = c.b.op("dequantize", _codes(c, "int8", [batch, channels, *sizes]), np.float32(2**-6), np.int8(3))
+    else:
+        y = c.input([batch, channels, *sizes])
+    shape = [batch, channels, *_counts(sizes, [taps] * 2, attrs)]
+    if first == last == "codes":  # The sums are exact, so that no rounding can fall the other way.
+        y = c.b.op("conv", y, np.float32(c.rng.integers(-3, 4, [channels, 1, taps, taps])), groups=channels, **attrs)
+        return c.b.op("quantize", y, np.float32(2**-3), np.uint8(101))
+    y = _convolution(c, y, 1, 1, [taps] * 2, channels, **attrs)
+    if last == "product":
+        y = _convolution(c, c.steps(y, shape, 1), channels, outputs := c.size(40), [1, 1])
+        shape[1] = outputs
+    return c.steps(y, shape, 2)
 
 
 @family
@@ -280,7 +311,7 @@ def norm(c):
 @family
 def group_norm(c):
     groups = c.size(6)
-    channels, space, layout = groups * c.size(9), [3 + c.size(20), c.size(20)][: c.pick(1, 2)], c.pick("nchw", "nhwc")
+    channels, space, layout = groups * c.size(9), [3 + c.size(40), c.size(20)][: c.pick(1, 2)], c.pick("nchw", "nhwc")
     x = c.input([2, channels, *space] if layout == "nchw" else [2, *space, channels])
     vectors = [c.pick(None, c.weight([channels])) for _ in range(2)]
     return c.b.op("group_norm", x, *vectors, groups=c.pick(None, c.number(groups, groups)), layout=layout)
@@ -414,9 +445,8 @@ def _after_sums(c, sums, shape, axis):
         dtype, scale = c.pick("uint8", "int8"), np.float32(2.0**-4)
         codes = c.b.op("quantize", y, scale, zero := _codes(c, dtype, (), 0))
         y = c.b.op("_add_codes", c.b.op("dequantize", codes, scale, zero), _codes(c, dtype, shape), scale, zero)
-    return c.pick(
-        y, c.b.op("quantize", c.b.op("relu", y), np.float32(2.0**-3), _codes(c, c.pick("uint8", "int8"), (), 0))
-    )
+    last = c.pick(y, c.b.op("relu", y))
+    return c.pick(y, c.b.op("quantize", last, np.float32(2.0**-3), _codes(c, c.pick("uint8", "int8"), (), 0)))
 
 
 @family

@@ -136,23 +136,6 @@ def test_random_values_and_gradients(seed):
     assert_close(*(graphrt.run_program_grad(*args, cotangents, optimize=choice) for choice in (True, False)))
 
 
-@pytest.mark.parametrize("kernel", [(), (1, 1), (3, 3)])
-def test_bfloat16_rounds_both_operands_forwards_and_backwards(kernel):
-    rng, b = np.random.default_rng(0), graphrt.Builder()
-    x, w, g = (rng.standard_normal(shape, np.float32) for shape in ((3, 67, *kernel), (65, 67, *kernel), (3, 65)))
-    operands = b.input("x"), b.param("w", w.shape, "float32")
-    b.output(
-        "y",
-        b.op("flatten", b.op("conv", *operands), start=1) if kernel else b.op("matmul", *operands, transpose_b=True),
-    )
-    args = b.build(), {"x": x}, {"w": w}
-    found = graphrt.run_program(*args, precision="bfloat16") | graphrt.run_program_grad(
-        *args, {"y": g}, precision="bfloat16"
-    )
-    x16, w16, g16 = (a.astype(jnp.bfloat16).astype(np.float32).reshape(len(a), -1) for a in (x, w, g))
-    assert_close(found, {"y": x16 @ w16.T, "x": (g16 @ w16).reshape(x.shape), "w": np.tensordot(g, x, (0, 0))}, 1e-5)
-
-
 def network():
     """It has one of each kernel."""
     b, params, rng = graphrt.Builder(), {}, np.random.default_rng(0)

@@ -100,6 +100,12 @@ def keras_layer_norm(w, x, width):
     return y("reshape", x("shape")) * w.weight(width) + w.weight(width)
 
 
+def channels_first_layer_norm(w, x, width):
+    centred = x - w.reduce("mean", x, [1])
+    deviation = (w.reduce("mean", centred**2, [1]) + 1e-3)("sqrt")
+    return w.weight(width, 1, 1) * (centred / deviation) + w.weight(width, 1, 1)
+
+
 def pooled_layer_norm(w, x, width):
     x = w.input(2, 4, width)
     centred = x - x("global_pool", mode="max" if w.spoils("axis") else "avg")
@@ -210,6 +216,11 @@ def sdpa(w, q, width):
     return weights("isnan")("where", 0.0, weights) @ v
 
 
+def relative_attention(w, q, width):
+    k, v = _operands(w, width)
+    return w.softmax((q @ k + w.input(2, 4, width, width)) / 2.0 + w.weight(width, width) + w.input(2, 1, 1, width)) @ v
+
+
 def masked_fill(w, q, width):
     k, v = _operands(w, width)
     return w.softmax(w.op("where", w.input(2, 1, width, 1, dtype="bool"), (q / 2.0) @ k, -1e4)) @ v
@@ -224,7 +235,7 @@ FORMULAS = {
     **ELEMENTWISE_AND_NORMS,
     "layer_norm": [*ELEMENTWISE_AND_NORMS["layer_norm"], keras_layer_norm, pooled_layer_norm],
     "group_norm": [torch_group_norm, instance_norm],
-    "_attention": [bert_attention, paddle_attention, sdpa, masked_fill, unguarded_rows],
+    "_attention": [bert_attention, paddle_attention, sdpa, relative_attention, masked_fill, unguarded_rows],
 }
 
 

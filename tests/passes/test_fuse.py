@@ -42,11 +42,18 @@ def test_a_formula_becomes_one_op_whatever_the_order_of_its_operands(kind, formu
         program = fused_from(w)
         assert program.ops[-1].kind == kind
         assert program.ops[-1].inputs[0] in w.inputs
-        assert kinds(program).keys() <= {kind, "reshape", "transpose", "where", "gather", "mul", "add"}
-        assert kind == "group_norm" or kinds(program).keys().isdisjoint({"mul", "add"})
+        assert kinds(program).keys() <= {kind, "reshape", "transpose", "where", "gather", "mul", "add", "affine"}
+        is_folded = kind == "group_norm" or formula is formulas.relative_attention
+        assert is_folded or kinds(program).keys().isdisjoint({"mul", "add", "affine"})
 
 
-@pytest.mark.parametrize(("kind", "formula"), CASES)
+def test_a_norm_over_the_channels_is_one_between_two_views():
+    w = Writer()
+    w.b.output("y", formulas.channels_first_layer_norm(w, w.input(2, 4, 5, 3), 4).name)
+    assert kinds(fused_from(w)) == {"transpose": 2, "layer_norm": 1, "reshape": 2}
+
+
+@pytest.mark.parametrize(("kind", "formula"), [*CASES, ("layer_norm", formulas.channels_first_layer_norm)])
 def test_a_near_miss_at_any_place_stays_right(kind, formula):
     for how in SPOILERS:
         for place in range(written(formula, spoil=(how, -1)).places):

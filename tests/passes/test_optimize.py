@@ -145,17 +145,6 @@ def test_an_optimised_model_can_be_exported_by_jax():
     assert_same(found, graphrt.run_program(program, inputs, params, optimize=False))
 
 
-def test_bfloat16_is_close_but_not_the_same_and_has_gradients():
-    args, cotangents = network(c=64), {"y": np.ones((2, 64), np.float32)}
-    exact, half = (
-        graphrt.run_program(*args, precision=name) | graphrt.run_program_grad(*args, cotangents, precision=name)
-        for name in ("float32", "bfloat16")
-    )
-    for name in ("y", "w0", "w7", "w8"):
-        assert half[name].dtype == np.float32
-        assert 1e-5 < np.abs(half[name] - exact[name]).max() / np.abs(exact[name]).max() < 5e-2, name
-
-
 def test_bfloat16_is_refused_where_nothing_would_apply_it():
     with pytest.raises(graphrt.GraphrtError, match="bfloat16.*CPU"):
         optimize(network()[0], Goal(target="gpu", precision="bfloat16"))

@@ -8,11 +8,12 @@ import numpy as np
 from graphrt.cpu.direct.binding import Call, Operand, packing
 from graphrt.cpu.direct.chains import Step, chain_of
 from graphrt.cpu.direct.endings import ending_of
+from graphrt.cpu.direct.halves import Form
 from graphrt.native import kernels
 
 
 def bind_block_product(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form
 ) -> Call | None:
     rows, layout = attrs["rows"], [attrs[name] for name in ("columns", "bits", "block_size", "rounds")]
 
@@ -31,7 +32,7 @@ def bind_block_product(
 
 
 def bind_gguf_product(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form
 ) -> Call | None:
     rows, columns = attrs["shape"]
 

@@ -1,7 +1,7 @@
-"""Floats of 16 bits: casts, and the formats that products keep their weights in."""
+"""The formats that products keep their weights in, and casts of 16-bit floats."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,24 +10,48 @@ from graphrt.ir import DTYPES, dtype_name
 from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 
+_CACHED = 1 << 16  # So many weights stay in the cache, where a narrow form saves nothing.
 
-def format_of(weights: str) -> Any:
-    """For the attribute of `_fused`."""
-    return kernels.rounded_format() if weights == "rounded" else kernels.Format[weights]
+
+class Form(NamedTuple):
+    """The attributes of `_fused` that bear on a product."""
+
+    inner: bool = False
+    weights: str = "float32"
+    rounds: bool = False
+    narrows: bool = False
+
+    def format(self, w: np.ndarray, many_rows: bool) -> Any:
+        """The fastest way to pack `w`. Without a unit for bfloat16, that pays only by what few rows need not read."""
+        formats, is_large = kernels.Format, w.size > _CACHED
+        if self.rounds and (rounded := kernels.rounded_format()) != formats.float32:
+            return rounded
+        if self.rounds and self.weights == "float32" and is_large and not many_rows:
+            return formats.bfloat16
+        return formats.float32 if self.weights == "int8" and not is_large else formats[self.weights]
+
+    def has_room_for_factors(self, format: Any) -> bool:
+        return format != kernels.Format.float16 and (self.rounds or format != kernels.Format.bfloat16)
+
+    def as_float32(self, w: np.ndarray) -> np.ndarray:
+        """The weights as they are packed. Those of another dtype are left to be refused."""
+        if self.weights == "float32" or dtype_name(w.dtype) != self.weights:
+            return w
+        return w.astype(np.float32) if self.weights == "int8" or (wide := _widen(w)) is NotImplemented else wide
+
+    def chain(self, chain: Any) -> Any:
+        if self.narrows:
+            chain.allow_rounding(np.zeros(1, DTYPES["bfloat16"]))
+        return chain
 
 
 @functools.cache
 def _caster(half: str, widens: bool) -> Call:
-    return functools.partial(kernels.cast_halves, format_of(half), np.zeros(1, DTYPES[half]), widens)
+    return functools.partial(kernels.cast_halves, kernels.Format[half], np.zeros(1, DTYPES[half]), widens)
 
 
 def _widen(x: np.ndarray) -> Any:
     return _caster(name, True)(x) if (name := dtype_name(x.dtype)) in ("float16", "bfloat16") else NotImplemented
-
-
-def as_float32(w: np.ndarray, weights: str) -> np.ndarray:
-    """Weights of that form as they are packed. Those of a dtype that it does not allow are left to be refused."""
-    return w if weights == "float32" or (wide := _widen(w)) is NotImplemented else wide
 
 
 @native_kernel("cast", ANY)

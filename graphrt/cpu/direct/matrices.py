@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.cpu.direct.halves import as_float32, format_of
+from graphrt.cpu.direct.halves import Form
 from graphrt.formats.shelf import let_go, place_of
 from graphrt.native import kernels
 
@@ -16,15 +16,15 @@ _WHOLE_PANELS = 64  # Columns, on every instruction set.
 _SHARED: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def packed(w: np.ndarray, factor: np.ndarray | None, form: str) -> Any:
+def packed(w: np.ndarray, factor: np.ndarray | None, form: Form, format: Any) -> Any:
     """`w * factor` for `Linear`. A shelved matrix is packed once for all the ops, branches and plans that read it."""
     place = place_of(w)
-    key = place, form, w.shape, w.strides, w.dtype, None if factor is None else factor.tobytes()
+    key = place, format, w.shape, w.strides, w.dtype, None if factor is None else factor.tobytes()
     if place and (weights := _SHARED.get(key)) is not None:
         return weights
-    weights = kernels.Weights(*w.shape, format_of(form))
+    weights = kernels.Weights(*w.shape, format)
     for rows, columns in _pieces(w):
-        piece = as_float32(w[rows, columns], form)
+        piece = form.as_float32(w[rows, columns])
         weights.fill(piece, None if factor is None else factor[columns], rows.start, columns.start)
         let_go(w[rows, columns])
     if place:

@@ -20,7 +20,7 @@ from graphrt.cpu.direct.binding import (
 from graphrt.cpu.direct.blocks import bind_block_product, bind_gguf_product
 from graphrt.cpu.direct.chains import RUNNING, Step, chain_of, start_chain, steps_of
 from graphrt.cpu.direct.endings import ending_of, geometry_of
-from graphrt.cpu.direct.halves import as_float32, format_of
+from graphrt.cpu.direct.halves import Form
 from graphrt.cpu.direct.integers import Link, bind_integer_product
 from graphrt.cpu.direct.matrices import packed
 from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
@@ -30,15 +30,14 @@ from graphrt.kernels.table import native_kernel
 from graphrt.native import kernels
 
 
-def _matmul(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
-) -> Call | None:
+def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form) -> Call | None:
     a, b = operands
     if a is LATER and b is not LATER and b.ndim == 2 and not attrs["transpose_a"]:
         w = b.T if attrs["transpose_b"] else b
-        factor, bias, chain = ending_of(steps, None, w.shape[1], None, weights == "float32")
-        return kernels.Linear(packed(w, factor, weights), bias, chain).run
-    if weights != "float32":
+        format = form.format(w, many_rows=False)
+        factor, bias, chain = ending_of(steps, None, w.shape[1], None, form.has_room_for_factors(format))
+        return kernels.Linear(packed(w, factor, form, format), bias, form.chain(chain)).run
+    if form.weights != "float32":
         return None
     multiply = functools.partial(kernels.matmul, chain_of(steps, after_product=True))
     if not (attrs["transpose_a"] or attrs["transpose_b"]):
@@ -52,27 +51,29 @@ def _matmul(
     return with_constants(transposed, operands)
 
 
-def _conv(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
-) -> Call | None:
+def _conv(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form) -> Call | None:
     def bind(w: np.ndarray, bias: np.ndarray | None = None) -> Call:
-        grouped, geometry = geometry_of(as_float32(w, weights), attrs)
-        ending = ending_of(steps, bias, len(w), w.ndim, weights == "float32")
-        layer = kernels.Conv(geometry, grouped, *ending, inner, format_of(weights))
-        return channels_first(layer.run, attrs["layout"])
+        return channels_first(_conv_layer(attrs, steps, form, w, bias).run, attrs["layout"])
 
     return packing(bind, operands[0], operands[1:])
 
 
+def _conv_layer(attrs: Mapping[str, Any], steps: Sequence[Step], form: Form, w: Any, bias: Any = None) -> Any:
+    (grouped, geometry), format = geometry_of(form.as_float32(w), attrs), form.format(w, many_rows=True)
+    factor, bias, chain = ending_of(steps, bias, len(w), w.ndim, form.has_room_for_factors(format))
+    return kernels.Conv(geometry, grouped, factor, bias, form.chain(chain), form.inner, format)
+
+
 def _conv_transpose(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], inner: bool, weights: str
+    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form
 ) -> Call | None:
     from graphrt.kernels.layers.conv import transpose_geometry
 
     def bind(w: np.ndarray, bias: np.ndarray | None = None, size: np.ndarray | None = None) -> Call:
-        grouped, geometry = geometry_of(as_float32(w, weights), attrs, transposed=True)
-        ending = ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim, weights == "float32")
-        layer = kernels.ConvTranspose(geometry, grouped, *ending, format_of(weights))
+        grouped, geometry = geometry_of(form.as_float32(w), attrs, transposed=True)
+        format = form.format(w, many_rows=True)
+        ending = ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim, form.has_room_for_factors(format))
+        layer = kernels.ConvTranspose(geometry, grouped, *ending, format)
         kernel, settings = stand_in(w.shape), {**attrs, "layout": "nchw"}
 
         @functools.lru_cache(8)
@@ -104,34 +105,69 @@ HEADS: dict[str, Callable[..., Call | None]] = {
     "_block_matmul": bind_block_product,
     "_gguf_matmul": bind_gguf_product,
 }
-"""How each product is bound: to its operands, its attributes, the steps after it, and two attributes of `_fused`."""
+"""How each product is bound: to its operands, its attributes, the steps after it, and its form."""
 
 
 @native_kernel("_fused")
-def fused(*operands: Operand, body: Program, inner: bool, weights: str) -> Absorbing | None:
-    given, (first, *rest) = iter(operands), links_of(body, weights)
-    own, attrs, links = [next(given) for _ in first.inputs], attributes_of(first), []
-    for before, op in zip([first, *rest], rest, strict=False):
-        others = [RUNNING if name == before.outputs[0] else next(given) for name in op.inputs]
-        links.append(Link(op.kind, others, attributes_of(op)))
+def fused(*operands: Operand, body: Program, **form: Any) -> Absorbing | None:
+    first, *links = _linked(operands, body)
+    if first.kind == "_fused":
+        return Absorbing(_separable([first, *links]))
     if first.kind in INTEGER_PRODUCTS:
-        call = bind_integer_product(first.kind, own, attrs, links)
+        call = bind_integer_product(*first, links)
+    elif first.kind in HEADS:
+        call = HEADS[first.kind](first.operands, first.attrs, _steps(links), Form(**form))
     else:
-        steps = [step for link in links for step in steps_of(*link)]
-        if first.kind not in HEADS:
-            return Absorbing(chain_of(start_chain(first.kind, own, attrs) + steps).run)
-        call = HEADS[first.kind](own, attrs, steps, inner, weights)
+        call = chain_of(start_chain(*first) + _steps(links)).run
     return None if call is None else Absorbing(call)
 
 
+def _linked(operands: Sequence[Operand], body: Program) -> list[Link]:
+    given, links, running = iter(operands), [], None
+    for op in links_of(body):
+        links.append(Link(op.kind, [RUNNING if n == running else next(given) for n in op.inputs], attributes_of(op)))
+        running = op.outputs[0]
+    return links
+
+
+def _steps(links: Sequence[Link]) -> list[Step]:
+    return [step for link in links for step in steps_of(*link)]
+
+
+def _separable(stages: Sequence[Link]) -> Call:
+    """The kernel takes the layers together where that is faster for the shape. Otherwise they run in turn."""
+    layers: list[Any] = []
+    for _, (_, *operands), attrs in stages:
+        form = dict(attrs)
+        first, *links = _linked([LATER, *operands], form.pop("body"))
+        if first.kind != "conv":
+            layers.append(chain_of(start_chain(*first)))
+            continue
+        if first.attrs["groups"] > 1:
+            middle = len(layers)
+        layers.append(_conv_layer(first.attrs, _steps(links), Form(**form), *first.operands[1:]))
+    before, after = layers[0] if middle else None, layers[-1] if middle + 1 < len(layers) else None
+    ahead = (None, before) if isinstance(before, kernels.Chain) else (before, None)
+    together, (*others, last) = functools.partial(layers[middle].run_between, *ahead, after), [x.run for x in layers]
+
+    def run(x: np.ndarray, *more: np.ndarray) -> Any:
+        if (y := together(x, *more)) is not NotImplemented:
+            return y
+        for layer in others:
+            x = layer(x)
+        return last(x, *more)  # A layer also declines NotImplemented.
+
+    return run
+
+
 @native_kernel("_attention")
-def attention(*_: Operand, scale: float, replaces: bool, zero_nan: bool, repeats: int) -> Call:
-    return functools.partial(kernels.attention, scale, replaces, zero_nan, repeats)
+def attention(*_: Operand, scale: float, replaces: bool, zero_nan: bool, repeats: int, half: bool) -> Call:
+    return functools.partial(kernels.attention, scale, replaces, zero_nan, repeats, half)
 
 
 def _register(kind: str) -> None:
     def product(*operands: Operand, **attrs: Any) -> Absorbing | None:
-        call = HEADS[kind](operands, attrs, (), False, "float32")
+        call = HEADS[kind](operands, attrs, (), Form())
         return None if call is None else Absorbing(call)
 
     native_kernel(kind)(product)

@@ -128,6 +128,8 @@ def group_norm(
             return NotImplemented
         if (count := x.shape[1] if groups is None else groups) < 1 or x.shape[1] % count:
             return NotImplemented
+        if x.ndim > 2 and x.shape[1] >= 8 and x.strides[1] == x.itemsize:
+            return kernels.normalize_groups(count, epsilon, x, *(*vectors, None, None)[:2])
         y = kernels.normalize(True, -1, epsilon, kernels.reshape(False, x, np.array([len(x), count, -1], np.int64)))
         return y if y is NotImplemented else affine(y.reshape(x.shape), *given)
 

@@ -1,6 +1,8 @@
 """Products with their epilogues, and chains of elementwise ops. Only the optimiser emits these ops."""
 
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 from graphrt.ir import Op, Program
 from graphrt.ir.schema import HOMES, SIGNATURES, Call
@@ -21,14 +23,28 @@ MOST_STEPS = 10
 
 @op(passes_on=lambda: 0)
 def _fused(
-    ctx: Context, *args: Value, body: Program, inner: bool = False, weights: str = "float32"
+    ctx: Context,
+    *args: Value,
+    body: Program,
+    inner: bool = False,
+    weights: str = "float32",
+    rounds: bool = False,
+    narrows: bool = False,
 ) -> tuple[Value, ...]:
     """Run `body`, in which each op reads the result of the one before. `args` are their other operands, in order.
 
-    `inner` says that the first op is a convolution that may use Winograd's form. If `weights` is "float16" or
-    "bfloat16", a cast before the first op widens its second operand. If it is "rounded", casts round both to bfloat16.
+    Casts before a product widen its operands, and `weights` is the dtype of its second. The other attributes permit
+    things, and demand nothing. With `inner`, a convolution may use Winograd's form. With `rounds`, the product may
+    round its operands to bfloat16, and with `narrows` its result, which its readers cast, may be bfloat16 too.
+
+    A body of `_fused` ops is a depthwise convolution with its neighbours.
     """
     return tuple(ctx.call(body, args, None))
+
+
+def is_wide(kind: str, shape: Sequence[Any], groups: int) -> bool:
+    """Whether a product with weights of this shape can gain by rounding. A narrower one waits for memory."""
+    return kind != "conv_transpose" and groups == 1 and all(type(n) is int and n >= 64 for n in shape[:2])
 
 
 def is_step(op: Call) -> bool:
@@ -40,6 +56,7 @@ def is_step(op: Call) -> bool:
     return formula_of(op.kind, op.attrs) is not None
 
 
-def links_of(body: Program, weights: str) -> list[Op]:
-    """The ops of a `_fused` op's body, without those casts."""
-    return list(itertools.dropwhile(lambda item: weights != "float32" and item.kind == "cast", body.ops))
+def links_of(body: Program) -> list[Op]:
+    """The ops of a `_fused` op's body, without the casts before its product."""
+    links = list(itertools.dropwhile(lambda item: item.kind == "cast", body.ops))
+    return links if links and links[0].kind in FLOAT_PRODUCTS else list(body.ops)

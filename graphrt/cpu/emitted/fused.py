@@ -31,12 +31,13 @@ def _attention(
     replaces: bool = False,
     zero_nan: bool = False,
     repeats: int = 1,
+    half: bool = False,
 ) -> Array:
     """softmax(q k * scale + mask) v, where `k` is [..., width, keys], and all four broadcast.
 
     If `replaces`, an element of `mask` that is not 0 takes the score's place. A row of scores that has a NaN or +inf,
     or is all -inf, has NaN for weights; with `zero_nan` those are 0. Each head of `k` and `v`, along the dim before
-    the last two, stands for `repeats` in a row.
+    the last two, stands for `repeats` in a row. With `half`, the products may round their operands to bfloat16.
     """
     if repeats != 1:
         k, v = xp.repeat(k, repeats, axis=-3), xp.repeat(v, repeats, axis=-3)

@@ -24,7 +24,7 @@ class Layer(Form):
     """Its operands are x, w, the factors, the bias, the residual, and `_pack` of w and the factors."""
 
     transposed: bool  # Then it has no factors.
-    half: bool  # The product's operands are rounded to bfloat16.
+    half: bool  # The products' operands may be rounded to bfloat16.
     activation: str = ""
     alpha: float = 0.0
     beta: float = 0.0
@@ -49,7 +49,6 @@ class Layer(Form):
 
     def body(self, x: Array, w: Array, factors: Array, *terms: Array) -> list[Array]:
         w = w * factors.reshape(-1, *[1] * (w.ndim - 1)) if factors.size else w
-        x, w = (jax.lax.reduce_precision(a, 8, 7) if self.half else a for a in (x, w))
         if self.window:
             _, strides, dilations, before, after = zip(*self.window, strict=True)
             attrs: Any = {"strides": strides, "dilations": dilations, "pads": before + after, "groups": self.groups}

@@ -25,6 +25,7 @@ class Attention(Form):
     scale: float
     replaces: bool
     zero_nan: bool
+    half: bool
 
     def body(self, *operands: Array) -> list[Array]:
         q, k, v = (x.swapaxes(1, 2) for x in operands[:3])

@@ -24,10 +24,13 @@ Span span_of(const Attention& attention, Index head, Index query) {
   return {std::clamp<Index>(place - rules.before, 0, end), end};
 }
 
+Matrix mask_of(const Attention& attention, Index head) {
+  return attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
+}
+
 // A query's products with the keys that it sees become weights, which are not divided by their sum. That is left to
 // the result, which is smaller, so this gives the factor. The row has a vector's room after its end.
-float weigh(const Attention& attention, Index head, Index query, Span span, float* row) {
-  const Matrix mask = attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
+float weigh(const Attention& attention, const Matrix& mask, Index head, Index query, Span span, float* row) {
   const float* shifts = mask.data ? mask.data + query * mask.row_stride + span.begin * mask.column_stride : nullptr;
   const Rules* rules = attention.rules;
   float* scores = row + span.begin;
@@ -36,12 +39,13 @@ float weigh(const Attention& attention, Index head, Index query, Span span, floa
     const float cap = rules->softcap / attention.scale;
     for_vectors(count, [=](Index i, Index) { store(scores + i, tanh(load(scores + i) / cap) * cap); });
   }
-  scale_and_mask(scores, count, attention, shifts, mask.column_stride);
+  const bool only_scaled = !shifts && !rules && attention.scale > 0;
+  if (!only_scaled) scale_and_mask(scores, count, attention, shifts, mask.column_stride);
   if (rules && std::all_of(scores, scores + count, [](float score) { return score == -kInfinity; })) {
     return std::fill_n(scores, count, 0.f), 1;
   }
   if (rules && rules->sinks) scores[count++] = rules->sinks[head % rules->heads];
-  const float inverse = 1 / exponentiate_row(scores, count, scores);
+  const float inverse = 1 / exponentiate_row(scores, count, scores, only_scaled ? attention.scale : 1);
   if (attention.zero_nan && inverse != inverse) return std::fill_n(scores, count, 0.f), 1;
   return inverse;
 }
@@ -57,21 +61,20 @@ void attend_queries(const Attention& attention, Index head, Index first, Index c
   const Index keys = std::max<Index>(1, span_of(attention, head, first + count - 1).end);
   const Index columns = round_up(k.columns, kLanes), pitch = columns + kLanes;
   float *scores = room.reserve(count * pitch), inverses[kMostBlockRows];
-  const float* rows[kMostBlockRows];
   check_room(count, kMostBlockRows);
-  const Matrix q = matrix_of(attention.q, head);
+  const Matrix q = matrix_of(attention.q, head), mask = mask_of(attention, head);
   const Index begin = std::min(span_of(attention, head, first).begin, keys - 1) / kPanel * kPanel;
-  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns}, begin,
+  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns, false, k.format}, begin,
            std::min(columns, round_up(keys, kPanel)), nullptr, scores, pitch);
   for (Index i = 0; i < count; i++) {
     float* row = scores + i * pitch;
     const Span span = span_of(attention, head, first + i);
-    inverses[i] = weigh(attention, head, first + i, span, row), rows[i] = row;
+    inverses[i] = weigh(attention, mask, head, first + i, span, row);
     std::fill(row, row + span.begin, 0.f), std::fill(row + span.end, row + keys, 0.f);
   }
   const Index stride = y.strides.from_end(2);
   float* out = y.floats() + y.offset(head, y.rank() - 2) + first * stride;
-  multiply({rows, count, 1, keys}, v, 0, v.columns, nullptr, out, stride);
+  multiply(EvenRows(scores, pitch, count, keys), v, 0, v.columns, {out, stride});
   for (Index i = 0; i < count; i++) scale_row(out + i * stride, v.columns, inverses[i]);
 }
 
@@ -146,7 +149,7 @@ void attend_query(const Attention& attention, Index head, Index query, const Ten
   float* row = room.reserve(k.columns + kLanes);
   float* out = y.floats() + y.offset(head, y.rank() - 2) + query * y.strides.from_end(2);
   score(q.data + query * q.row_stride, k, span, row);
-  const float inverse = weigh(attention, head, query, span, row);
+  const float inverse = weigh(attention, mask_of(attention, head), head, query, span, row);
   std::fill_n(out, v.columns, 0.f);
   blend_row(row, v, span, out);
   scale_row(out, v.columns, inverse);
@@ -183,7 +186,8 @@ void attend_in_stretches(const Attention& attention, Index sharing, const Tensor
   });
   parallel_for(heads, 3.0 * heads * keys, [&](Index head) {
     const FlushSubnormals flush;
-    inverses.data<float>()[head] = weigh(attention, head, 0, span_of(attention, head, 0), row_of(head));
+    inverses.data<float>()[head] =
+        weigh(attention, mask_of(attention, head), head, 0, span_of(attention, head, 0), row_of(head));
   });
   in_stretches([&](Index first, Index stretch, Span span) {
     const Matrix v = matrix_of(attention.v, first);
@@ -216,6 +220,11 @@ void scale_and_mask(float* scores, Index keys, const Attention& attention, const
   const float scale = attention.scale;
   const bool replaces = attention.replaces;
   if (!mask && scale == 1) return;
+  if (mask && mask_stride && !replaces) {
+    return for_vectors(keys, [=](Index i, Index lanes) __attribute__((always_inline)) {
+      store(scores + i, load(scores + i) * scale + load(mask + i, lanes));
+    });
+  }
   for_vectors(keys, [=](Index i, Index lanes) {
     const Vec scaled = load(scores + i) * scale, shift = !mask         ? Vec{}
                                                          : mask_stride ? load(mask + i, lanes)
@@ -234,13 +243,19 @@ void attend(const Attention& attention, const Tensor& y) {
     return parallel_for(heads * queries, heads * queries * (300 + 2.0 * keys * (width + values) / kLanes),
                         [&](Index i) { attend_query(attention, i / queries, i % queries, y); });
   }
-  const Index k_size = Panels::size(width, keys), v_size = Panels::size(keys, values);
-  const Index block = keys <= 256 ? 4 * kTileRows : keys <= 4096 ? 6 * kTileRows : 2 * kTileRows;
+  const Format format = attention.format();
+  const Index k_size = Panels::size(width, keys, format), v_size = Panels::size(keys, values, format);
+  const Index tiles = format == Format::kTiles ? 1
+                      : keys <= 256            ? 4
+                      : keys <= 4096           ? 6
+                                               : 2,
+              block = tiles * tile_rows(format);
   const Index groups = heads / sharing, blocks = ceil_div(queries, block);
   const double cycles = 500 + (sharing * queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes);
   parallel_outer(groups, groups * cycles, [&](Index group) {
     thread_local Scratch<float> room;
-    const Panels k{room.reserve(k_size + v_size), width, keys}, v{k.data + k_size, keys, values};
+    const Panels k{room.reserve(k_size + v_size), width, keys, false, format};
+    const Panels v{k.data + k_size, keys, values, false, format};
     pack(matrix_of(attention.k, group * sharing), nullptr, k);
     pack(matrix_of(attention.v, group * sharing), nullptr, v);
     parallel_for(sharing * blocks, cycles, [&](Index i) {

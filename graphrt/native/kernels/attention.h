@@ -1,7 +1,7 @@
 // softmax(q k * scale + mask) v, a few queries at a time, so that the scores never leave the cache.
 #pragma once
 
-#include "base/tensor.h"
+#include "kernels/gemm.h"
 
 namespace graphrt {
 
@@ -25,6 +25,13 @@ struct Attention {
   bool replaces;  // Whether an element of the mask that is not 0 takes the score's place, and is not added.
   bool zero_nan;  // Whether weights that are NaN, as those of a query that sees no key, count as 0.
   const Rules* rules = nullptr;
+  bool may_round = false;  // The operands of its products, to bfloat16.
+
+  // That of the packed keys and values. Only the matrix unit gains enough on products this small.
+  Format format() const {
+    const bool fills_tiles = std::min({q.shape.from_end(2), q.shape.from_end(1), k.shape.from_end(1)}) >= 16;
+    return may_round && fills_tiles && rounded_format() == Format::kTiles ? Format::kTiles : Format::kFloat32;
+  }
 };
 
 // One query's products with the keys become its scores. The row has room for whole vectors.

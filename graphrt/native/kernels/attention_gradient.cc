@@ -51,10 +51,15 @@ void head_gradient(const Attention& attention, Index head, const Matrix& g, cons
   const Index width = k.rows, keys = k.columns, values = v.columns, tall = round_up(keys, kTileRows);
   const Index pitch = odd_pitch(keys), q_pitch = round_up(width, kLanes), v_pitch = round_up(values, kLanes);
   thread_local Scratch<float> room;
-  float* next = room.reserve((width + values + 2 * kQueries) * pitch + (2 * tall + kQueries) * (q_pitch + v_pitch));
+  const Format format = attention.format();
+  const Index sizes[] = {Panels::size(width, keys, format), Panels::size(values, keys, format),
+                         Panels::size(keys, width, format)};
+  float* next =
+      room.reserve(sizes[0] + sizes[1] + sizes[2] + 2 * kQueries * pitch + (tall + kQueries) * (q_pitch + v_pitch));
   auto take = [&](Index count) { return (next += count) - count; };
-  const Panels k_columns{take(width * pitch), width, keys}, v_columns{take(values * pitch), values, keys};
-  const Panels k_rows{take(keys * q_pitch), keys, width};
+  const Panels k_columns{take(sizes[0]), width, keys, false, format},
+      v_columns{take(sizes[1]), values, keys, false, format};
+  const Panels k_rows{take(sizes[2]), keys, width, false, format};
   float *weights = take(kQueries * pitch), *slopes = take(kQueries * pitch);
   float *own_q = take(kQueries * q_pitch), *own_g = take(kQueries * v_pitch);
   float *k_sums = take(tall * q_pitch), *v_sums = take(tall * v_pitch);
@@ -71,8 +76,8 @@ void head_gradient(const Attention& attention, Index head, const Matrix& g, cons
     }
     float* out = const_cast<float*>(for_q.data) + first * for_q.row_stride;
     multiply(slopes, pitch, count, k_rows, 0, width, nullptr, out, for_q.row_stride);
-    outer_products(slopes, pitch, own_q, q_pitch, count, keys, width, first > 0, k_sums, q_pitch);
-    outer_products(weights, pitch, own_g, v_pitch, count, keys, values, first > 0, v_sums, v_pitch);
+    outer_products(slopes, pitch, own_q, q_pitch, count, keys, width, first > 0, k_sums, q_pitch, format);
+    outer_products(weights, pitch, own_g, v_pitch, count, keys, values, first > 0, v_sums, v_pitch, format);
   }
   copy_rows(k_sums, q_pitch, keys, width, for_k.data, for_k.row_stride);
   copy_rows(v_sums, v_pitch, keys, values, for_v.data, for_v.row_stride);

@@ -19,6 +19,16 @@ INLINE IntVec widen(ByteVec bytes) {
 #endif
 }
 
+INLINE IntVec widen_signed(ByteVec bytes) {
+#if defined(__AVX512F__)
+  return reinterpret_cast<IntVec>(_mm512_maskz_cvtepi8_epi32(0xFFFF, reinterpret_cast<__m128i>(bytes)));
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
+  return reinterpret_cast<IntVec>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(reinterpret_cast<int64_t>(bytes))));
+#else
+  return (widen(bytes) ^ 128) - 128;
+#endif
+}
+
 // The low byte of each lane.
 INLINE ByteVec narrow(IntVec words) {
 #if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
@@ -37,7 +47,7 @@ INLINE Vec load_as(const char* from, Index lanes) {
   } else {
     ByteVec bytes{};
     std::memcpy(&bytes, from, lanes >= kLanes ? kLanes : lanes);
-    return __builtin_convertvector(kType == Type::kInt8 ? (widen(bytes) ^ 128) - 128 : widen(bytes), Vec);
+    return __builtin_convertvector(kType == Type::kInt8 ? widen_signed(bytes) : widen(bytes), Vec);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/threads.h"
 #include "kernels/copy.h"
+#include "kernels/matmul.h"
 #include "kernels/panels.h"
 
 namespace graphrt {
@@ -15,10 +16,11 @@ namespace {
 // The windows of one convolution, as Rows.
 class Windows {
  public:
-  Windows(const Image& x, const Window& window, Index channels) : x_(x), window_(window), channels_(channels) {
+  Windows(const Image& x, const Window& window, const Filter& filter)
+      : x_(x), window_(window), channels_(x.channels / filter.groups), is_rounded_(channels_ != filter.inputs) {
     // A run of a few channels would be too short, so it takes in its neighbours along the last axis.
-    const bool adjacent = window[2].dilation == 1 && x.strides[2] == channels;
-    taps_in_run_ = adjacent && channels < 32 && window[2].kernel > 0 ? window[2].kernel : 1;
+    const bool adjacent = window[2].dilation == 1 && x.strides[2] == channels_;
+    taps_in_run_ = adjacent && channels_ < 32 && window[2].kernel > 0 ? window[2].kernel : 1;
     runs_ = window[0].kernel * window[1].kernel * (window[2].kernel / taps_in_run_);
   }
 
@@ -34,7 +36,7 @@ class Windows {
       point_at_line(Line(window_, (first + done) / width), group, at, some, starts + done, count, room);
       done += some;
     }
-    return {starts, count, runs_, length};
+    return {starts, count, runs_, length, is_rounded_};
   }
 
  private:
@@ -94,16 +96,8 @@ class Windows {
   Image x_;
   Window window_;
   Index channels_, taps_in_run_, runs_;
+  bool is_rounded_;
 };
-
-// Outputs `part.row` onwards of a convolution go to rows `row`, `row + row_step` and so on of the result.
-void convolve_part(const Windows& windows, const Filter& filter, Index group, Tiling::Part part, const float* bias,
-                   const Epilogue& epilogue, float* y, Index row, Index row_step) {
-  const Index channels = filter.groups * filter.outputs, column = group * filter.outputs;
-  multiply(windows.rows(group, part.row, part.rows), filter.group(group), part.first, part.last,
-           bias ? bias + column : nullptr, y + row * channels + column, row_step * channels);
-  epilogue.apply(y, channels, row, part.rows, column + part.first, part.last - part.first, row_step);
-}
 
 // The taps t of a transposed convolution for which t * dilation leaves `phase` over a multiple of the stride.
 struct PhaseTaps {
@@ -184,12 +178,15 @@ Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.
 
 void convolve(const Image& x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y) {
-  const Windows windows(x, window, filter.inputs);
-  const Tiling tiling(Line::count(window, x.batch) * window[2].count, filter.depth, filter.outputs, filter.groups);
+  const Windows windows(x, window, filter);
+  const Index pixels = Line::count(window, x.batch) * window[2].count;
+  const Tiling tiling(pixels, filter.depth, filter.outputs, filter.groups, filter.format);
   parallel_for(tiling.tasks() * filter.groups, tiling.cycles() * filter.groups, [&](Index task) {
     const FlushSubnormals flush;
-    const Tiling::Part part = tiling.part(task / filter.groups);
-    convolve_part(windows, filter, task % filter.groups, part, bias, epilogue, y, part.row, 1);
+    const auto [row, rows, first, last] = tiling.part(task / filter.groups);
+    const Index group = task % filter.groups, column = group * filter.outputs;
+    multiply_part(windows.rows(group, row, rows), filter.group(group), first, last, bias ? bias + column : nullptr,
+                  epilogue, y, filter.groups * filter.outputs, row, column);
   });
 }
 
@@ -205,6 +202,7 @@ TransposedFilter::TransposedFilter(const Tensor& w, const float* factors, const 
 }
 
 // A task is a stretch of one line, in each phase in turn, since they read the same input and fill the same rows.
+// The phases along the line interleave, so the epilogue comes after the last of them.
 void TransposedFilter::convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue,
                                 float* y) const {
   std::vector<Phase> phases;
@@ -213,23 +211,30 @@ void TransposedFilter::convolve(const Image& x, const Window& window, const floa
   for (Axis& axis : most) axis.count = ceil_div(axis.count, axis.stride);
   for (const Filter& filter : phases_)
     phases.emplace_back(window, phases.size()), depth = std::max(depth, filter.depth);
-  const Index groups = phases_[0].groups, lines = Line::count(most, x.batch);
-  const Tiling tiling(most[2].count, depth, phases_[0].outputs, lines);
+  const Index groups = phases_[0].groups, outputs = phases_[0].outputs, channels = groups * outputs;
+  const Index lines = Line::count(most, x.batch), along = window[2].stride;
+  const Tiling tiling(most[2].count, depth, outputs, lines, phases_[0].format);
   parallel_for(lines * tiling.tasks(), tiling.cycles() * lines * groups * phases.size(), [&](Index task) {
     const FlushSubnormals flush;
     const Line line(most, task / tiling.tasks());
-    for (size_t i = 0; i < phases.size(); i++) {
+    const Tiling::Part part = tiling.part(task % tiling.tasks());
+    for (Index i = 0; i < std::ssize(phases); i++) {
       const auto& [own, origin] = phases[i];
-      Tiling::Part part = tiling.part(task % tiling.tasks());
-      part.rows = std::min(part.rows, own[2].count - part.row);
-      if (line.z >= own[0].count || line.y >= own[1].count || part.rows <= 0) continue;
+      if (line.z >= own[0].count || line.y >= own[1].count) continue;
       const Index z = origin[0] + line.z * window[0].stride, height = origin[1] + line.y * window[1].stride;
-      const Index whole_line = (line.sample * window[0].count + z) * window[1].count + height;
-      const Index row = whole_line * window[2].count + origin[2] + part.row * window[2].stride;
-      part.row += ((line.sample * own[0].count + line.z) * own[1].count + line.y) * own[2].count;
-      const Windows windows(x, own, phases_[i].inputs);
-      for (Index group = 0; group < groups; group++) {
-        convolve_part(windows, phases_[i], group, part, bias, epilogue, y, row, window[2].stride);
+      const Index start = ((line.sample * window[0].count + z) * window[1].count + height) * window[2].count;
+      const Index first = ((line.sample * own[0].count + line.z) * own[1].count + line.y) * own[2].count + part.row;
+      const Index rows = std::min(part.rows, own[2].count - part.row), place = part.row * along;
+      const Windows windows(x, own, phases_[i]);
+      for (Index group = 0, column = 0; group < groups; group++, column += outputs) {
+        if (rows > 0) {
+          const Sums c{y + (start + place + origin[2]) * channels + column, along * channels,
+                       bias ? bias + column : nullptr};
+          multiply(windows.rows(group, first, rows), phases_[i].group(group), part.first, part.last, c);
+        }
+        if ((i + 1) % along) continue;
+        epilogue.apply(y, channels, start + place, std::min(part.rows * along, window[2].count - place),
+                       column + part.first, part.last - part.first);
       }
     }
   });

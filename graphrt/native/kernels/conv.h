@@ -27,7 +27,8 @@ struct Filter {
   Buffer buffer;
 };
 
-// `bias` may be null, here and below.
+// `bias` may be null, here and below. For a format that rounds, `x` may hold pairs of bfloat16, and then has half as
+// many channels.
 void convolve(const Image& x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y);
 
@@ -45,9 +46,32 @@ class TransposedFilter {
   std::vector<Filter> phases_;
 };
 
-// One filter for each channel. `weights` is [taps, channels].
-void convolve_depthwise(const Image& x, const Window& window, const float* weights, const float* bias,
-                        const Epilogue& epilogue, float* y);
+// One filter for each channel.
+struct Depthwise {
+  const float* weights;  // A row of channels for each tap.
+  Index pitch;
+  const float* bias;
+  const Epilogue& epilogue;
+};
+
+// A row of the input, with the weights of its first tap.
+struct InputRow {
+  const float *x, *weights;
+};
+
+// What the outputs of one line share.
+struct DepthwiseLine {
+  std::span<const InputRow> rows;
+  Axis axis;
+  Index channels, step, pitch;  // Between neighbouring outputs, inputs and taps.
+  const float* bias;
+
+  // So many outputs at a time stay in the first cache.
+  static Index stretch(Index channels);
+  void convolve(Index first, Index last, float* y) const;
+};
+
+void convolve_depthwise(const Image& x, const Window& window, const Depthwise& layer, float* y);
 
 // Winograd's F(4x4, 3x3): a quarter of the multiplications, for four times the weights. It turns exact zeros into
 // noise and spreads a NaN over a tile, so it is only for inner layers.

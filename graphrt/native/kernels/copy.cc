@@ -8,10 +8,12 @@ namespace {
 
 typedef float Quad __attribute__((vector_size(16), aligned(4)));
 
+// With three columns, each row's fourth element is written too, and then overwritten by the next row's first.
+template <int kColumns = 4>
 INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
   Quad in[4];
   UNROLL
-  for (int i = 0; i < 4; i++) in[i] = *reinterpret_cast<const Quad*>(from + i * from_stride);
+  for (int i = 0; i < 4; i++) in[i] = *reinterpret_cast<const Quad*>(from + i % kColumns * from_stride);
   const Quad low01{in[0][0], in[1][0], in[0][1], in[1][1]}, high01{in[0][2], in[1][2], in[0][3], in[1][3]};
   const Quad low23{in[2][0], in[3][0], in[2][1], in[3][1]}, high23{in[2][2], in[3][2], in[2][3], in[3][3]};
   *reinterpret_cast<Quad*>(to) = Quad{low01[0], low01[1], low23[0], low23[1]};
@@ -110,6 +112,9 @@ void resample_row(const float* x, Index inner, const int32_t* sources, const flo
 }  // namespace
 
 void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns) {
+  for (; columns == 3 && to_stride == 3 && rows > 4; rows -= 4, from += 4, to += 12) {  // A picture's colours.
+    transpose_4x4<3>(from, from_stride, to, 3);
+  }
   const Index whole_rows = rows & ~3, whole_columns = columns & ~3;
   for (Index row = 0; row < whole_rows; row += 4) {
     for (Index column = 0; column < whole_columns; column += 4) {

@@ -8,18 +8,7 @@ namespace {
 
 constexpr Index kOutputs = 8;
 
-struct InputRow {
-  const float* x;
-  const float* weights;  // Those of its first tap.
-};
-
-// What the outputs of one line share.
-struct Job {
-  std::span<const InputRow> rows;
-  Axis axis;
-  Index step, channels;  // Between neighbouring inputs, and between neighbouring outputs or taps.
-  const float* bias;
-};
+using Job = DepthwiseLine;
 
 // Each input is loaded once, and added to all the outputs that see it. At an edge, `inside` has a bit for each input.
 template <int kTaps, int kStride, bool kAtEdge>
@@ -27,7 +16,7 @@ INLINE void slide(const Job& job, Index start, Index channel, uint32_t inside, V
   for (const InputRow& row : job.rows) {
     Vec weights[kTaps];
     UNROLL
-    for (int tap = 0; tap < kTaps; tap++) weights[tap] = load(row.weights + tap * job.channels + channel);
+    for (int tap = 0; tap < kTaps; tap++) weights[tap] = load(row.weights + tap * job.pitch + channel);
     uintptr_t at = reinterpret_cast<uintptr_t>(row.x + channel) + start * job.step * 4;  // It may start in the padding.
     UNROLL
     for (int place = 0; place < (kOutputs - 1) * kStride + kTaps; place++, at += job.step * 4) {
@@ -76,7 +65,7 @@ void any_outputs(const Job& job, Index first, Index count, float* y) {
     for (Vec& sum : sums) sum = job.bias ? load(job.bias + channel, lanes) : Vec{};
     for (const InputRow& row : job.rows) {
       for (Index tap = 0; tap < axis.kernel; tap++) {
-        const Vec weights = load(row.weights + tap * job.channels + channel, lanes);
+        const Vec weights = load(row.weights + tap * job.pitch + channel, lanes);
         UNROLL
         for (int i = 0; i < kOutputs; i++) {
           const Index place = axis.start(first + i) + tap * axis.dilation;
@@ -103,29 +92,34 @@ auto choose_outputs(const Axis& axis, Index channels) {
 
 }  // namespace
 
-void convolve_depthwise(const Image& x, const Window& window, const float* weights, const float* bias,
-                        const Epilogue& epilogue, float* y) {
+Index DepthwiseLine::stretch(Index channels) { return round_up(ceil_div(2048, channels), kOutputs); }
+
+void DepthwiseLine::convolve(Index first, Index last, float* y) const {
+  const auto outputs = choose_outputs(axis, channels);
+  for (Index at = first; at < last; at += kOutputs, y += kOutputs * channels) {
+    outputs(*this, at, std::min(kOutputs, last - at), y);
+  }
+}
+
+void convolve_depthwise(const Image& x, const Window& window, const Depthwise& layer, float* y) {
   const Axis& axis = window[2];
   const Index channels = x.channels, most_rows = window[0].kernel * window[1].kernel;
-  const Index stretch = round_up(ceil_div(2048, channels), kOutputs), stretches = ceil_div(axis.count, stretch);
+  const Index stretch = DepthwiseLine::stretch(channels), stretches = ceil_div(axis.count, stretch);
   const double cycles = std::min(stretch, axis.count) * ceil_div(channels, kLanes) * (4.0 + most_rows * axis.kernel);
-  const auto outputs = choose_outputs(axis, channels);
   parallel_ranges(Line::count(window, x.batch) * stretches, cycles, [&](Index first_task, Index last_task) {
     const FlushSubnormals flush;
     thread_local Scratch<InputRow> room;
     InputRow* rows = room.reserve(most_rows);
     for (Index task = first_task; task < last_task; task++) {
       const Index line = task / stretches, first = task % stretches * stretch;
-      const Index last = std::min(first + stretch, axis.count);
+      const Index last = std::min(first + stretch, axis.count), pixel = line * axis.count + first;
       size_t found = 0;
       each_input_row(x, window, Line(window, line), [&](const float* row, Index tap) {
-        rows[found++] = {row, weights + tap * axis.kernel * channels};
+        rows[found++] = {row, layer.weights + tap * axis.kernel * layer.pitch};
       });
-      const Job job{{rows, found}, axis, x.strides[2], channels, bias};
-      for (Index at = first; at < last; at += kOutputs) {
-        outputs(job, at, std::min(kOutputs, last - at), y + (line * axis.count + at) * channels);
-      }
-      epilogue.apply(y, channels, line * axis.count + first, last - first, 0, channels);
+      const DepthwiseLine outputs{{rows, found}, axis, channels, x.strides[2], layer.pitch, layer.bias};
+      outputs.convolve(first, last, y + pixel * channels);
+      layer.epilogue.apply(y, channels, pixel, last - first, 0, channels);
     }
   });
 }

@@ -80,28 +80,32 @@ struct QuadDot {
   }
 };
 
-// Without VNNI: eight terms a lane, from two vectors of quads, in three multiplications where pairs take four. It adds
-// four products in 16 bits: terms 0 and 1 of both quads, and terms 2 and 3. So of each such four, the positive weights
-// may sum to kRoom at most, and so may the negative ones.
-struct OctetDot : QuadDot {
-#if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
-  static constexpr bool kExists = true;
-#else
-  static constexpr bool kExists = false;
-#endif
+// Without VNNI: four terms a lane, as two sums of 16 bits, one for terms 0 and 1 and one for terms 2 and 3. Several
+// words are added up before those are widened. So of all the weights in one such sum, the positive ones may come to
+// kRoom at most, and so may the negative ones. Only x86 has the instructions.
+struct ShortDot : QuadDot {
   static constexpr int kRoom = 128;
 
-  static INLINE void add(IntVec& sums, IntVec x, IntVec w, IntVec next_x, IntVec next_w) {
 #if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
-    IntVec first, second;
-    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
-        "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sums), "=&v"(first), "=&v"(second)
-        : "v"(x), "v"(w), "v"(next_x), "v"(next_w), "v"(IntVec{} + 0x10001));
-#else
-    QuadDot::add(sums, x, w), QuadDot::add(sums, next_x, next_w);
-#endif
+  static constexpr bool kExists = true;
+
+  // Volatile, since GCC would reorder these until it has too few registers.
+  static INLINE void start(IntVec& shorts, IntVec x, IntVec w) {
+    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(shorts) : "v"(x), "v"(w));
   }
+  static INLINE void add(IntVec& shorts, IntVec x, IntVec w) {
+    IntVec products;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(shorts), "=&v"(products) : "v"(x), "v"(w));
+  }
+  static INLINE void widen(IntVec& sums, IntVec shorts) {
+    static constexpr IntVec kOnes = IntVec{} + 0x10001;
+    asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "+v"(shorts) : "m"(kOnes));
+  }
+#else
+  static constexpr bool kExists = false;
+  static void start(IntVec& shorts, IntVec x, IntVec w), add(IntVec& shorts, IntVec x, IntVec w);
+  static void widen(IntVec& sums, IntVec shorts);
+#endif
 };
 
 // Two bfloat16 terms a lane, with a float32 sum: AVX512-BF16, or NEON's. Elsewhere `add` stands in for the instruction,
@@ -130,6 +134,16 @@ struct BFloatDot {
     sums += from_bits(bits_of(x) << 16) * from_bits(bits_of(w) << 16);
   }
 #endif
+
+  static INLINE HalfVec narrow(Vec x) {
+#if defined(__AVX512F__)
+    HalfVec rounded;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+    return rounded;
+#else
+    return BFloat16::narrow(x);
+#endif
+  }
 };
 
 // Sixteen codes as inputs. `flip` makes a signed code unsigned.

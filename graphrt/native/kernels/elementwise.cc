@@ -157,9 +157,16 @@ Held spread(const Tensor& x, const Tensor& y, const Order& order) {
 
 std::optional<Step> find_step(std::string_view name, float alpha, float beta) {
   for (auto [known, step] : kSteps) {
-    if (known == name) return Step{step.function, alpha, beta, step.has_operand, step.cycles, step.operand_type};
+    if (known == name) return Step{step.function, alpha, beta, step.has_operand, step.cycles, step.operand_type, known};
   }
   return {};
+}
+
+void read_as_floats(Plane from, Type type, float* to, Index stride, Index rows, Index columns) {
+  const auto read = type == Type::kUint8  ? binary<second, Type::kUint8>
+                    : type == Type::kInt8 ? binary<second, Type::kInt8>
+                                          : binary<second>;
+  read({to, stride, to, stride, rows, columns}, from, 1, 0);
 }
 
 void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Tensor* operands, const Tensor& y,
@@ -177,9 +184,6 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
     cycles += steps[i].cycles;
   }
   const Walk walk(order, {views, count});
-  const auto read = type == Type::kUint8  ? binary<second, Type::kUint8>
-                    : type == Type::kInt8 ? binary<second, Type::kInt8>
-                                          : binary<second>;
   walk.each_block(kBlock, kBlock, cycles / kLanes, [&](const Walk::Offsets& at, Index rows, Index columns) {
     auto plane = [&](int t) {
       return Plane{views[t].data + at[t] * views[t].itemsize, walk.row_stride(t), walk.column_stride(t)};
@@ -189,8 +193,10 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
     const Index stride = y.itemsize == 1 ? columns : walk.row_stride(0);
     const Block in_place{out, stride, out, stride, rows, columns};
     Block block{reinterpret_cast<const float*>(plane(1).data), walk.row_stride(1), out, stride, rows, columns};
-    if (type != Type::kFloat32 || (columns > 1 && walk.column_stride(1) == 0) || steps.empty())
-      read(block = in_place, plane(1), 1, 0);
+    if (type != Type::kFloat32 || (columns > 1 && walk.column_stride(1) == 0) || steps.empty()) {
+      read_as_floats(plane(1), type, out, stride, rows, columns);
+      block = in_place;
+    }
     int next = 2;
     for (const Step& step : steps) {
       step.function(block, step.has_operand ? plane(next++) : Plane{}, step.alpha, step.beta);
@@ -200,25 +206,30 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
   });
 }
 
-void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, Index row_step) const {
+void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns) const {
+  apply_at(y + row * stride + column, stride, row, rows, column, columns);
+}
+
+void Epilogue::apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns) const {
   const Index at_once = steps.size() > 1 ? ceil_div(kBlock, columns) : rows;
   for (Index done = 0; done < rows; done += at_once) {
-    const Index first = row + done * row_step;
-    float* start = y + first * stride + column;
-    const Block block{start, stride * row_step, start, stride * row_step, std::min(at_once, rows - done), columns};
-    apply_to(block, first, column, row_step);
+    float* start = block + done * stride;
+    const Block some{start, stride, start, stride, std::min(at_once, rows - done), columns};
+    for (size_t i = 0; i < steps.size(); i++) {
+      Plane operand = operands[i];
+      const Index at = (row + done) * operand.row_stride + column * operand.column_stride;
+      if (operand.data) operand.data += at * size_of(steps[i].operand_type);
+      steps[i].function(some, operand, steps[i].alpha, steps[i].beta);
+    }
   }
 }
 
-void Epilogue::apply_to(const Block& block, Index row, Index column, Index row_step) const {
+int Epilogue::large_operand(Index stride) const {
   for (size_t i = 0; i < steps.size(); i++) {
-    Plane operand = operands[i];
-    if (operand.data) {
-      operand.data += (row * operand.row_stride + column * operand.column_stride) * size_of(steps[i].operand_type);
-    }
-    operand.row_stride *= row_step;
-    steps[i].function(block, operand, steps[i].alpha, steps[i].beta);
+    if (steps[i].has_operand && operands[i].row_stride == stride && operands[i].column_stride)
+      return static_cast<int>(i);
   }
+  return -1;
 }
 
 }  // namespace graphrt

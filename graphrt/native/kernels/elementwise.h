@@ -31,10 +31,14 @@ struct Step {
   bool has_operand;
   float cycles;  // For each vector, roughly.
   Type operand_type = Type::kFloat32;
+  std::string_view name = {};
 };
 
 // The step of this name, if there is one.
 std::optional<Step> find_step(std::string_view name, float alpha, float beta);
+
+// Floats or 8-bit codes, as floats.
+void read_as_floats(Plane from, Type type, float* to, Index stride, Index rows, Index columns);
 
 // y = steps(x). `x` and the steps' operands, listed by step, must broadcast to the shape of `y`, which is dense.
 // 8-bit codes in `x` are read as floats. If `y` has bytes, the last step must give codes.
@@ -46,12 +50,16 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
 struct Epilogue {
   std::span<const Step> steps;
   Plane operands[kMostSteps];
+  bool rounds = false;  // The result is bfloat16. Only `multiply_part` sees to that.
 
-  // Finish rows `row`, `row + row_step` and so on of the result, which starts at `y` and has `stride` columns.
-  void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, Index row_step = 1) const;
+  // Finish a part of the result, which starts at `y` and has `stride` columns.
+  void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns) const;
 
-  // The same for a block that lies anywhere, and stands for the part of the result from `row` and `column` on.
-  void apply_to(const Block& block, Index row, Index column, Index row_step = 1) const;
+  // The same for a block that lies anywhere, and stands for that part of the result.
+  void apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns) const;
+
+  // The first step whose operand is as large as the result, such as a residual; or -1.
+  int large_operand(Index stride) const;
 };
 
 }  // namespace graphrt

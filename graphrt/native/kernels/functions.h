@@ -35,6 +35,11 @@ INLINE SplitExp split_exp(Vec x) {
 // -127 gives 0, and 128 infinity.
 INLINE Vec two_to(IntVec power) { return reinterpret_cast<Vec>((reinterpret_cast<BitsVec>(power) + 127u) << 23); }
 
+// For r from -0.5 to 0.5.
+INLINE Vec two_to_fraction(Vec r) {
+  return polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
+}
+
 INLINE Vec exp(Vec x) {
   const auto [power, excess] = split_exp(clamp(x, -105.f, 89.f));
   return (excess + 1.f) * two_to(power >> 1) * two_to(power - (power >> 1));
@@ -44,6 +49,12 @@ INLINE Vec exp(Vec x) {
 INLINE Vec quick_exp(Vec x) {
   const auto [power, excess] = split_exp(clamp(x, -88.f, 88.8f));
   return (excess + 1.f) * two_to(power);
+}
+
+// 2 to the power x * factor, which must not be above 0. Beyond -126 it is 0.
+INLINE Vec decay(Vec x, float factor) {
+  const Vec power = at_least(x * factor, splat(-127.f)), rounded = power + kRounder;
+  return two_to_fraction(power - (rounded - kRounder)) * two_to(whole_number(rounded));
 }
 
 // For x up to 88.
@@ -78,7 +89,7 @@ INLINE Vec gelu(Vec x) {
   const Vec odd = polynomial(z, -1.15112114f, -0.0527724586f, -0.000352125615f, 2.98182185e-05f, 1.22003669e-07f);
   const Vec log2 = even + a * odd;
   const Vec rounded = log2 + kRounder, r = log2 - (rounded - kRounder);
-  const Vec tail = polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
+  const Vec tail = two_to_fraction(r);
   return (0.5f * x + 0.5f * abs(x)) - (a * two_to(whole_number(rounded))) * tail;
 }
 

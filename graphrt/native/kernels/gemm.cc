@@ -16,15 +16,17 @@ namespace {
 // So many rows of a panel are used by all of a block's tiles before the next ones are.
 constexpr Index kDepth = 384;
 constexpr Index kFewWeights = 16384;
-// Widening bfloat16 takes turns with the multiplications. So for this many rows it is done once, and not in each tile.
-constexpr Index kWorthWidening = 8 * kTileRows;
 
 TileFunction tile_function(Format format, Index rows, Index columns) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
     return std::array{multiply_tile<Floats, i / 2 / kTileVectors + 1, i / 2 % kTileVectors + 1, i % 2 == 1>...};
   }(std::make_index_sequence<kTileRows * kTileVectors * 2>());
   const Index shape = (rows - 1) * kTileVectors + (columns - 1) / kLanes;
-  return format == Format::kFloat32 ? kFunctions[shape * 2 + (columns % kLanes != 0)] : half_tile(format, shape);
+  return format == Format::kFloat32 ? kFunctions[shape * 2 + (columns % kLanes != 0)] : narrow_tile(format, shape);
+}
+
+double cycles_of(Index rows, Index depth, Index columns) {
+  return (rows + 4.0) * (depth + 8) * round_up(columns, kLanes) / (2 * kLanes);
 }
 
 // A stretch of the depth: several whole runs, or a part of one.
@@ -35,23 +37,28 @@ struct Stretch {
 // What is read after the `depth` rows from `start` on of the panel at `column`.
 const float* next_weights(const Panels& b, Index start, Index depth, Index first, Index column, Index last) {
   if (column + kPanel < last) return b.at(start, column + kPanel);
-  return start + depth < b.depth ? b.at(start + depth, first) : b.at(b.depth, column);
+  return start + depth < b.depth ? b.at(start + depth, first) : b.at(0, column) + b.column_words() * b.width_at(column);
 }
 
 // Few weights are in the cache already. What is worth fetching then is the rows that follow the block's last run.
-void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const float* bias,
-                      float* c, Index c_stride) {
-  const Index terms = b.format == Format::kRoundedPairs ? 2 : 1;  // In each word of `a`.
+// Narrow weights are widened once for all the tiles, by the first, while that waits for them to arrive.
+void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const Sums& c) {
+  const Index terms = a.is_rounded ? 2 : 1;  // In each word of `a`.
   const Index start = (stretch.run * a.length + stretch.begin) * terms;
   const Index depth = stretch.runs * (stretch.end - stretch.begin);
   const Index tiles = ceil_div(a.count, kTileRows);
   const bool few_weights = b.depth * b.columns <= kFewWeights && a.count > kTileRows && depth > 0 && !b.is_cold;
-  const bool widens = a.count >= kWorthWidening && (b.format == Format::kBFloat16 || b.format == Format::kRounded);
-  const Format format = widens ? Format::kFloat32 : b.format;
+  const bool keeps = tiles > 1 && b.format != Format::kFloat32 && !rounds(b.format), adds = start || c.adds;
+  const Format format = keeps ? Format::kFloat32 : b.format;
+  const float* const soon = start + depth * terms >= b.depth ? c.soon : nullptr;
   Tile tile{};
   tile.pitch = a.count, tile.runs = stretch.runs, tile.begin = stretch.begin, tile.end = stretch.end;
-  tile.initial_stride = start ? c_stride : 0, tile.c_stride = c_stride;
-  tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * terms * (b.format == Format::kFloat32 ? 4 : 2), tiles));
+  tile.initial_stride = adds ? c.stride : 0, tile.c_stride = c.stride;
+  tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * terms * 4 >> b.narrowing(), tiles));
+  if (keeps) {
+    thread_local Scratch<float> widened;
+    tile.kept = widened.reserve(depth * kPanel);
+  }
   if (few_weights) {
     const float* const* rows = a.starts + (stretch.run + stretch.runs - 1) * a.count;
     const auto end = reinterpret_cast<uintptr_t>(rows[a.count - 1]), span = end - reinterpret_cast<uintptr_t>(rows[0]);
@@ -60,7 +67,7 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
   }
   for (Index column = first; column < last; column += kPanel) {
     const Index columns = std::min(kPanel, last - column);
-    tile.b = widens ? widened_rows(b, start, depth, column) : b.at(start, column);
+    tile.b = b.at(start, column), tile.factors = b.factors(column);
     tile.last_lanes = (columns - 1) % kLanes + 1;
     if (!few_weights) {
       tile.ahead = reinterpret_cast<uintptr_t>(next_weights(b, start, depth * terms, first, column, last));
@@ -68,9 +75,16 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
     const TileFunction whole = tile_function(format, kTileRows, columns);
     for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += tile.ahead_step * depth) {
       tile.starts = a.starts + stretch.run * a.count + row;
-      tile.c = c + row * c_stride + column;
-      tile.initial = start ? tile.c : bias ? bias + column : nullptr;
-      (a.count - row >= kTileRows ? whole : tile_function(format, a.count - row, columns))(tile);
+      const Index rows = std::min(kTileRows, a.count - row), at = row * c.stride + column;
+      tile.c = c.data + at;
+      tile.initial = adds ? tile.c : c.bias ? c.bias + column : nullptr;
+      if (soon) prefetch_rows(soon + at, c.stride * 4, rows, columns * 4);
+      if (keeps && row == 0) {
+        keeping_tile(b.format, ceil_div(columns, kLanes))(tile);
+        tile.b = tile.kept;
+      } else {
+        (rows == kTileRows ? whole : tile_function(format, rows, columns))(tile);
+      }
     }
   }
 }
@@ -78,7 +92,7 @@ void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index fir
 }  // namespace
 
 void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column) {
-  if (panels.format != Format::kFloat32) return pack_half_panel(b, factors, panels, first_row, column);
+  if (panels.format != Format::kFloat32) return pack_narrow_panel(b, factors, panels, first_row, column);
   const Index width = panels.width_at(column), columns = std::min(width, b.columns - column);
   const float* from = b.data + column * b.column_stride;
   float* to = panels.at(first_row, column);
@@ -112,57 +126,57 @@ void pack_piece(const Matrix& piece, const float* factors, const Panels& panels,
   });
 }
 
-void multiply(const Rows& rows, const Panels& b, Index first, Index last, const float* bias, float* c, Index c_stride) {
-  const Rows a = rounds(b.format) ? rounded_rows(rows, b.format) : rows;
+void multiply(const Rows& rows, const Panels& b, Index first, Index last, const Sums& c) {
+  if (b.format == Format::kTiles) return multiply_on_tiles(rows, b, first, last, c);
+  const Rows a = rounds(b.format) ? in_pairs(rows) : rows;
   if (a.runs * a.length <= kDepth || a.count <= kTileRows) {
-    multiply_stretch(a, {0, a.runs, 0, a.length}, b, first, last, bias, c, c_stride);
+    multiply_stretch(a, {0, a.runs, 0, a.length}, b, first, last, c);
   } else if (a.length <= kDepth) {
     const Index runs = ceil_div(a.runs, ceil_div(a.runs, kDepth / a.length));
     for (Index run = 0; run < a.runs; run += runs) {
-      multiply_stretch(a, {run, std::min(runs, a.runs - run), 0, a.length}, b, first, last, bias, c, c_stride);
+      multiply_stretch(a, {run, std::min(runs, a.runs - run), 0, a.length}, b, first, last, c);
     }
   } else {
     const Index length = round_up(ceil_div(a.length, ceil_div(a.length, kDepth)), 16);
     for (Index run = 0; run < a.runs; run++) {
       for (Index begin = 0; begin < a.length; begin += length) {
-        multiply_stretch(a, {run, 1, begin, std::min(begin + length, a.length)}, b, first, last, bias, c, c_stride);
+        multiply_stretch(a, {run, 1, begin, std::min(begin + length, a.length)}, b, first, last, c);
       }
     }
   }
 }
 
-void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index first, Index last, const float* bias,
-              float* c, Index c_stride) {
-  const float* starts[kMostBlockRows];
-  check_room(rows, kMostBlockRows);
-  for (Index row = 0; row < rows; row++) starts[row] = a + row * a_stride;
-  multiply({starts, rows, 1, b.depth}, b, first, last, bias, c, c_stride);
-}
-
 // With few weights, a block's rows should stay in the first cache until the epilogue is done. With many, each panel
 // comes from far away, and should meet many rows.
-Tiling::Tiling(Index rows, Index depth, Index columns, Index alike) : rows_(rows), columns_(columns) {
-  cycles_ = (rows + 4.0) * (depth + 8) * round_up(columns, kLanes) / (2 * kLanes);
+Tiling::Tiling(Index rows, Index depth, Index columns, Index alike, Format format)
+    : rows_(rows), columns_(columns), tile_rows_(tile_rows(format)), cycles_(cycles_of(rows, depth, columns)) {
+  if (format == Format::kTiles) {
+    *this = of_gathered_rows(rows, ceil_div(depth, 2), columns, alike, tile_rows_);
+    return;
+  }
   const bool few_weights = depth * columns <= kFewWeights;
-  const Index block = few_weights ? std::clamp<Index>(4096 / (std::min(depth, kDepth) + columns), 24, 192) : 96;
-  down_ = ceil_div(ceil_div(rows, kTileRows), block / kTileRows);
-  across_ = ceil_div(ceil_div(columns, kPanel), 384 / kPanel);
+  cut(few_weights ? std::clamp<Index>(4096 / (std::min(depth, kDepth) + columns), 24, 192) : 96, 384);
   share(alike, cycles_ * alike > 4e5 ? 8 : 2, few_weights);
 }
 
-Tiling Tiling::of_gathered_rows(Index rows, Index depth, Index columns, Index alike) {
-  Tiling tiling(rows, depth, columns, alike);
-  const Index width = std::min<Index>(columns, 1024), room = depth * columns <= 2 * kFewWeights ? 4096 : 49152;
-  const Index block = std::clamp<Index>(room / (depth + width), 18, 96);
-  tiling.down_ = ceil_div(ceil_div(rows, kTileRows), block / kTileRows);
-  tiling.across_ = ceil_div(columns, 1024);
+Tiling Tiling::of_gathered_rows(Index rows, Index depth, Index columns, Index alike, Index tile_rows) {
+  Tiling tiling;
+  tiling.rows_ = rows, tiling.columns_ = columns, tiling.tile_rows_ = tile_rows;
+  tiling.cycles_ = cycles_of(rows, depth, columns);
+  const Index room = depth * columns <= 2 * kFewWeights ? 4096 : 49152;
+  tiling.cut(std::clamp<Index>(room / (depth + std::min<Index>(columns, 128)), 18, 96), 1024);
   tiling.share(alike, 2, rows >= columns);
   return tiling;
 }
 
+void Tiling::cut(Index block_rows, Index block_columns) {
+  down_ = ceil_div(ceil_div(rows_, tile_rows_), std::max<Index>(block_rows / tile_rows_, 1));
+  across_ = ceil_div(columns_, block_columns);
+}
+
 // Divide further, until each thread has about `tasks_each`.
 void Tiling::share(Index alike, Index tasks_each, bool rows_first) {
-  const Index tiles = ceil_div(rows_, kTileRows), panels = ceil_div(columns_, kPanel), threads = thread_count();
+  const Index tiles = ceil_div(rows_, tile_rows_), panels = ceil_div(columns_, kPanel), threads = thread_count();
   if (threads == 1 || cycles_ * alike < kWorthSharing) return;
   const Index wanted = ceil_div(threads * tasks_each, alike);
   if (rows_first && tiles >= 2 * wanted) down_ = std::max(down_, wanted);
@@ -181,8 +195,8 @@ void Tiling::share(Index alike, Index tasks_each, bool rows_first) {
 Tiling::Part Tiling::part(Index task) const {
   const Index i = rows_ >= columns_ ? task / across_ : task % down_,
               j = rows_ >= columns_ ? task % across_ : task / down_;
-  const Index tiles = ceil_div(rows_, kTileRows), panels = ceil_div(columns_, kPanel);
-  const Index row = tiles * i / down_ * kTileRows, end = std::min(rows_, tiles * (i + 1) / down_ * kTileRows);
+  const Index tiles = ceil_div(rows_, tile_rows_), panels = ceil_div(columns_, kPanel);
+  const Index row = tiles * i / down_ * tile_rows_, end = std::min(rows_, tiles * (i + 1) / down_ * tile_rows_);
   return {row, end - row, panels * j / across_ * kPanel, std::min(columns_, panels * (j + 1) / across_ * kPanel)};
 }
 

@@ -17,19 +17,23 @@ constexpr Index odd_pitch(Index length) { return round_up(length, 32) + 16; }
 // How B is stored. The sums are always float32.
 enum class Format {
   kFloat32,
-  kFloat16,  // These two are widened as they are read.
+  kFloat16,  // These three are widened as they are read.
   kBFloat16,
-  kRounded,       // bfloat16, and A is rounded to that too.
-  kRoundedPairs,  // The same, with each two rows interleaved for the processor's dot product.
+  kInt8,   // With a factor for each column.
+  kPairs,  // bfloat16, with each two rows interleaved for the processor's dot product. A is rounded to that too.
+  kTiles,  // The same for the matrix unit, down to a whole tile.
 };
 
-inline bool rounds(Format format) { return format >= Format::kRounded; }
+inline bool rounds(Format format) { return format >= Format::kPairs; }
 
-// The faster of the two formats that round, on this processor.
+// The fastest format on this processor, for a product that may round. It is kFloat32 where rounding gains nothing.
 Format rounded_format();
 
-// Whether the format kRoundedPairs can be used, by the processor's instruction or by its stand-in.
-bool has_rounded_pairs();
+// The rows of A that the format's micro-kernel takes at once.
+Index tile_rows(Format format);
+
+// Only where `rounded_format` rounds. Subnormal numbers may become 0, as they do in its products.
+void round_to_bfloat16(const float* from, Index count, uint16_t* to);
 
 // B as panels of kPanel columns, each row-major. The last is only as many vectors wide as it needs, filled with zeros.
 struct Panels {
@@ -38,15 +42,23 @@ struct Panels {
   bool is_cold = false;  // One of many matrices that take turns, so that even a small one is not in the cache.
   Format format = Format::kFloat32;
 
-  // In words of 32 bits. With 16-bit formats, an odd depth gets a row of zeros.
+  // In words of 32 bits.
   static Index size(Index depth, Index columns, Format format = Format::kFloat32) {
-    return (format == Format::kFloat32 ? depth : ceil_div(depth, 2)) * round_up(columns, vector_width);
+    return Panels{nullptr, depth, columns, false, format}.column_words() * round_up(columns, vector_width);
   }
+  Index column_words() const {
+    const Index words = (depth + (1 << narrowing()) - 1) >> narrowing();
+    return format == Format::kTiles ? round_up(words, vector_width) : words + (format == Format::kInt8);
+  }
+  // A word holds 2 to this power weights.
+  int narrowing() const { return format == Format::kFloat32 ? 0 : format == Format::kInt8 ? 2 : 1; }
+
   Index width_at(Index column) const { return std::min(panel_width, round_up(columns - column, vector_width)); }
   float* at(Index row, Index column) const {
-    const Index within = row * width_at(column);
-    return data + (format == Format::kFloat32 ? column * depth + within : column * ceil_div(depth, 2) + within / 2);
+    return data + column * column_words() + (row * width_at(column) >> narrowing());
   }
+  // Those of kInt8, which end the panel. Other formats have none.
+  float* factors(Index column) const { return format == Format::kInt8 ? at(round_up(depth, 4), column) : nullptr; }
 };
 
 // Panels that own their memory.
@@ -61,7 +73,7 @@ struct Packed : Panels {
 };
 
 // Fill rows `first_row` onwards of the panel that starts at `column`, or of all panels. `factors` scale the columns.
-// What the format cannot hold is rounded.
+// What the format cannot hold is rounded, but kInt8 takes only its codes. Rows must come in order.
 void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column);
 void pack(const Matrix& b, const float* factors, const Panels& panels);
 
@@ -73,15 +85,39 @@ void pack_piece(const Matrix& piece, const float* factors, const Panels& panels,
 struct Rows {
   const float* const* starts;
   Index count, runs, length;
+  bool is_rounded = false;  // Each element is a pair of bfloat16. Only a format that rounds takes that.
 };
 
-// Columns `first` up to `last` of the product, where `first` starts a panel. `c` and `bias`, which may be null, point
-// at column 0.
-void multiply(const Rows& a, const Panels& b, Index first, Index last, const float* bias, float* c, Index c_stride);
+// Where a product goes. All pointers are to column 0.
+struct Sums {
+  float* data;
+  Index stride;
+  const float* bias = nullptr;
+  bool adds = false;            // To what is there, in place of a bias.
+  const float* soon = nullptr;  // A matrix with the same stride that is read next, and so worth fetching meanwhile.
+};
 
-// The same for at most kMostBlockRows evenly spaced rows.
-void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index first, Index last, const float* bias,
-              float* c, Index c_stride);
+// Columns `first` up to `last` of the product, where `first` starts a panel.
+void multiply(const Rows& a, const Panels& b, Index first, Index last, const Sums& c);
+
+// At most kMostBlockRows evenly spaced rows.
+class EvenRows : public Rows {
+ public:
+  EvenRows(const float* a, Index stride, Index count, Index length, bool is_rounded = false)
+      : Rows{room_, count, 1, length, is_rounded} {
+    check_room(count, kMostBlockRows);
+    for (Index row = 0; row < count; row++) room_[row] = a + row * stride;
+  }
+  EvenRows(const EvenRows&) = delete;
+
+ private:
+  const float* room_[kMostBlockRows];
+};
+
+inline void multiply(const float* a, Index a_stride, Index rows, const Panels& b, Index first, Index last,
+                     const float* bias, float* c, Index c_stride) {
+  multiply(EvenRows(a, a_stride, rows, b.depth), b, first, last, {c, c_stride, bias});
+}
 
 // How a product is divided into tasks that suit the caches and keep all threads busy.
 class Tiling {
@@ -91,19 +127,21 @@ class Tiling {
   };
 
   // `alike` is how many such products share the threads.
-  Tiling(Index rows, Index depth, Index columns, Index alike = 1);
+  Tiling(Index rows, Index depth, Index columns, Index alike = 1, Format format = Format::kFloat32);
 
   // For a product that first gathers each block's rows, of `depth` words: that is worth doing for many columns at once.
-  static Tiling of_gathered_rows(Index rows, Index depth, Index columns, Index alike);
+  static Tiling of_gathered_rows(Index rows, Index depth, Index columns, Index alike, Index tile_rows);
 
   Index tasks() const { return down_ * across_; }
   double cycles() const { return cycles_; }
   Part part(Index task) const;
 
  private:
+  Tiling() = default;
+  void cut(Index block_rows, Index block_columns);
   void share(Index alike, Index tasks_each, bool rows_first);
 
-  Index rows_, columns_, down_, across_;
+  Index rows_, columns_, tile_rows_, down_, across_;
   double cycles_;
 };
 

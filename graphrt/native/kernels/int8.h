@@ -5,6 +5,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
+#include "kernels/units.h"
 #include "kernels/window.h"
 
 namespace graphrt {
@@ -14,29 +15,43 @@ namespace graphrt {
 struct Int8Filter {
   // `w` is [groups, outputs, inputs, depth, height, width]. `zeros` and `bias` are null, or have a value for each
   // output.
-  Int8Filter(const Tensor& w, Type type, const int32_t* zeros, const int32_t* bias);
+  Int8Filter(const Tensor& w, Type type, const int32_t* zeros, const int32_t* bias, Unit unit);
 
   const int8_t* panel(Index group, Index column) const {
     return codes.data<int8_t>() + (group * padded_outputs + column) * padded_depth;
   }
 
-  Index groups, outputs, inputs, depth, padded_outputs, padded_depth;
-  enum class Form { kPairs, kQuads, kOctets } form;
+  Index groups, outputs, inputs, depth;
+  enum class Form { kPairs, kQuads, kShorts, kTiles } form;
+  Index padded_outputs, padded_depth;
   Buffer codes;
   std::vector<int32_t> sums, zeros, bias;  // [groups, padded outputs]. `zeros` is empty if all are 0.
 
-  // The few weights that are too large for OctetDot. They are 0 in `codes`, and are multiplied one by one.
+  // For kShorts: where a panel's weights are too large for the sums of 16 bits.
   struct Spill {
     int32_t term;
     int8_t column, weight;
   };
-  std::vector<std::vector<Spill>> spills;  // For each group and panel.
-  std::span<const Spill> spills_of(Index group, Index column) const {
-    return spills[group * ceil_div(outputs, panel_width) + column / panel_width];
+  struct Crowding {
+    std::vector<uint8_t> is_crowded;  // For each 16 terms: whether only 8 fit into a sum.
+    std::vector<Spill>
+        spills;  // The few that do not fit even then. They are 0 in `codes`, and are multiplied one by one.
+  };
+  std::vector<Crowding> crowding;  // For each group and panel.
+  const Crowding& crowding_of(Index group, Index column) const {
+    return crowding[group * ceil_div(outputs, panel_width) + column / panel_width];
   }
 
  private:
   void pack(const Tensor& w, uint8_t flip);
+};
+
+// The sums for a part of the result, from `row` and `column` on. Their rows have room for whole vectors.
+struct Int8Sums {
+  static constexpr Index kMostColumns = 128;  // So many are finished at a time, while they are in the first cache.
+
+  int32_t* data;
+  Index stride, row, rows, column, columns;
 };
 
 // What becomes of the sums. Unless they are the result, they go on as sums * factors + shifts, through the epilogue.
@@ -45,6 +60,9 @@ struct Int8Ending {
   const float *factors, *shifts;  // Null, or a value for each output.
   const Epilogue& epilogue;
   char* y;  // Dense: [batch, *space, channels].
+
+  // This may overwrite the sums.
+  void finish(const Int8Sums& sums, Index channels) const;
 };
 
 // `x` is [batch, channels, *space], and its channels have unit stride. Padding counts as `zero`.
@@ -55,7 +73,7 @@ struct Quantization {
   float scale, zero;
 };
 
-// The uint8 scale and zero point that cover 0 and the range of the dense `x`. A NaN gives a scale of NaN.
-Quantization covering(const float* x, Index size);
+// The dense `x` as uint8 `codes`, whose scale and zero point cover 0 and its range. A NaN gives a scale of NaN.
+Quantization quantize_dynamically(const float* x, Index size, char* codes);
 
 }  // namespace graphrt

@@ -60,12 +60,6 @@ Held depthwise_weights(const Tensor& w, const float* factors) {
 
 }  // namespace
 
-bool Layer::is_pointwise() const {
-  return std::all_of(window.begin(), window.end(), [](const Axis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.count == axis.size;
-  });
-}
-
 Image Layer::source(const float* data) const {
   return dense_image(data, {batch, w.shape[0] * w.shape[2], window[0].size, window[1].size, window[2].size});
 }
@@ -77,16 +71,17 @@ Image Layer::target(const float* data) const {
 void Layer::convolve(const float* x, const float* factors, const float* bias, const Epilogue& epilogue,
                      float* y) const {
   if (is_depthwise()) {
-    return convolve_depthwise(source(x), window, depthwise_weights(w, factors).floats(), bias, epilogue, y);
+    return convolve_depthwise(source(x), window, {depthwise_weights(w, factors).floats(), w.shape[0], bias, epilogue},
+                              y);
   }
-  if (is_pointwise() && w.shape[0] == 1) {
+  if (is_pointwise(window) && w.shape[0] == 1) {
     const Matrix a{x, Line::count(window, batch) * window[2].count, w.shape[2], w.shape[2], 1};
     if (packed) return matmul(a, Filter(w.shape, packed, format).group(0), bias, epilogue, y);
     return matmul(a, in_panels({w.floats(), w.shape[2], w.shape[1], w.strides[2], w.strides[1]}, factors, format), bias,
                   epilogue, y);
   }
   const Filter filter = packed ? Filter(w.shape, packed, format) : Filter(w, factors, format);
-  if (inner && !rounds(format) && WinogradFilter::pays(filter, window, batch)) {
+  if (inner && WinogradFilter::pays(filter, window, batch)) {
     return WinogradFilter(filter).convolve(source(x), window, bias, epilogue, y);
   }
   graphrt::convolve(source(x), window, filter, bias, epilogue, y);
@@ -136,12 +131,13 @@ void Layer::weight_gradients(const float* x, const float* y, const float* factor
     for (Index channel = 0; channel < groups; channel++) finish(channel, sums.data() + channel, groups);
     return;
   }
-  if (inner && groups == 1 && winograd_gradient(source(x), window, target(y), finish)) return;
+  const bool may_transform = inner && groups == 1 && format != Format::kTiles;
+  if (may_transform && winograd_gradient(source(x), window, target(y), finish)) return;
   const Index pixels = Line::count(window, batch) * window[2].count;
   parallel_outer(groups, 1.0 * pixels * w.size(), [&](Index group) {
     Patches patches = as_rows(source(x), pixels, group * inputs, inputs);
-    if (!is_pointwise()) patches.x.batch = batch, patches.window = window, patches.is_matrix = false;
-    outer_sums(as_rows(target(y), pixels, group * outputs, outputs), patches,
+    if (!is_pointwise(window)) patches.x.batch = batch, patches.window = window, patches.is_matrix = false;
+    outer_sums(as_rows(target(y), pixels, group * outputs, outputs), patches, format,
                [&](Index row, const float* sums) { finish(group * outputs + row, sums, inputs); });
   });
 }

@@ -13,12 +13,11 @@ struct Layer {
   Window window;
   Tensor w;                       // [groups, target channels, source channels, depth, height, width]
   bool inner;                     // Whether Winograd's form is allowed.
-  Format format;                  // That of the products. The gradient for the weights is always summed from float32.
+  Format format;                  // That of the products, in both directions.
   const float* packed = nullptr;  // A Filter's data, with the factors in it. `convolve` then reads no other weights.
 
   Index taps() const { return w.shape[3] * w.shape[4] * w.shape[5]; }
   bool is_depthwise() const { return w.shape[0] > 1 && w.shape[1] == 1 && w.shape[2] == 1; }
-  bool is_pointwise() const;
   Image source(const float* data) const;
   Image target(const float* data) const;
 

@@ -48,18 +48,33 @@ void multiply_row(const float* a, const Panels& b, Index first, Index last, cons
 
 }  // namespace
 
+void multiply_part(const Rows& a, const Panels& b, Index first, Index last, const float* bias, const Epilogue& epilogue,
+                   float* y, Index channels, Index row, Index column) {
+  thread_local Scratch<float> room;
+  const Index at = row * channels + column;
+  Sums c{epilogue.rounds ? room.reserve(a.count * channels) : y + at, channels, bias};
+  if (const int i = epilogue.large_operand(channels); i >= 0 && epilogue.steps[i].operand_type == Type::kFloat32) {
+    c.soon = reinterpret_cast<const float*>(epilogue.operands[i].data) + at;
+  }
+  multiply(a, b, first, last, c);
+  epilogue.apply_at(c.data + first, channels, row, a.count, column + first, last - first);
+  for (Index i = 0; epilogue.rounds && i < a.count; i++) {
+    const Index start = i * channels + first;
+    round_to_bfloat16(c.data + start, last - first, reinterpret_cast<uint16_t*>(y) + at + start);
+  }
+}
+
 void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue& epilogue, float* y, Index first_row) {
-  const Tiling tiling(a.rows, b.depth, b.columns);
+  const Tiling tiling(a.rows, b.depth, b.columns, 1, b.format);
   parallel_for(tiling.tasks(), tiling.cycles(), [&](Index task) {
     const FlushSubnormals flush;
     const auto [row, rows, first, last] = tiling.part(task);
-    float* c = y + (first_row + row) * b.columns;
     if (a.rows == 1 && b.format == Format::kFloat32 && b.depth * b.columns >= kManyWeights) {
-      multiply_row(a.data, b, first, last, bias, c);
-    } else {
-      multiply(a.data + row * a.row_stride, a.row_stride, rows, b, first, last, bias, c, b.columns);
+      multiply_row(a.data, b, first, last, bias, y + first_row * b.columns);
+      return epilogue.apply(y, b.columns, first_row, 1, first, last - first);
     }
-    epilogue.apply(y, b.columns, first_row + row, rows, first, last - first);
+    const EvenRows block(a.data + row * a.row_stride, a.row_stride, rows, a.columns, a.columns != b.depth);
+    multiply_part(block, b, first, last, bias, epilogue, y, b.columns, first_row + row);
   });
 }
 

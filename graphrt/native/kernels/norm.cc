@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/memory.h"
 #include "base/threads.h"
 #include "kernels/functions.h"
 
@@ -56,12 +57,28 @@ void each_row(Index rows, Index length, double cycles, Row row) {
   });
 }
 
+// Each channel's mean over a few pixels, and the sum of its squared distances from that.
+void moments(const float* x, Index pixels, Index channels, float* means, float* squares) {
+  std::fill_n(means, channels, 0.f), std::fill_n(squares, channels, 0.f);
+  const auto add = [=](float* sums, auto term) {
+    for (const float* row = x; row < x + pixels * channels; row += channels) {
+      for_vectors(channels, [=](Index i, Index lanes) __attribute__((always_inline)) {
+        store(sums + i, load(sums + i, lanes) + term(load(row + i, lanes), i, lanes), lanes);
+      });
+    }
+  };
+  add(means, [](Vec v, Index, Index) { return v; });
+  for (Index i = 0; i < channels; i++) means[i] /= pixels;
+  add(squares,
+      [=](Vec v, Index i, Index lanes) { return (v - load(means + i, lanes)) * (v - load(means + i, lanes)); });
+}
+
 }  // namespace
 
-float exponentiate_row(const float* x, Index length, float* y) {
-  const float top = largest(x, length);
+float exponentiate_row(const float* x, Index length, float* y, float scale) {
+  const float top = largest(x, length), factor = scale * 1.44269504f;
   return sum_along(length, [&](Index i, Index lanes) __attribute__((always_inline)) {
-    const Vec power = quick_exp(load(x + i, lanes) - top);
+    const Vec power = decay(load(x + i, lanes) - top, factor);
     store(y + i, power, lanes);
     return power;
   });
@@ -95,6 +112,50 @@ void normalize(const float* x, Index rows, Index length, bool centre, float epsi
       if (scale) v *= load(scale + i, lanes);
       store(y + at + i, bias ? v + load(bias + i, lanes) : v, lanes);
     });
+  });
+}
+
+// The moments of parts that fit the cache are merged in double precision, so `x` comes from memory only twice.
+void normalize_groups(const float* x, Index batch, Index pixels, Index channels, Index groups, float epsilon,
+                      const float* scale, const float* bias, float* y) {
+  const Index part = std::clamp<Index>(32768 / channels, 32, 256), parts = ceil_div(pixels, part),
+              each = channels / groups;
+  const Buffer found(batch * parts * 2 * channels), terms(batch * 2 * channels);
+  const auto pixels_of = [=](Index task) { return std::min(part, pixels - task % parts * part); };
+  const auto start_of = [=](Index task) { return (task / parts * pixels + task % parts * part) * channels; };
+  parallel_for(batch * parts, 0.5 * batch * pixels * channels, [&](Index task) {
+    float* own = found.data() + task * 2 * channels;
+    moments(x + start_of(task), pixels_of(task), channels, own, own + channels);
+  });
+  parallel_ranges(batch * groups, 6.0 * parts * each, [&](Index first, Index last) {
+    for (Index index = first; index < last; index++) {
+      const Index sample = index / groups, begin = index % groups * each;
+      const auto average = [&](auto term) {
+        double total = 0;
+        for (Index task = 0; task < parts; task++) {
+          const float* own = found.data() + (sample * parts + task) * 2 * channels;
+          const double count = std::min(part, pixels - task * part);
+          for (Index i = begin; i < begin + each; i++) total += term(count, own[i], own[channels + i]);
+        }
+        return total / (pixels * each);
+      };
+      const double mean = average([](double count, double own, double) { return count * own; });
+      const double variance = average(
+          [=](double count, double own, double squares) { return squares + count * (own - mean) * (own - mean); });
+      float* own = terms.data() + sample * 2 * channels;
+      for (Index i = begin; i < begin + each; i++) {
+        own[i] = mean, own[channels + i] = (scale ? scale[i] : 1) / std::sqrt(variance + epsilon);
+      }
+    }
+  });
+  parallel_for(batch * parts, 0.5 * batch * pixels * channels, [&](Index task) {
+    const float* own = terms.data() + task / parts * 2 * channels;
+    for (Index at = start_of(task), end = at + pixels_of(task) * channels; at < end; at += channels) {
+      for_vectors(channels, [=](Index i, Index lanes) __attribute__((always_inline)) {
+        const Vec v = (load(x + at + i, lanes) - load(own + i, lanes)) * load(own + channels + i, lanes);
+        store(y + at + i, bias ? v + load(bias + i, lanes) : v, lanes);
+      });
+    }
   });
 }
 

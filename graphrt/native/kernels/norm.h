@@ -5,8 +5,8 @@
 
 namespace graphrt {
 
-// y = exp(x - max(x)), which may be done in place. Gives the sum.
-float exponentiate_row(const float* x, Index length, float* y);
+// y = exp((x - max(x)) * scale), for a positive scale, which may be done in place. Gives the sum.
+float exponentiate_row(const float* x, Index length, float* y, float scale = 1);
 
 void softmax(const float* x, Index rows, Index length, float* y);
 void log_softmax(const float* x, Index rows, Index length, float* y);
@@ -14,5 +14,9 @@ void log_softmax(const float* x, Index rows, Index length, float* y);
 // Layer norm, or without `centre` RMS norm. `scale` and `bias` have a value for each column, or are null.
 void normalize(const float* x, Index rows, Index length, bool centre, float epsilon, const float* scale,
                const float* bias, float* y);
+
+// Group norm of a dense [batch, pixels, channels]. `scale` and `bias` have a value for each channel, or are null.
+void normalize_groups(const float* x, Index batch, Index pixels, Index channels, Index groups, float epsilon,
+                      const float* scale, const float* bias, float* y);
 
 }  // namespace graphrt

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/threads.h"
-#include "kernels/gemm.h"
+#include "kernels/copy.h"
 #include "kernels/panels.h"
 
 namespace graphrt {
@@ -52,10 +52,29 @@ Index block_for(Index size, Index most, Index multiple) {
   return round_up(ceil_div(size, ceil_div(size, most)), multiple);
 }
 
+// Those formats' micro-kernels take the terms of a sum side by side, so `a` is transposed and `b` is packed.
+void rounded_outer_products(const float* a, Index a_pitch, const Matrix& b, Index rows, Format format, Sums c) {
+  thread_local Scratch<float> room;
+  const Index size = Panels::size(b.rows, b.columns, format), pitch = odd_pitch(b.rows);
+  const Panels panels{room.reserve(size + kBandRows * pitch), b.rows, b.columns, false, format};
+  float* const band = panels.data + size;
+  pack(b, nullptr, panels);
+  for (Index row = 0; row < rows; row += kBandRows) {
+    const Index some = std::min(kBandRows, rows - row);
+    transpose(a + row, a_pitch, band, pitch, some, b.rows);
+    multiply(EvenRows(band, pitch, some, b.rows), panels, 0, b.columns,
+             {c.data + row * c.stride, c.stride, nullptr, c.adds});
+  }
+}
+
 }  // namespace
 
 void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch, Index count, Index rows,
-                    Index columns, bool adds, float* c, Index c_pitch) {
+                    Index columns, bool adds, float* c, Index c_pitch, Format format) {
+  if (rounds(format)) {
+    return rounded_outer_products(a, a_pitch, {b, count, columns, b_pitch, 1}, rows, format,
+                                  {c, c_pitch, nullptr, adds});
+  }
   for (Index column = 0; column < columns; column += kPanel) {
     const auto tile = kTiles[(std::min(kPanel, columns - column) - 1) / kLanes];
     const Index share = ceil_div(count, ceil_div(rows, kTileRows));  // Of the next panel, for each tile to fetch.
@@ -105,7 +124,8 @@ void Patches::gather(Index row, Index rows, Index column, Index columns, float* 
 }
 
 // A task is one block of the result. If those are too few for the threads, the positions are divided into parts too.
-void outer_sums(const Patches& a, const Patches& b, const std::function<void(Index, const float*)>& finish) {
+void outer_sums(const Patches& a, const Patches& b, Format format,
+                const std::function<void(Index, const float*)>& finish) {
   const Index count = a.rows(), rows = a.columns(), columns = b.columns();
   const Index wanted = 2 * thread_count(), most_parts = ceil_div(count, 2 * kPositions);
   const Index width = block_for(columns, kBlockColumns, kPanel), across = ceil_div(columns, width);
@@ -133,7 +153,7 @@ void outer_sums(const Patches& a, const Patches& b, const std::function<void(Ind
         const Index tall = std::min(band, row + own_rows - top);
         a.gather(start, some, top, tall, left, a_pitch);
         outer_products(left, a_pitch, right, b_pitch, some, tall, own_columns, start > first,
-                       sums.data() + part * size + top * pitch + column, pitch);
+                       sums.data() + part * size + top * pitch + column, pitch, format);
       }
     }
   });

@@ -4,14 +4,15 @@
 
 #include <functional>
 
+#include "kernels/gemm.h"
 #include "kernels/window.h"
 
 namespace graphrt {
 
 // c = a^T b, or with `adds` c += a^T b, over `count` rows. `rows` is rounded up to whole tiles and `columns` to whole
-// vectors: all three must have room for that.
+// vectors: all three must have room for that. A `format` that rounds does so to `a` and `b`.
 void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch, Index count, Index rows,
-                    Index columns, bool adds, float* c, Index c_pitch);
+                    Index columns, bool adds, float* c, Index c_pitch, Format format = Format::kFloat32);
 
 // A matrix with a row for each place of the window, and a column for each tap and channel.
 struct Patches {
@@ -25,6 +26,7 @@ struct Patches {
 };
 
 // Call `finish(i, row)` with each row of a^T b, on any thread.
-void outer_sums(const Patches& a, const Patches& b, const std::function<void(Index, const float*)>& finish);
+void outer_sums(const Patches& a, const Patches& b, Format format,
+                const std::function<void(Index, const float*)>& finish);
 
 }  // namespace graphrt

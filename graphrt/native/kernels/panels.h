@@ -10,7 +10,15 @@ namespace graphrt {
 constexpr Index kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kTileVectors * kLanes;
 
-// The vector that starts `lane` columns into a panel, in any format but pairs.
+// Start to fetch `bytes` of each of a few rows, which are `stride` bytes apart.
+INLINE void prefetch_rows(const void* first, Index stride, Index rows, Index bytes) {
+  for (Index row = 0; row < rows; row++) {
+    for (Index at = 0; at < bytes; at += 64)
+      __builtin_prefetch(static_cast<const char*>(first) + row * stride + at, 0, 2);
+  }
+}
+
+// The vector that starts `lane` columns into a panel, as floats.
 Vec vector_at(const Panels& panels, Index row, Index column, Index lane);
 
 }  // namespace graphrt

@@ -26,6 +26,13 @@ struct Axis {
 
 using Window = std::array<Axis, 3>;
 
+// Whether each output sees just the input at its own place.
+inline bool is_pointwise(const Window& window) {
+  return std::all_of(window.begin(), window.end(), [](const Axis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.count == axis.size;
+  });
+}
+
 // [batch, channels, *space], whose channels have unit stride.
 struct Image {
   explicit Image(const Tensor& x)

@@ -179,9 +179,9 @@ WinogradFilter::WinogradFilter(const Filter& filter)
   });
 }
 
-// The larger weights need enough tiles to pay.
+// The larger weights need enough tiles to pay. The form saves more than a dot product of pairs does.
 bool WinogradFilter::pays(const Filter& filter, const Window& window, Index batch) {
-  if (rounds(filter.format)) return false;
+  if (filter.format == Format::kTiles) return false;
   return filter.groups == 1 && count_tiles(filter.inputs, filter.outputs, window, batch) >=
                                    (filter.inputs * filter.outputs <= 256 * 256 ? 12 : 96);
 }

@@ -86,6 +86,12 @@ std::optional<Tensor> floats(nb::handle array) { return is_of_kind(array, 'f', 4
 std::optional<Tensor> int32s(nb::handle array) { return is_of_kind(array, 'i', 4) ? items(array) : std::nullopt; }
 std::optional<Tensor> int64s(nb::handle array) { return is_of_kind(array, 'i', 8) ? items(array) : std::nullopt; }
 
+// It is the only dtype of two bytes that NumPy itself does not define.
+std::optional<Tensor> bfloat16s(nb::handle array) {
+  const auto x = items(array);
+  return x && x->itemsize == 2 && PyTypeNum_ISUSERDEF(PyArray_TYPE(as_array(array))) ? x : std::nullopt;
+}
+
 std::optional<Tensor> typed(nb::handle array, Type type) {
   return is_of_kind(array, "fuii"[static_cast<int>(type)], size_of(type)) ? items(array) : std::nullopt;
 }

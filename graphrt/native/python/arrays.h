@@ -15,9 +15,10 @@ namespace nb = nanobind;
 // No dim or attribute is larger, so that the product of two cannot overflow.
 constexpr Index kLargest = (Index{1} << 31) - 1;
 
-// An aligned array of at most kMaxRank dims that is not empty: of float32, of int32, of int64, of a Type, or of any
-// numbers that take 1, 2, 4 or 8 bytes.
+// An aligned array of at most kMaxRank dims that is not empty: of float32, of bfloat16, of int32, of int64, of a Type,
+// or of any numbers that take 1, 2, 4 or 8 bytes.
 std::optional<Tensor> floats(nb::handle array);
+std::optional<Tensor> bfloat16s(nb::handle array);
 std::optional<Tensor> int32s(nb::handle array);
 std::optional<Tensor> int64s(nb::handle array);
 std::optional<Tensor> typed(nb::handle array, Type type);

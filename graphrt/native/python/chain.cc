@@ -47,6 +47,18 @@ Chain::Chain(const std::vector<Description>& descriptions, int least_rank, int i
   }
 }
 
+void Chain::allow_rounding(nb::handle like) {
+  require(bfloat16s(like).has_value(), "A result can be rounded only to bfloat16.");
+  rounded_like_ = nb::borrow(like);
+}
+
+std::optional<Epilogue> Chain::in_passing(int rank) const {
+  const bool has_operands =
+      std::any_of(steps_.begin(), steps_.end(), [](const Step& step) { return step.has_operand; });
+  if (has_operands || output_ != Type::kFloat32 || rank < least_rank_) return {};
+  return Epilogue{steps_, {}};
+}
+
 bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) const {
   if (shape.rank() < least_rank_) return false;
   size_t used = 0;
@@ -110,6 +122,7 @@ void define_chain(nb::module_& module) {
   module.def("add_formula", formula_from);
   nb::class_<Chain>(module, "Chain")
       .def(nb::init<const std::vector<Chain::Description>&, int, int, int>())
+      .def("allow_rounding", &Chain::allow_rounding)
       .def("run", &Chain::run);
 }
 

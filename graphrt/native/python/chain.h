@@ -23,28 +23,39 @@ class Chain {
 
   nb::object run(nb::handle x, const nb::args& operands) const;
 
+  // From now on, a product that rounds may give its result in the dtype of `like`, which is bfloat16.
+  void allow_rounding(nb::handle like);
+
+  // The steps for a value of `rank` dims that never leaves the cache, if they need no operand and give floats.
+  std::optional<Epilogue> in_passing(int rank) const;
+  Type input() const { return input_; }
+
+  // What a kernel can write besides float32.
+  enum class Writes { kNothingElse, kBFloat16, kAnyType };
+
   // The result of a product of `shape` and the chain. `compute(epilogue, y)` fills the product's dense result, in
   // `order`, and applies those first steps that do not enlarge it.
   template <class Compute>
-  nb::object after(const Dims& shape, const Order& order, const nb::args& operands, double work,
-                   Compute compute) const {
-    return after_any(shape, order, operands, work, false,
+  nb::object after(const Dims& shape, const Order& order, const nb::args& operands, double work, Compute compute,
+                   bool rounds = false) const {
+    return after_any(shape, order, operands, work, rounds ? Writes::kBFloat16 : Writes::kNothingElse,
                      [&](const Epilogue& epilogue, Type, char* y) { compute(epilogue, reinterpret_cast<float*>(y)); });
   }
 
-  // The same with `compute(epilogue, type, y)`, which may be able to write `any_type` of result.
+  // The same with `compute(epilogue, type, y)`.
   template <class Compute>
-  nb::object after_any(const Dims& shape, const Order& order, const nb::args& operands, double work, bool any_type,
+  nb::object after_any(const Dims& shape, const Order& order, const nb::args& operands, double work, Writes writes,
                        Compute compute) const {
     Operands found;
     if (!find_operands(shape, operands, found)) return declined();
     const size_t count = steps_within(shape, found, 0);
-    const bool is_all = count == steps_.size() && (any_type || output_ == Type::kFloat32);
+    const bool is_all = count == steps_.size() && (writes == Writes::kAnyType || output_ == Type::kFloat32);
+    const bool rounds = is_all && writes == Writes::kBFloat16 && rounded_like_.is_valid();
     const Type type = is_all ? output_ : Type::kFloat32;
-    const Result y(shape, order, type);
+    const Result y = rounds ? Result(shape, order, nb::handle(rounded_like_)) : Result(shape, order, type);
     unlocked(work, [&] {
       Buffer copies[kMostSteps];
-      Epilogue epilogue{{steps_.data(), count}, {}};
+      Epilogue epilogue{{steps_.data(), count}, {}, rounds};
       for (size_t i = 0; i < count; i++) {
         if (steps_[i].has_operand) epilogue.operands[i] = as_plane(found.tensors[i], shape, order, copies[i]);
       }
@@ -69,6 +80,7 @@ class Chain {
   std::vector<nb::object> constants_;
   int least_rank_;
   Type input_, output_;
+  nb::object rounded_like_;
 };
 
 }  // namespace graphrt

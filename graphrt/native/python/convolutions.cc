@@ -1,8 +1,8 @@
 // Convolutions. Their operands and results have the shape [batch, channels, *space], with the channels innermost.
 #include <nanobind/stl/vector.h>
 
-#include "kernels/conv.h"
 #include "kernels/matmul.h"
+#include "kernels/separable.h"
 #include "python/chain.h"
 #include "python/geometry.h"
 #include "python/module.h"
@@ -18,11 +18,13 @@ struct Layer {
 
   // `compute(x, epilogue, y)` gets the input with its channels innermost.
   template <class Compute>
-  nb::object run(const Tensor& x, const Window& placed, const nb::args& operands, Compute compute) const {
+  nb::object run(const Tensor& x, const Window& placed, const nb::args& operands, Compute compute,
+                 bool rounds = false) const {
     const Dims shape = geometry.result_shape(x.shape[0], placed);
     const Order order = channels_last(x.rank());
-    return chain.after(shape, order, operands, geometry.work(shape),
-                       [&](const Epilogue& epilogue, float* y) { compute(with_unit_stride(x, order), epilogue, y); });
+    return chain.after(
+        shape, order, operands, geometry.work(shape),
+        [&](const Epilogue& epilogue, float* y) { compute(with_unit_stride(x, order), epilogue, y); }, rounds);
   }
 
   Geometry geometry;
@@ -41,39 +43,106 @@ class Conv {
     if (w.shape[0] > 1 && w.shape[1] == 1 && w.shape[2] == 1) {
       pack_depthwise(w, scales);
     } else {
-      filter_.emplace(w, scales, format);
+      filter_.emplace(w, scales, checked_format(format));
     }
   }
 
   nb::object run(nb::handle array, const nb::args& operands) {
-    const auto x = floats(array);
-    const auto window = x ? layer_.geometry.place(x->shape) : std::nullopt;
+    if (!filter_) return run_depthwise(array, operands);
+    const auto given = items(array), x = operand_for(filter_->format, array, 1);
+    const auto window = x ? layer_.geometry.place(given->shape) : std::nullopt;
     if (!window) return declined();
-    const bool winograd = inner_ && filter_ && WinogradFilter::pays(*filter_, *window, x->shape[0]);
+    const bool winograd = inner_ && given->itemsize == 4 && WinogradFilter::pays(*filter_, *window, x->shape[0]);
     if (winograd && !winograd_) winograd_.emplace(*filter_);  // Python's lock is still held.
-    return layer_.run(*x, *window, operands, [&](const Tensor& image, const Epilogue& epilogue, float* y) {
+    if (x->shape[1] % filter_->groups) return declined();
+    const auto compute = [&](const Tensor& image, const Epilogue& epilogue, float* y) {
       const float* bias = layer_.bias.data();
       if (winograd) return winograd_->convolve(Image(image), *window, bias, epilogue, y);
-      if (!filter_) return convolve_depthwise(Image(image), *window, depthwise_.floats(), bias, epilogue, y);
-      if (const auto rows = as_pointwise(image, *window)) return matmul(*rows, filter_->group(0), bias, epilogue, y);
+      if (const auto rows = as_matrix(image, *window)) return matmul(*rows, filter_->group(0), bias, epilogue, y);
       convolve(Image(image), *window, *filter_, bias, epilogue, y);
-    });
+    };
+    return layer_.run(*x, *window, operands, compute, rounds(filter_->format) && !winograd);
+  }
+
+  // This depthwise layer between its neighbours: a product or steps before it, and a product after it. Any may be null.
+  // It declines where one layer at a time is faster. `operands` are for the last one's chain.
+  nb::object run_between(const Conv* before, const Chain* first_steps, const Conv* after, nb::handle array,
+                         const nb::args& operands) const {
+    const Geometry& geometry = layer_.geometry;
+    const Type type = first_steps ? first_steps->input() : Type::kFloat32;
+    const auto x = typed(array, type);
+    if (filter_ || !x || x->rank() != 4 || (before && first_steps)) return declined();
+    const Index channels = geometry.outputs();
+    const auto window = geometry.place({x->shape[0], channels, x->shape[2], x->shape[3]});
+    if (!window || !Separable::pays(x->shape[0], *window, channels, before, before || first_steps || after))
+      return declined();
+    if (before ? !before->is_product(x->shape[1], channels, x->shape) : x->shape[1] != channels) return declined();
+    Dims shape = geometry.result_shape(x->shape[0], *window);
+    if (after && !after->is_product(channels, after->layer_.geometry.outputs(), shape)) return declined();
+    const auto first = before        ? before->layer_.chain.in_passing(4)
+                       : first_steps ? first_steps->in_passing(4)
+                                     : Epilogue{};
+    const auto middle = after ? layer_.chain.in_passing(4) : Epilogue{};
+    if (!first || !middle) return declined();
+    const Layer& last = after ? after->layer_ : layer_;
+    shape[1] = last.geometry.outputs();
+    const auto compute = [&](const Epilogue& epilogue, Type result, char* y) {
+      const Held image = with_unit_stride(*x, channels_last(4));
+      const auto expand = before ? std::optional(before->as_product(*first)) : std::nullopt;
+      const auto project = after ? std::optional(after->as_product(epilogue)) : std::nullopt;
+      Separable{image,
+                type,
+                expand ? &*expand : nullptr,
+                first_steps ? &*first : nullptr,
+                *window,
+                channels,
+                as_depthwise(after ? *middle : epilogue),
+                project ? &*project : nullptr,
+                result}
+          .convolve(y);
+    };
+    return last.chain.after_any(shape, channels_last(4), operands, last.geometry.work(shape),
+                                after ? Chain::Writes::kNothingElse : Chain::Writes::kAnyType, compute);
   }
 
  private:
-  void pack_depthwise(const Tensor& w, const float* scales) {
-    depthwise_ = Held(w.shape, with_innermost(row_major(6), 0));
-    copy(w, depthwise_);
-    for (Index i = 0; scales && i < w.size(); i++) depthwise_.floats()[i] *= scales[i % w.shape[0]];
+  nb::object run_depthwise(nb::handle array, const nb::args& operands) const {
+    if (nb::object y = run_between(nullptr, nullptr, nullptr, array, operands); !y.is(declined())) return y;
+    const auto x = floats(array);
+    const auto window = x ? layer_.geometry.place(x->shape) : std::nullopt;
+    if (!window) return declined();
+    return layer_.run(*x, *window, operands, [&](const Tensor& image, const Epilogue& epilogue, float* y) {
+      convolve_depthwise(Image(image), *window, as_depthwise(epilogue), y);
+    });
   }
 
-  // The input as a matrix, if the convolution is a plain product of that.
-  std::optional<Matrix> as_pointwise(const Tensor& x, const Window& window) const {
-    for (const Axis& axis : window) {
-      if (filter_->groups != 1 || axis.kernel != 1 || axis.stride != 1 || axis.before != 0 || axis.count != axis.size) {
-        return {};
-      }
+  void pack_depthwise(const Tensor& w, const float* scales) {
+    const Index channels = w.shape[0], taps = w.size() / channels, pitch = Separable::pitch_for(channels);
+    depthwise_ = Buffer(taps * pitch);
+    const Dims padded{pitch, 1, 1, w.shape[3], w.shape[4], w.shape[5]};
+    copy(w, {depthwise_.data<char>(), w.shape, dense_strides(padded, with_innermost(row_major(6), 0))});
+    for (Index tap = 0; scales && tap < taps; tap++) {
+      for (Index i = 0; i < channels; i++) depthwise_.data()[tap * pitch + i] *= scales[i];
     }
+  }
+
+  Depthwise as_depthwise(const Epilogue& epilogue) const {
+    return {depthwise_.data(), Separable::pitch_for(layer_.geometry.outputs()), layer_.bias.data(), epilogue};
+  }
+  Pointwise as_product(const Epilogue& epilogue) const { return {filter_->group(0), layer_.bias.data(), epilogue}; }
+
+  // Whether it is a plain product of these sizes on an image of `shape`. The matrix unit wants larger blocks than a
+  // row.
+  bool is_product(Index inputs, Index outputs, const Dims& shape) const {
+    const auto window = filter_ ? layer_.geometry.place({shape[0], inputs, shape[2], shape[3]}) : std::nullopt;
+    return window && is_pointwise(*window) && filter_->outputs == outputs && filter_->format != Format::kTiles;
+  }
+
+  bool is_pointwise(const Window& window) const { return filter_->groups == 1 && graphrt::is_pointwise(window); }
+
+  // The input as a matrix, if the convolution is a plain product of that.
+  std::optional<Matrix> as_matrix(const Tensor& x, const Window& window) const {
+    if (!is_pointwise(window)) return {};
     const auto rows = reshaped(sorted(x, channels_last(x.rank())), {x.size() / x.shape[1], x.shape[1]});
     return rows ? std::optional(matrix_of(*rows, 0)) : std::nullopt;
   }
@@ -82,7 +151,7 @@ class Conv {
   bool inner_;
   std::optional<Filter> filter_;
   std::optional<WinogradFilter> winograd_;
-  Held depthwise_;
+  Buffer depthwise_;
 };
 
 class ConvTranspose {
@@ -91,7 +160,7 @@ class ConvTranspose {
                 Format format)
       : layer_(geometry, bias, chain),
         filter_(geometry.checked(floats(w)), checked_vector(factors, geometry.outputs()),
-                with_few_phases(geometry.window()), format) {}
+                with_few_phases(geometry.window()), checked_format(format)) {}
 
   // `crops` are the outputs left out at the start of each axis, and `sizes` those that are kept.
   nb::object run(const Ints& crops, const Ints& sizes, nb::handle array, const nb::args& operands) const {
@@ -129,7 +198,8 @@ void define_convolutions(nb::module_& module) {
   nb::class_<Conv>(module, "Conv")
       .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, bool, Format>(), one, any, any, any, one, one,
            one)
-      .def("run", &Conv::run);
+      .def("run", &Conv::run)
+      .def("run_between", &Conv::run_between, any, any, any, any, nb::arg("operands"));
   nb::class_<ConvTranspose>(module, "ConvTranspose")
       .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, Format>(), one, any, any, any, one, one)
       .def("run", &ConvTranspose::run);

@@ -2,6 +2,7 @@
 #include "kernels/halves.h"
 
 #include "kernels/copy.h"
+#include "kernels/units.h"
 #include "python/arrays.h"
 #include "python/module.h"
 
@@ -23,9 +24,14 @@ nb::object cast(Format format, nb::handle like, bool widens, nb::handle array) {
 void define_halves(nb::module_& module) {
   nb::enum_<Format> formats(module, "Format");
   formats.value("float32", Format::kFloat32).value("float16", Format::kFloat16).value("bfloat16", Format::kBFloat16);
-  formats.value("rounded", Format::kRounded);
-  if (has_rounded_pairs()) formats.value("rounded_pairs", Format::kRoundedPairs);
+  formats.value("int8", Format::kInt8).value("pairs", Format::kPairs).value("tiles", Format::kTiles);
   module.def("rounded_format", rounded_format);
+  nb::enum_<Unit>(module, "Unit")
+      .value("vectors", Unit::kVectors)
+      .value("dots", Unit::kDots)
+      .value("tiles", Unit::kTiles);
+  module.def("unit", unit);
+  module.def("use_unit", use_unit);
   module.def("cast_halves", cast);
 }
 

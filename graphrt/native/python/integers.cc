@@ -27,7 +27,7 @@ class Int8Layer {
             nb::handle shifts, const Chain* chain)
       : geometry_(geometry),
         filter_(geometry.checked(code_type(w) ? items(w) : std::nullopt), code_type(w).value_or(Type::kInt8),
-                int32_vector(zeros, geometry.outputs()), int32_vector(bias, geometry.outputs())),
+                int32_vector(zeros, geometry.outputs()), int32_vector(bias, geometry.outputs()), unit()),
         factors_(factors, geometry.outputs()),
         shifts_(shifts, geometry.outputs()),
         chain_(chain ? *chain : Chain({}, 0, 0, static_cast<int>(Type::kInt32))) {}
@@ -68,7 +68,7 @@ class Int8Layer {
     if (!type || !(zero.is_none() || (point && point->size() == 1))) return declined();
     const char code = point ? *point->data : 0;
     const int32_t offset = *type == Type::kInt8 ? static_cast<int8_t>(code) : static_cast<uint8_t>(code);
-    return chain_.after_any(shape, order, operands, geometry_.work(shape), true,
+    return chain_.after_any(shape, order, operands, geometry_.work(shape), Chain::Writes::kAnyType,
                             [&](const Epilogue& epilogue, Type result, char* y) {
                               convolve_int8(image(), *type, offset, window, filter_,
                                             {result, factors_.data(), shifts_.data(), epilogue, y});
@@ -87,10 +87,7 @@ nb::object dynamic_quantize(nb::handle array) {
   const Order order = order_of(*x);
   const Result codes(x->shape, order, Type::kUint8), scale({}, {}), zero({}, {}, Type::kUint8);
   unlocked(x->size(), [&] {
-    const Held values = dense(*x, order);
-    const Quantization found = covering(values.floats(), values.size());
-    const Step step = *find_step("to_uint8", found.scale, found.zero);
-    run_chain(values, Type::kFloat32, {&step, 1}, nullptr, codes, order);
+    const Quantization found = quantize_dynamically(dense(*x, order).floats(), x->size(), codes.data);
     *scale.floats() = found.scale, *zero.data = static_cast<char>(static_cast<int>(found.zero));
   });
   return nb::make_tuple(codes.array, scale.array, zero.array);

@@ -13,7 +13,8 @@ namespace {
 // A matrix of weights, packed a piece at a time, so that no more than a piece of the original need be in memory.
 class Weights : public Packed {
  public:
-  Weights(Index depth, Index columns, Format format) : Packed(checked(depth), checked(columns), format) {}
+  Weights(Index depth, Index columns, Format format)
+      : Packed(checked(depth), checked(columns), checked_format(format)) {}
 
   void fill(nb::handle array, nb::handle factors, Index row, Index column) {
     const auto piece = floats(array);
@@ -39,14 +40,15 @@ class Linear {
       : weights_(weights), bias_(bias, weights_.columns), chain_(chain) {}
 
   nb::object run(nb::handle array, const nb::args& operands) const {
-    const auto x = floats(array);
-    if (!x || x->rank() == 0 || x->shape.from_end(1) != weights_.depth) return declined();
+    const auto given = items(array), x = operand_for(weights_.format, array, -1);
+    if (!x || x->rank() == 0 || given->shape.from_end(1) != weights_.depth) return declined();
     Dims shape = x->shape;
     shape.from_end(1) = weights_.columns;
-    const double work = 1.0 * x->size() * weights_.columns;
-    return chain_.after(shape, row_major(x->rank()), operands, work, [&](const Epilogue& epilogue, float* y) {
+    const auto compute = [&](const Epilogue& epilogue, float* y) {
       matmul(matrix_of(as_rows(*x), 0), weights_, bias_.data(), epilogue, y);
-    });
+    };
+    const double work = 1.0 * given->size() * weights_.columns;
+    return chain_.after(shape, row_major(x->rank()), operands, work, compute, rounds(weights_.format));
   }
 
  private:
@@ -96,8 +98,8 @@ std::optional<Dims> with_repeats(const std::optional<Tensor>& x, Index repeats) 
 }
 
 // The result has the layout of `q`, so that merging its heads again is a view.
-nb::object attention(float scale, bool replaces, bool zero_nan, Index repeats, nb::handle queries, nb::handle keys,
-                     nb::handle values, nb::handle shifts) {
+nb::object attention(float scale, bool replaces, bool zero_nan, Index repeats, bool may_round, nb::handle queries,
+                     nb::handle keys, nb::handle values, nb::handle shifts) {
   const auto q = floats(queries), k = floats(keys), v = floats(values), mask = floats(shifts);
   const auto k_shape = with_repeats(k, repeats), v_shape = with_repeats(v, repeats);
   if (!q || !k_shape || !v_shape || (!mask && !shifts.is_none())) return declined();
@@ -119,7 +121,9 @@ nb::object attention(float scale, bool replaces, bool zero_nan, Index repeats, n
                   {},
                   scale,
                   replaces,
-                  zero_nan};
+                  zero_nan,
+                  nullptr,
+                  may_round};
     const bool strided = mask && mask->rank() > 0 && mask->strides.from_end(1) != 0;
     const Held spread = strided ? with_unit_stride(*mask, row_major(mask->rank())) : Held(mask.value_or(Tensor{}));
     if (mask) job.mask = grouped(stacked_as(*broadcast_to(spread, *scores), leading));
@@ -139,7 +143,7 @@ void define_products(nb::module_& module) {
       .def(nb::init<const Weights&, nb::handle, const Chain&>(), nb::arg(), any, nb::arg(), nb::keep_alive<1, 2>())
       .def("run", &Linear::run);
   module.def("matmul", multiply_stacks);
-  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), any, any, any,
+  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), any, any, any,
              nb::arg("mask").none() = nb::none());
 }
 

@@ -121,6 +121,22 @@ nb::object normalized(bool centre, Index given_axis, float epsilon, nb::handle a
   return y.array;
 }
 
+// For [batch, channels, *space] whose channels are innermost, as they stay.
+nb::object normalized_groups(Index groups, float epsilon, nb::handle array, nb::handle scale, nb::handle bias) {
+  const auto x = floats(array);
+  if (!x || x->rank() < 3 || groups < 1 || x->shape[1] % groups) return declined();
+  const Index batch = x->shape[0], channels = x->shape[1];
+  const auto factors = as_row(scale, channels), shifts = as_row(bias, channels);
+  if (!factors || !shifts) return declined();
+  const Order order = channels_last(x->rank());
+  const Result y(x->shape, order);
+  unlocked(x->size(), [&] {
+    normalize_groups(dense(*x, order).floats(), batch, x->size() / batch / channels, channels, groups, epsilon,
+                     factors->floats(), shifts->floats(), y.floats());
+  });
+  return y.array;
+}
+
 }  // namespace
 
 void define_reductions(nb::module_& module) {
@@ -128,6 +144,7 @@ void define_reductions(nb::module_& module) {
   module.def("reduce", reduced);
   module.def("pool", pooled);
   module.def("softmax", softmax_along);
+  module.def("normalize_groups", normalized_groups, one, one, one, nb::arg().none(), nb::arg().none());
   module.def("normalize", normalized, one, one, one, one, nb::arg("scale").none() = nb::none(),
              nb::arg("bias").none() = nb::none());
 }

@@ -26,12 +26,32 @@ class Bias {
   Buffer buffer_;
 };
 
+// Those that round need the unit that they are for.
+inline Format checked_format(Format format) {
+  require(!rounds(format) || format == rounded_format(), "This processor does not use that format.");
+  return format;
+}
+
 inline Packed packed_matrix(nb::handle array, nb::handle factors) {
   const auto w = floats(array);
   require(w && w->rank() == 2, "The weights must be a float32 matrix.");
   Packed packed(w->shape[0], w->shape[1]);
   pack(matrix_of(*w, 0), checked_vector(factors, packed.columns), packed);
   return packed;
+}
+
+// What a product in `format` multiplies: floats; or, if it rounds, bfloat16 seen as words, each a pair along `axis`.
+inline std::optional<Tensor> operand_for(Format format, nb::handle array, Index axis) {
+  auto x = rounds(format) ? bfloat16s(array) : std::nullopt;
+  if (!x) return floats(array);
+  const auto at = axis_within(axis, x->rank());
+  if (!at || x->strides[*at] != 1 || x->shape[*at] % 2 || reinterpret_cast<uintptr_t>(x->data) % 4) return {};
+  x->strides[*at] = 2, x->shape[*at] /= 2, x->itemsize = 4;
+  for (Index& stride : x->strides) {
+    if (stride % 2) return {};
+    stride /= 2;
+  }
+  return x;
 }
 
 // `x` as a matrix whose rows have unit stride, with all dims but the last merged.

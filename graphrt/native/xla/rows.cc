@@ -26,7 +26,8 @@ Attention checked_attention(const Call& call, const Dims& y) {
     require(mask.has_value(), "The mask does not fit the scores.");
   }
   const bool replaces = call.integer("replaces"), zero_nan = call.integer("zero_nan");
-  return {q, sorted(k, {0, 1, 3, 2}), v, mask, call.real("scale"), replaces, zero_nan};
+  return {q,       sorted(k, {0, 1, 3, 2}),  v, mask, call.real("scale"), replaces, zero_nan,
+          nullptr, call.integer("half") != 0};
 }
 
 struct Rows {

@@ -4,6 +4,7 @@ Exporters scale the scores, the queries or both operands, and before or after th
 step by step, and not by one formula.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from graphrt.ir.dtypes import HALVES
@@ -17,6 +18,7 @@ class _Scores(NamedTuple):
     product: Node
     scale: float
     factors: tuple[Node, ...]  # Multiplications and divisions by one number that is known only in a run.
+    terms: tuple[tuple[str, float], ...] = ()  # What is added, such as a mask or relative positions, with its factor.
 
 
 @rewrite("attention", "matmul", needs=["softmax"])
@@ -66,12 +68,11 @@ def _before_zeroing_nan(g: Graph, name: str) -> str | None:
 
 def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, Any]]:
     """The scores under a softmax, their mask, and the attributes that say how it applies."""
-    if scores := _scores(g, name):
-        return scores, "", {}
-    if (add := g.sole(name, "add")) and g.broadcasts_plainly(add):
-        for first, mask in (add.inputs, add.inputs[::-1]):
-            if g.facts[mask].dtype == g.facts[name].dtype and (scores := _scores(g, first)):
-                return scores, mask, {}
+    if scores := _biased_scores(g, name):
+        if len(scores.terms) > 1 and g.facts[name].dtype in HALVES:  # Their sum would not be taken in float32.
+            return None, "", {}
+        terms = (term if factor == 1 else g.op("affine", term, scale=factor) for term, factor in scores.terms)
+        return scores, functools.reduce(functools.partial(g.op, "add"), terms) if scores.terms else "", {}
     if where := g.sole(name, "where"):
         condition, *choices = where.inputs
         for kept, fill in (choices, choices[::-1]):
@@ -83,6 +84,20 @@ def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, 
                     {"replaces": True},
                 )
     return None, "", {}
+
+
+def _biased_scores(g: Graph, name: str, steps: int = _MOST_STEPS) -> _Scores | None:
+    """Scores to which terms are added, before or after they are scaled."""
+    if (scores := _scores(g, name)) or not steps or not (node := g.sole(name)):
+        return scores
+    if step := _scaling(g, node):
+        scores = _biased_scores(g, step[0], steps - 1)
+        terms = tuple((term, factor * step[1]) for term, factor in scores.terms) if scores else ()
+        return scores and scores._replace(scale=scores.scale * step[1], terms=terms)
+    for first, term in (node.inputs, node.inputs[::-1]) if node.kind == "add" and g.broadcasts_plainly(node) else ():
+        if g.facts[term].dtype == g.facts[name].dtype and (scores := _biased_scores(g, first, steps - 1)):
+            return scores._replace(terms=(*scores.terms, (term, 1.0)))
+    return None
 
 
 def _scores(g: Graph, name: str) -> _Scores | None:

@@ -58,7 +58,19 @@ def layer_norm(g: Graph, x: str, axes: Axes, epsilon: float) -> str | None:
         has_channels = type(channels := g.facts[x].shape[1 if _are_last(axes) else -1]) is int and channels > 0
         if has_channels:
             return g.op("group_norm", x, epsilon=epsilon, layout="nchw" if _are_last(axes) else "nhwc")
-    return g.op("layer_norm", x, axis=axes[0], epsilon=epsilon) if _are_last(axes) else None
+    return _norm_over(g, "layer_norm", x, axes, epsilon)
+
+
+def _norm_over(g: Graph, kind: str, x: str, axes: Axes, epsilon: float) -> str | None:
+    """One inner axis, such as an image's channels, is moved to the end and back. In memory it usually is there."""
+    if _are_last(axes):
+        return g.op(kind, x, axis=axes[0], epsilon=epsilon)
+    if len(axes) > 1:
+        return None
+    rank = g.rank(x) or 0
+    there = (*(axis for axis in range(rank) if axis != rank + axes[0]), rank + axes[0])
+    y = g.op(kind, g.op("transpose", x, perm=there), axis=-1, epsilon=epsilon)
+    return g.op("transpose", y, perm=tuple(map(there.index, range(rank))))
 
 
 @fusion("layer_norm", x * _FACTOR + (bias - _MEAN * _FACTOR))
@@ -109,7 +121,7 @@ def keras_layer_norm(
 
 @fusion("rms_norm", x * (_mean(x**2) + number("epsilon")) ** -0.5)
 def rms_norm(g: Graph, x: str, axes: Axes, epsilon: float) -> str | None:
-    return g.op("rms_norm", x, axis=axes[0], epsilon=epsilon) if _are_last(axes) and g.rank(x) else None
+    return _norm_over(g, "rms_norm", x, axes, epsilon) if g.rank(x) else None
 
 
 _POWERS = Call("exp", x - _over_axes("reduce_max", x))
@@ -157,11 +169,28 @@ def norm_weights(g: Graph, node: Node) -> str | None:
     if not (found := _norm_and_operand(g, node, "layer_norm", "rms_norm")):
         return None
     norm, other = found
+    vector = _per_element(g, other, norm.inputs[0], norm.attr("axis"))
+    return _with_vector(g, norm, node.kind, vector) if vector else None
+
+
+def _with_vector(g: Graph, norm: Node, kind: str, vector: str) -> str | None:
     x, scale, bias = (*norm.inputs, "", "")[:3]
-    taken = bias or (scale if node.kind == "mul" else norm.kind == "rms_norm")
-    if taken or not (vector := _per_element(g, other, x, norm.attr("axis"))):
+    taken = bias or (scale if kind == "mul" else norm.kind == "rms_norm")
+    return None if taken else g.op(norm.kind, x, *([vector] if kind == "mul" else [scale, vector]), **norm.attrs)
+
+
+@rewrite("", "mul", "add", needs=["transpose"])
+def moved_norm_weights(g: Graph, node: Node) -> str | None:
+    """The same for a norm over the channels, whose result has been moved back."""
+    if not (found := _norm_and_operand(g, node, "transpose")):
         return None
-    return g.op(norm.kind, x, *([vector] if node.kind == "mul" else [scale, vector]), **norm.attrs)
+    back, other = found
+    norm, rank = g.sole(back.inputs[0], "layer_norm", "rms_norm"), g.rank(back.outputs[0]) or 0
+    if not norm or norm.attr("axis") != -1 or tuple(back.attr("perm") or ()) != (0, rank - 1, *range(1, rank - 1)):
+        return None
+    vector = _per_channel(g, other, back.outputs[0], "nchw")
+    y = vector and _with_vector(g, norm, node.kind, vector)
+    return g.again(back, {0: y})[0] if y else None
 
 
 @rewrite("", "mul", "add", needs=["group_norm"])
@@ -207,5 +236,5 @@ def group_norm(g: Graph, node: Node) -> str | None:
 
 FUSIONS = (
     *(layer_norm, tensorflow_layer_norm, keras_layer_norm, rms_norm, softmax),
-    *(norm_weights, group_norm_weights, group_norm),
+    *(norm_weights, moved_norm_weights, group_norm_weights, group_norm),
 )

@@ -37,8 +37,17 @@ def _gives_views(g: Graph, node: Node) -> bool:
 
 
 def _is_weight(g: Graph, name: str, rank: int) -> bool:
-    stored = cast.inputs[0] if (cast := g.producer(name, "cast")) else name
-    return stored in g.weights and g.facts[name].dtype == "float32" and g.rank(name) == rank
+    shape = g.facts[name].shape or ()
+    is_sized = len(shape) == rank and all(type(n) is int for n in shape)
+    return is_sized and g.facts[name].dtype == "float32" and _is_stored(g, name)
+
+
+def _is_stored(g: Graph, name: str, steps: int = 3) -> bool:
+    """Whether it is a weight, as it is or widened and scaled."""
+    if not (node := g.producer(name, "cast", "mul", "div", "dequantize")) or not steps:
+        return name in g.weights
+    others = (not other or other in g.weights or g.producer(other, "constant") for other in node.inputs[1:])
+    return all(others) and _is_stored(g, node.inputs[0], steps - 1)
 
 
 def _layer(g: Graph, product: Node) -> _Layer:
@@ -52,8 +61,9 @@ def _layer(g: Graph, product: Node) -> _Layer:
 
 
 def _here(g: Graph, weight: str) -> str:
-    """A cast of a weight may stand after the first product, so it is made again."""
-    return g.op("cast", *cast.inputs, **cast.attrs) if (cast := g.producer(weight, "cast")) else weight
+    """The ops that make a weight may stand after the first product, so they are added again."""
+    node = g.producer(weight)
+    return g.again(node, {at: _here(g, name) for at, name in enumerate(node.inputs)})[0] if node else weight
 
 
 def _merge(g: Graph, layers: list[_Layer]) -> None:

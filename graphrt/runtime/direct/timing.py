@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphrt.cpu.direct import LATER, Call
+from graphrt.cpu.direct.binding import stand_in
 from graphrt.cpu.emitted.epilogue import links_of
-from graphrt.ir import Op
+from graphrt.ir import Op, Program
 from graphrt.ir.schema import attributes_of
 from graphrt.kernels.base import Value
 from graphrt.kernels.layers.conv import conv_window
@@ -34,7 +35,7 @@ class Timers:
 
     def __call__(self, op: Op, operands: Sequence[Value], call: Call, is_native: bool) -> Call:
         self.all.append(timer := Timer(op, is_native))
-        first = links_of(op.attrs["body"], attributes_of(op)["weights"])[0] if op.kind == "_fused" else op
+        first = _first(op)
 
         def timed(*args: Value) -> Any:
             start = time.perf_counter()
@@ -46,7 +47,7 @@ class Timers:
             else:
                 given = iter(args)
                 full = args if len(args) == len(operands) else [next(given) if o is LATER else o for o in operands]
-                timer.flops += flops(first, full)
+                timer.flops += flops(op, full)
                 arrays = [item for item in full[: min(2, len(first.inputs))] if isinstance(item, np.ndarray)]
                 timer.shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in arrays)
             return result
@@ -54,9 +55,28 @@ class Timers:
         return timed
 
 
+def _first(op: Op) -> Op:
+    return _first(links_of(op.attrs["body"])[0]) if op.kind == "_fused" else op
+
+
+def _fused_flops(body: Program, args: Sequence[Value]) -> float:
+    """Only a body of layers has several products, each of which reads the one before."""
+    if (first := links_of(body)[0]).kind != "_fused":
+        return flops(first, args)
+    x, given, total = args[0], iter(args[1:]), 0.0
+    for layer in body.ops:
+        operands = [x, *(next(given) for _ in layer.inputs[1:])]
+        total += flops(layer, operands)
+        if (conv := _first(layer)).kind == "conv":
+            x = stand_in((len(x), len(operands[1]), *conv_window(*operands[:2], **attributes_of(conv)).output))
+    return total
+
+
 def flops(op: Op, args: Sequence[Value]) -> float:
     """Two for each multiply-add of a product's plain form, whatever form it takes. Other ops count as none."""
     attrs = attributes_of(op)
+    if op.kind == "_fused":
+        return _fused_flops(attrs["body"], args)
     if op.kind in ("conv", "integer_conv"):
         return 2 * len(args[0]) * args[1].size * math.prod(conv_window(*args[:2], **{"layout": "nchw", **attrs}).output)
     if op.kind == "conv_transpose":

@@ -1,0 +1,182 @@
+// The parts of the matrix product that are for weights of 8 and 16 bits.
+#include <array>
+#include <utility>
+
+#include "kernels/amx.h"
+#include "kernels/codes.h"
+#include "kernels/dot.h"
+#include "kernels/tile.h"
+#include "kernels/units.h"
+
+namespace graphrt {
+namespace {
+
+struct Halves : Floats {
+  static constexpr Index kWords = kLanes / 2;
+  static INLINE Vec weights(const float* row, Index v, Index, const float*) {
+    return Float16::widen(load_halves(row + v * kWords));
+  }
+};
+
+// Each two vectors of a row share their words, the first in the low halves. Widening is then one instruction.
+struct BrainHalves : Halves {
+  static INLINE Vec weights(const float* row, Index v, Index vectors, const float*) {
+    if ((v | 1) == vectors) return BFloat16::widen(load_halves(row + v * kWords));
+    const BitsVec both = bits_of(load(row + v / 2 * kLanes));
+    return from_bits(v % 2 ? both & 0xFFFF0000u : both << 16);
+  }
+};
+
+struct Bytes : Floats {
+  static constexpr Index kWords = kLanes / 4;
+  static INLINE Vec weights(const float* row, Index v, Index, const float* factors) {
+    return load_as<Type::kInt8>(reinterpret_cast<const char*>(row + v * kWords), kLanes) * load(factors + v * kLanes);
+  }
+};
+
+// Each word of A and of B holds two terms, the first in its low half.
+struct Pairs : Floats {
+  static INLINE Vec input(const float* a) { return from_bits(*reinterpret_cast<const uint32_t*>(a) + BitsVec{}); }
+  static INLINE void add(Vec& sums, Vec x, Vec w) { BFloatDot::add(sums, x, w); }
+};
+
+template <class Terms>
+constexpr auto kTiles = []<size_t... i>(std::index_sequence<i...>) {
+  return std::array{multiply_tile<Terms, i / kTileVectors + 1, i % kTileVectors + 1, true>...};
+}(std::make_index_sequence<kTileRows * kTileVectors>());
+
+template <class Terms>
+constexpr auto kKeepingTiles = []<size_t... i>(std::index_sequence<i...>) {
+  return std::array{multiply_tile<Terms, kTileRows, i + 1, true, true>...};
+}(std::make_index_sequence<kTileVectors>());
+
+// `visit(terms)`, for a format that is widened.
+template <class Visit>
+INLINE auto with_terms(Format format, Visit visit) {
+  return format == Format::kFloat16 ? visit(Halves()) : format == Format::kInt8 ? visit(Bytes()) : visit(BrainHalves());
+}
+
+// An even row comes first, and clears the halves of the odd one. The last row also clears the padding after it.
+void store_in_pairs(const float* values, const Panels& panels, Index row, Index column) {
+  float* to = panels.at(row - row % 2, column);
+  const Index width = panels.width_at(column);
+  for (Index i = 0; i < width; i += kLanes) {
+    const BitsVec bits = bits_of(BFloat16::round(load(values + i)));
+    store(to + i, from_bits(row % 2 ? bits_of(load(to + i)) | bits : bits >> 16));
+  }
+  if (row + 1 == panels.depth) std::fill(to + width, panels.at(0, column) + panels.column_words() * width, 0.f);
+}
+
+void store_row(const float* values, const Panels& panels, Index row, Index column) {
+  if (rounds(panels.format)) return store_in_pairs(values, panels, row, column);
+  float* to = panels.at(row, column);
+  const Index vectors = panels.width_at(column) / kLanes;
+  if (panels.format == Format::kInt8) return store_codes(values, vectors * kLanes, reinterpret_cast<char*>(to));
+  for (Index v = 0; v < vectors; v++, values += kLanes, to += kLanes / 2) {
+    if (panels.format == Format::kFloat16) {
+      store_halves(to, Float16::narrow(load(values)));
+    } else if ((v | 1) == vectors) {
+      store_halves(to, BFloat16::narrow(load(values)));
+    } else if (v % 2 == 0) {
+      const BitsVec first = bits_of(BFloat16::round(load(values))),
+                    second = bits_of(BFloat16::round(load(values + kLanes)));
+      store(to, from_bits(first >> 16 | second));
+    }
+  }
+}
+
+// A copy of `a` as evenly spaced rows of pairs, which end in zeros. It lasts until this thread's next call.
+Words rounded_rows(const Rows& a, Index words) {
+  thread_local Scratch<float> room;
+  const Index pitch = odd_pitch(words), length = a.is_rounded ? 2 * a.length : a.length;
+  float* const first = room.reserve(round_up(a.count, kSide) * pitch);
+  for (Index i = 0; i < a.count; i++) {
+    uint16_t *const row = reinterpret_cast<uint16_t*>(first + i * pitch), *to = row;
+    for (Index run = 0; run < a.runs; run++, to += length) {
+      const float* from = a.starts[run * a.count + i];
+      a.is_rounded ? void(std::memcpy(to, from, 2 * length)) : round_to_bfloat16(from, length, to);
+    }
+    std::fill(to, row + 2 * words, 0);
+  }
+  return {first, pitch};
+}
+
+}  // namespace
+
+Format rounded_format() {
+  return unit() == Unit::kTiles ? Format::kTiles : unit() == Unit::kDots ? Format::kPairs : Format::kFloat32;
+}
+
+Index tile_rows(Format format) { return format == Format::kTiles ? kBlockSide : kTileRows; }
+
+void round_to_bfloat16(const float* from, Index count, uint16_t* to) {
+  for_vectors(count, [=](Index i, Index lanes) __attribute__((always_inline)) {
+    store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes);
+  });
+}
+
+Vec vector_at(const Panels& panels, Index row, Index column, Index lane) {
+  if (panels.format == Format::kFloat32) return load(panels.at(row, column) + lane);
+  if (rounds(panels.format)) {
+    const BitsVec both = bits_of(load(panels.at(row - row % 2, column) + lane));
+    return from_bits(row % 2 ? both & 0xFFFF0000u : both << 16);
+  }
+  return with_terms(panels.format, [&](auto terms) {
+    return terms.weights(panels.at(row, column), lane / kLanes, panels.width_at(column) / kLanes,
+                         panels.factors(column));
+  });
+}
+
+TileFunction narrow_tile(Format format, Index shape) {
+  if (format == Format::kPairs) return kTiles<Pairs>[shape];
+  return with_terms(format, [=](auto terms) { return kTiles<decltype(terms)>[shape]; });
+}
+
+TileFunction keeping_tile(Format format, Index vectors) {
+  return with_terms(format, [=](auto terms) { return kKeepingTiles<decltype(terms)>[vectors - 1]; });
+}
+
+// A few rows at a time are packed as floats, and then narrowed.
+void pack_narrow_panel(const Matrix& b, const float* factors, const Panels& panels, Index first_row, Index column) {
+  constexpr Index kRows = 64;
+  alignas(64) float room[kRows * kPanel];
+  const Index columns = std::min(kPanel, b.columns - column);
+  if (factors) factors += column;
+  if (panels.format == Format::kInt8) {
+    std::fill_n(panels.factors(column), panels.width_at(column), 1.f);
+    if (factors) std::copy_n(std::exchange(factors, nullptr), columns, panels.factors(column));
+  }
+  for (Index done = 0; done < b.rows; done += kRows) {
+    const Matrix some{b.data + done * b.row_stride + column * b.column_stride, std::min(kRows, b.rows - done), columns,
+                      b.row_stride, b.column_stride};
+    const Panels wide{room, some.rows, columns};
+    pack_panel(some, factors, wide, 0, 0);
+    for (Index row = 0; row < some.rows; row++) store_row(wide.at(row, 0), panels, first_row + done + row, column);
+  }
+}
+
+Rows in_pairs(const Rows& a) {
+  if (a.is_rounded) return a;
+  thread_local Scratch<const float*> pointers;
+  const Index words = ceil_div(a.runs * a.length, 2);
+  const Words rows = rounded_rows(a, words);
+  const float** starts = pointers.reserve(a.count);
+  for (Index i = 0; i < a.count; i++) starts[i] = rows.data + i * rows.pitch;
+  return {starts, a.count, 1, words, true};
+}
+
+void multiply_on_tiles(const Rows& a, const Panels& b, Index first, Index last, const Sums& c) {
+  const Words rows = rounded_rows(a, b.column_words());
+  MatrixUnit unit;
+  for (Index start = first; start < last; start += kPanel) {
+    const auto take = [=](Index row, Index column, Vec sums) __attribute__((always_inline)) {
+      const Index at = start + column, left = last - at;
+      float* to = c.data + row * c.stride + at;
+      store(to, c.adds ? sums + load(to, left) : c.bias ? sums + load(c.bias + at, left) : sums, left);
+    };
+    multiply_on_tiles<false>(unit, rows, {b.at(0, start), b.width_at(start)}, a.count, b.column_words(),
+                             std::min(kPanel, last - start), take);
+  }
+}
+
+}  // namespace graphrt

@@ -1,0 +1,157 @@
+#include "kernels/separable.h"
+
+#include <utility>
+
+#include "base/threads.h"
+#include "kernels/codes.h"
+#include "kernels/matmul.h"
+
+namespace graphrt {
+namespace {
+
+constexpr Index kCachedFloats = 48 << 10;  // A thread's share of a tensor that stays in its second cache anyway.
+
+// The input rows that two neighbouring bands both make.
+Index overlap(const Axis& height) { return std::max<Index>(height.reach() + 1 - height.stride, 0); }
+
+// Whether the pixels of one window lie in so few sets of the cache that they push each other out.
+bool crowds(const Window& window, Index channels) {
+  return Separable::pitch_for(channels) != channels && window[1].kernel * window[2].kernel >= 25 && channels >= 128;
+}
+
+// The rows of the depthwise layer's input.
+class Ring {
+ public:
+  explicit Ring(const Separable& layers)
+      : layers_(layers),
+        is_used_(layers.before || layers.first_steps || crowds(layers.window, layers.channels)),
+        step_(is_used_ ? Separable::pitch_for(layers.channels) : layers.x.strides[3]),
+        width_(layers.window[2].size),
+        slots_(std::min(layers.window[1].reach() + 1, layers.window[1].size)) {
+    if (!is_used_) return;
+    thread_local Scratch<float> rows;
+    thread_local Scratch<Index> held;
+    rows_ = rows.reserve(slots_ * width_ * step_);
+    std::fill_n(held_ = held.reserve(slots_), slots_, -1);
+  }
+
+  Index step() const { return step_; }
+
+  const float* row(Index sample, Index y) {
+    const Tensor& x = layers_.x;
+    const char* given = x.data + (sample * x.strides[0] + y * x.strides[2]) * x.itemsize;
+    if (!is_used_) return reinterpret_cast<const float*>(given);
+    const Index index = sample * x.shape[2] + y, slot = y % slots_;
+    float* const own = rows_ + slot * width_ * step_;
+    if (std::exchange(held_[slot], index) == index) return own;
+    const Index block = std::clamp<Index>(4096 / layers_.channels / kTileRows, 8, 32) * kTileRows;
+    for (Index done = 0; done < width_; done += block) {
+      make(given + done * x.strides[3] * x.itemsize, std::min(block, width_ - done), own + done * step_);
+    }
+    return own;
+  }
+
+ private:
+  void make(const char* from, Index pixels, float* to) const {
+    const Index stride = layers_.x.strides[3], channels = layers_.channels;
+    const Epilogue* steps = layers_.first_steps;
+    if (const Pointwise* product = layers_.before) {
+      multiply(reinterpret_cast<const float*>(from), stride, pixels, product->weights, 0, channels, product->bias, to,
+               step_);
+      steps = &product->epilogue;
+    } else {
+      read_as_floats({from, stride, 1}, layers_.type, to, step_, pixels, channels);
+    }
+    if (steps) steps->apply_at(to, step_, 0, pixels, 0, channels);
+  }
+
+  const Separable& layers_;
+  bool is_used_;
+  Index step_, width_, slots_;
+  float* rows_ = nullptr;
+  Index* held_ = nullptr;  // Which row each slot has, counted over the batch.
+};
+
+// Where the depthwise layer's outputs go: straight into the result, or to a block that is passed on when it is full.
+class Outlet {
+ public:
+  Outlet(const Separable& layers, Index pixel, char* y) : layers_(layers), pixel_(pixel), y_(y) {
+    thread_local Scratch<float> room;
+    const Panels* next = layers.after ? &layers.after->weights : nullptr;
+    full_ = !next ? 1 : (next->depth * next->columns <= 16384 ? 8 : 16) * kTileRows;
+    if (next || layers.result != Type::kFloat32) block_ = room.reserve((full_ + stretch()) * layers.channels);
+  }
+
+  Index stretch() const { return std::min<Index>(DepthwiseLine::stretch(layers_.channels), 48); }
+
+  void add(const DepthwiseLine& line, Index first, Index last) {
+    const Index channels = layers_.channels;
+    float* to = block_ ? block_ + held_ * channels : reinterpret_cast<float*>(y_) + pixel_ * channels;
+    line.convolve(first, last, to);
+    layers_.depthwise.epilogue.apply_at(to, channels, pixel_ + held_, last - first, 0, channels);
+    if ((held_ += last - first) >= full_) pass_on();
+  }
+
+  void pass_on() {
+    const Index channels = layers_.channels;
+    if (const Pointwise* next = layers_.after; next && held_) {
+      const Index outputs = next->weights.columns;
+      multiply_part(EvenRows(block_, channels, held_, channels), next->weights, 0, outputs, next->bias, next->epilogue,
+                    reinterpret_cast<float*>(y_), outputs, pixel_);
+    } else if (block_) {
+      store_codes(block_, held_ * channels, y_ + pixel_ * channels);
+    }
+    pixel_ += std::exchange(held_, 0);
+  }
+
+ private:
+  const Separable& layers_;
+  Index pixel_, held_ = 0, full_;
+  char* y_;
+  float* block_ = nullptr;
+};
+
+void convolve_band(const Separable& layers, Index first_line, Index last_line, char* y) {
+  const FlushSubnormals flush;
+  thread_local Scratch<InputRow> room;
+  const Axis &height = layers.window[1], &width = layers.window[2];
+  const Depthwise& filter = layers.depthwise;
+  InputRow* rows = room.reserve(height.kernel);
+  Ring ring(layers);
+  Outlet outlet(layers, first_line * width.count, y);
+  for (Index index = first_line; index < last_line; index++) {
+    const Line line(layers.window, index);
+    size_t found = 0;
+    for (auto [tap, end] = height.taps_inside(line.y); tap < end; tap++) {
+      rows[found++] = {ring.row(line.sample, height.start(line.y) + tap * height.dilation),
+                       filter.weights + tap * width.kernel * filter.pitch};
+    }
+    const DepthwiseLine outputs{{rows, found}, width, layers.channels, ring.step(), filter.pitch, filter.bias};
+    for (Index first = 0; first < width.count; first += outlet.stretch()) {
+      outlet.add(outputs, first, std::min(first + outlet.stretch(), width.count));
+    }
+  }
+  outlet.pass_on();
+}
+
+}  // namespace
+
+// A product before it must fill its tiles from one row, and not repeat too many rows at the ends of the bands.
+bool Separable::pays(Index batch, const Window& window, Index channels, bool has_before, bool has_neighbours) {
+  const Index threads = thread_count(), lines = Line::count(window, batch);
+  const Index rows_each = lines / threads * window[1].stride, repeated = threads > 1 ? overlap(window[1]) : 0;
+  if (lines < 2 * threads) return false;
+  if (has_before && (window[2].size < 4 * kTileRows || rows_each < 6 * repeated)) return false;
+  const bool is_large = 1.0 * rows_each * window[2].size * channels >= kCachedFloats;
+  return has_neighbours ? is_large : crowds(window, channels) && rows_each >= repeated;
+}
+
+void Separable::convolve(char* y) const {
+  const Index lines = Line::count(window, x.shape[0]), threads = thread_count();
+  const Index each = std::clamp<Index>(lines * window[1].stride / (threads * 16 * (overlap(window[1]) + 1)), 1, 4);
+  const Index bands = threads > 1 ? std::min(lines, threads * each) : 1;
+  parallel_for(bands, 2.0 * lines * window[2].count * channels,
+               [&](Index band) { convolve_band(*this, lines * band / bands, lines * (band + 1) / bands, y); });
+}
+
+}  // namespace graphrt
