@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from graphrt.native import kernels
 from tools.bench import decoders, measure, report
-from tools.bench.workloads import ENDURANCE, INFERENCE, STREAMS, TRAINING
+from tools.bench.workloads import ENDURANCE, HEADLINE, INFERENCE, STREAMS, TRAINING
 
 RESULTS = Path("docs/performance.json")
 SECTIONS = {
@@ -29,12 +30,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="blocks per engine (default: 7)")
     parser.add_argument("--paddle", default=".venv-paddle3/bin/python", help="a Python that has paddlepaddle")
     parser.add_argument("--write", action="store_true", help="put these rows into docs/performance.md and its chart")
+    parser.add_argument("--quick", action="store_true", help="the twelve headline calls in float32, for 3 rounds")
     args = parser.parse_args()
+    if args.quick:
+        args.sections, args.rounds, args.skip = ["inference"], 3, [*args.skip, "compiled", "bfloat16", "control"]
     skipped = {*args.skip, *([] if find_spec("openvino") else ["OpenVINO"])}
 
     results = {section: {} for section in SECTIONS}
     for section in args.sections:
-        for workload in (item for item in SECTIONS[section] if re.search(args.k, item.title, re.IGNORECASE)):
+        listed = HEADLINE if args.quick else SECTIONS[section]
+        for workload in (item for item in listed if re.search(args.k, item.title, re.IGNORECASE)):
             print(f"{section}: {workload.title}", file=sys.stderr)
             if (row := _measure(section, workload, skipped, args)) is not None:
                 results[section][workload.title] = row
@@ -45,7 +50,9 @@ def main() -> None:
 
 def _measure(section: str, workload: Any, skipped: set[str], args: argparse.Namespace) -> dict[str, Any] | None:
     def chosen(*engines: str) -> list[str]:
-        return [engine for engine in engines if engine not in skipped]
+        return [engine for engine in engines if skipped.isdisjoint(engine.split())]
+
+    has_unit = kernels.unit() != kernels.Unit.vectors  # Without one, the peers' bfloat16 is no match.
 
     if section == "decoders":
         return decoders.compare(workload, chosen("onnxruntime", "graphrt", "control"), min(args.rounds, 3))
@@ -58,12 +65,11 @@ def _measure(section: str, workload: Any, skipped: set[str], args: argparse.Name
     if section == "streams":
         return measure.stream(workload, ["onnxruntime", "graphrt"], args.rounds)
     if section == "training":
-        engines = ["PyTorch", "graphrt gradient"]
-    elif model.suffix == ".pdmodel":
-        engines = chosen("Paddle", "graphrt", "OpenVINO", "compiled", "bfloat16")
-    else:  # Of the others, some are integer models, and in Piper a rounding changes the length of the speech.
-        rounded = ["bfloat16"] if workload.in_mean else []
-        engines = chosen("onnxruntime", "graphrt", "control", "OpenVINO", "compiled", *rounded)
+        engines = chosen("PyTorch", "graphrt gradient", *["PyTorch bfloat16", "bfloat16 gradient"] * has_unit)
+    else:
+        peers = ["Paddle"] if model.suffix == ".pdmodel" else ["onnxruntime", "control"]
+        rounded = ["bfloat16", *["OpenVINO bfloat16"] * has_unit] * workload.rounds
+        engines = chosen(*peers, "graphrt", "OpenVINO", "compiled", *rounded)
     return measure.compare(workload, engines, args.rounds, args.paddle)
 
 

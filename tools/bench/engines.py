@@ -37,10 +37,10 @@ def onnxruntime(path: str) -> Run:
     return lambda arrays: peer.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
-def openvino(path: str) -> Run:
+def openvino(path: str, precision: str = "f32") -> Run:
     import openvino
 
-    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
+    config = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS}
     request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
     return lambda arrays: request.infer(arrays)[0]
 
@@ -63,13 +63,13 @@ def paddle(path: str) -> Run:
     return run
 
 
-def graphrt_gradient(path: str) -> Run:
+def graphrt_gradient(path: str, **options: Any) -> Run:
     """What a user's own training loop does: a plain `jax.jit` around `jax.grad` of `apply`."""
     import jax
 
     import graphrt
 
-    model = graphrt.load(path)
+    model = graphrt.load(path, **options)
     names = [item.name for item in model.program.inputs]
     weights = {name: jax.device_put(model.params[name]) for name in model.trainable}
 
@@ -86,7 +86,7 @@ def graphrt_gradient(path: str) -> Run:
     return run
 
 
-def torch_gradient(network_name: str) -> Run:
+def torch_gradient(network_name: str, rounds: bool = False) -> Run:
     import torch
 
     from tools.bench.workloads import torch_network
@@ -96,7 +96,9 @@ def torch_gradient(network_name: str) -> Run:
 
     def run(arrays: list[np.ndarray]) -> _Gradients:
         network.zero_grad()
-        loss = ((network(*map(torch.from_numpy, arrays))[0] - 1) ** 2).mean()
+        with torch.autocast("cpu", torch.bfloat16, enabled=rounds):
+            outputs = network(*map(torch.from_numpy, arrays))
+        loss = ((outputs[0].float() - 1) ** 2).mean()
         loss.backward()
         return _Gradients(loss.detach(), [item.grad for item in network.parameters() if item.grad is not None])
 
@@ -122,7 +124,10 @@ ENGINES: dict[str, tuple[str, Callable[[str], Run]]] = {
     "onnxruntime": ("onnxruntime", onnxruntime),
     "control": ("onnxruntime", onnxruntime),
     "OpenVINO": ("openvino", openvino),
+    "OpenVINO bfloat16": ("openvino", partial(openvino, precision="bf16")),
     "Paddle": ("paddle", paddle),
     "graphrt gradient": ("jax", graphrt_gradient),
+    "bfloat16 gradient": ("jax", partial(graphrt_gradient, precision="bfloat16")),
     "PyTorch": ("torch", torch_gradient),
+    "PyTorch bfloat16": ("torch", partial(torch_gradient, rounds=True)),
 }

@@ -23,7 +23,7 @@ from tools.bench.workloads import Workload
 
 PAUSE = 0.3
 BLOCK = 0.2
-TOLERANCE = {"bfloat16": 1.0, "graphrt gradient": 2e-3}  # Of the largest expected value. Others get the workload's.
+TOLERANCE = {"bfloat16": 1.0, "gradient": 2e-3}  # Of the largest expected value. Others get the workload's.
 
 
 class EngineFailed(Exception):
@@ -75,13 +75,13 @@ def compare(workload: Workload, engines: Sequence[str], rounds: int, paddle_pyth
     with scratch(workload) as folder, ExitStack() as stack:
         workers = {}
         for engine in engines:
-            source = workload.network if engine == "PyTorch" else model
+            source = workload.network if engine.startswith("PyTorch") else model
             python = paddle_python if engine == "Paddle" else sys.executable
             worker = stack.enter_context(started(engine, source, folder, python))
             try:
                 first = worker.read()
             except EngineFailed as error:
-                if engine != "OpenVINO":
+                if not engine.startswith("OpenVINO"):
                     raise
                 print(f"OpenVINO cannot run {workload.title}: {error}", file=sys.stderr)
                 continue
@@ -144,7 +144,7 @@ def _error(workload: Workload, folder: Path, engine: str, reference: str) -> flo
         raise EngineFailed(f"{engine} gives the shape {found.shape}, and {reference} gives {expected.shape}.")
     scale = np.abs(expected) if reference == "PyTorch" else np.abs(expected).max()
     error = float((np.abs(found - expected) / scale).max())
-    if not error <= TOLERANCE.get(engine, workload.tolerance):
+    if not error <= next((TOLERANCE[word] for word in engine.split() if word in TOLERANCE), workload.tolerance):
         raise EngineFailed(f"{engine} differs from {reference} by {error:.1e} of the output's range.")
     return error
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tools.bench.decoders import STEPS
 from tools.bench.engines import THREADS
-from tools.bench.workloads import INFERENCE
+from tools.bench.workloads import HEADLINE
 
 Rows = dict[str, dict[str, Any]]  # Workload -> engine -> figures. The first engine is the reference.
 
@@ -32,7 +32,9 @@ def tables(results: dict[str, Rows], digits: int = 2) -> dict[str, str]:
         ),
         "decoders": _decoders(results["decoders"], digits),
         "decoders' memory": _decoders_memory(results["decoders"]),
-        "bfloat16": _bfloat16(inference, digits),
+        "bfloat16": _bfloat16(
+            inference | {f"{title}, a step": row for title, row in results["training"].items()}, digits
+        ),
         "training": _training(results["training"], digits),
     }
 
@@ -61,25 +63,30 @@ def _peer(row: dict[str, Any]) -> dict[str, float]:
     return next(iter(row.values()))
 
 
+def _to_faster(figures: dict[str, float]) -> float:
+    """The time as a multiple of the faster peer's."""
+    return max(figures["ratio"], figures.get("to OpenVINO", 0))
+
+
 def _speed(rows: Rows, digits: int) -> str:
-    columns = [("graphrt", "ratio"), ("graphrt", "to OpenVINO"), ("compiled", "ratio"), ("control", "ratio")]
+    """The headline workloads come first, and their mean right after them."""
 
-    def ratios(row: dict[str, Any]) -> list[float | None]:
-        return [row.get(engine, {}).get(name) for engine, name in columns]
+    def line(title: str, row: dict[str, Any]) -> list[str]:
+        ours, times = row["graphrt"], (row["graphrt"], _peer(row), row.get("OpenVINO"))
+        ratios = (
+            _to_faster(ours),
+            "compiled" in row and _to_faster(row["compiled"]),
+            row.get("control", {}).get("ratio"),
+        )
+        cells = [*(_ms(side) if side else "" for side in times), *(f"{n:.{digits}f}" if n else "" for n in ratios)]
+        return [title, *cells, f"{ours['share']:.0%}", f"{ours['error']:.0e}"]
 
-    lines = [
-        [title, _ms(row["graphrt"]), _ms(_peer(row))]
-        + [f"{ratio:.{digits}f}" if ratio else "" for ratio in ratios(row)]
-        + [f"{row['graphrt']['share']:.0%}", f"{row['graphrt']['error']:.0e}"]
-        for title, row in rows.items()
-    ]
-    counted = {workload.title for workload in INFERENCE if workload.in_mean}
-    if onnx := [ratios(row) for title, row in rows.items() if "onnxruntime" in row and title in counted]:
-        found = [list(filter(None, column)) for column in zip(*onnx, strict=True)]
-        means = [f"**{statistics.geometric_mean(column):.{digits}f}**" if column else "" for column in found]
-        lines.append([f"**geometric mean of the first {len(onnx)}**", "", "", *means, "", ""])
-    header = ["graphrt / peer", "graphrt / OpenVINO", "compiled / peer", "control", "share of peak", "difference"]
-    return _table(["workload", "graphrt", "peer", *header], lines)
+    lines = [line(*item) for item in rows.items()]
+    if counted := [_to_faster(rows[item.title]["graphrt"]) for item in HEADLINE if item.title in rows]:
+        mean = f"**{statistics.geometric_mean(counted):.2f}**"
+        lines.insert(len(counted), [f"**geometric mean of these {len(counted)}**", "", "", "", mean, "", "", "", ""])
+    header = ["graphrt", "peer", "OpenVINO", "graphrt / the faster", "compiled / the faster", "control"]
+    return _table(["workload", *header, "share of peak", "difference"], lines)
 
 
 def _streams(rows: Rows, digits: int) -> str:
@@ -133,12 +140,16 @@ def _decoders_memory(rows: Rows) -> str:
 
 
 def _bfloat16(rows: Rows, digits: int) -> str:
-    def line(title: str, row: dict[str, Any]) -> list[str]:
-        half = row["bfloat16"]
-        return [title, _ms(half), f"{half['ratio'] / row['graphrt']['ratio']:.{digits}f}", f"{half['error']:.0e}"]
+    """Calls, and then training steps. The peer's bfloat16 is run only on a processor with a unit for it."""
 
-    header = ["workload", "bfloat16", "bfloat16 / float32", "difference"]
-    return _table(header, (line(title, row) for title, row in rows.items() if "bfloat16" in row))
+    def line(title: str, half: Any, exact: Any, peer: Any) -> list[str]:
+        cells = [title, _ms(half), f"{half['ratio'] / exact['ratio']:.{digits}f}", f"{half['error']:.0e}"]
+        return cells + ([f"{half['ratio'] / peer['ratio']:.{digits}f}", f"{peer['error']:.0e}"] if peer else [])
+
+    sides = ("bfloat16", "graphrt", "OpenVINO bfloat16"), ("bfloat16 gradient", "graphrt gradient", "PyTorch bfloat16")
+    lines = [line(title, *map(row.get, names)) for title, row in rows.items() for names in sides if names[0] in row]
+    header = ["workload", "bfloat16", "bfloat16 / float32", "difference", "bfloat16 / the peer's", "its difference"]
+    return _table(header[: max(map(len, lines), default=0)], lines)
 
 
 def _training(rows: Rows, digits: int) -> str:
