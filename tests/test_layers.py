@@ -3,8 +3,6 @@
 import ast
 import graphlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -70,13 +68,3 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_every_module_belongs_to_a_layer():
     assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(LAYERS)
-
-
-def test_a_grt_runs_with_only_the_core_dependencies():
-    code = """if True:
-        import sys
-        sys.modules.update(dict.fromkeys(["onnx", "google.protobuf", "optax", "tqdm", "safetensors", "onnxruntime"]))
-        import graphrt
-        assert graphrt.load("programs/add_and_cast.grt").run({"x": [[[0], [0], [0]]]})["y"].sum() == 6
-    """
-    subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, check=True)

@@ -1,5 +1,7 @@
 """Every benchmark: `make bench BENCH="SECTION ARGUMENT..."`."""
 
+import compileall
+
 from tools import parts
 
 SECTIONS = {
@@ -19,4 +21,5 @@ SECTIONS = {
     "written": "written",
 }
 
+compileall.compile_dir(parts.ROOT / "graphrt", quiet=1)  # As pip does, since the imports are timed too.
 raise SystemExit(parts.run("tools.bench", SECTIONS))

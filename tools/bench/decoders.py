@@ -6,7 +6,6 @@ That is one engine's process. Each line on stdin has the tokens of a prompt, and
 the times, the memory and the engine's own choices as a line of JSON.
 """
 
-import importlib
 import json
 import os
 import statistics
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tools.bench.engines import ENGINES, session
+from tools.bench.engines import session
 from tools.bench.measure import PAUSE, EngineFailed, Worker
 from tools.bench.worker import megabytes
 from tools.decoders import fetch
@@ -149,7 +148,6 @@ def main(engine: str, folder: Path) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     fixed = dict(np.load(folder / "inputs.npz")) if (folder / "inputs.npz").exists() else {}
-    importlib.import_module(ENGINES[engine][0])
     baseline = megabytes("VmRSS")
     run, shapes = _loaded(engine, folder / "model.onnx")
     print("{}", file=answers)

@@ -116,18 +116,17 @@ class _Gradients:
         return np.array([float(self.loss), np.sqrt(squares)])
 
 
-# Name: (the module whose import is not counted, the loader).
-ENGINES: dict[str, tuple[str, Callable[[str], Run]]] = {
-    "graphrt": ("jax", graphrt),
-    "compiled": ("jax", partial(graphrt, executor="compiled")),
-    "bfloat16": ("jax", partial(graphrt, precision="bfloat16")),
-    "onnxruntime": ("onnxruntime", onnxruntime),
-    "control": ("onnxruntime", onnxruntime),
-    "OpenVINO": ("openvino", openvino),
-    "OpenVINO bfloat16": ("openvino", partial(openvino, precision="bf16")),
-    "Paddle": ("paddle", paddle),
-    "graphrt gradient": ("jax", graphrt_gradient),
-    "bfloat16 gradient": ("jax", partial(graphrt_gradient, precision="bfloat16")),
-    "PyTorch": ("torch", torch_gradient),
-    "PyTorch bfloat16": ("torch", partial(torch_gradient, rounds=True)),
+ENGINES: dict[str, Callable[[str], Run]] = {
+    "graphrt": graphrt,
+    "compiled": partial(graphrt, executor="compiled"),
+    "bfloat16": partial(graphrt, precision="bfloat16"),
+    "onnxruntime": onnxruntime,
+    "control": onnxruntime,
+    "OpenVINO": openvino,
+    "OpenVINO bfloat16": partial(openvino, precision="bf16"),
+    "Paddle": paddle,
+    "graphrt gradient": graphrt_gradient,
+    "bfloat16 gradient": partial(graphrt_gradient, precision="bfloat16"),
+    "PyTorch": torch_gradient,
+    "PyTorch bfloat16": partial(torch_gradient, rounds=True),
 }

@@ -23,7 +23,7 @@ def tables(results: dict[str, Rows], digits: int = 2) -> dict[str, str]:
         "speed": _speed(inference, digits),
         "streams": _streams(results["streams"], digits),
         "start": _start(inference),
-        "endurance": _table(
+        "endurance": markdown(
             ["workload", "resident after a tenth", "resident after all"],
             (
                 [title, f"{row['before']:.1f} MB", f"{row['after']:.1f} MB"]
@@ -40,16 +40,20 @@ def tables(results: dict[str, Rows], digits: int = 2) -> dict[str, str]:
 
 
 def write(results: dict[str, Rows], page: Path, paddle_python: str) -> None:
+    put_tables(tables(results, digits=1) | {"machine": _machine(paddle_python)}, page)
+    _chart(results["inference"], page.with_suffix(".svg"))
+
+
+def put_tables(named: dict[str, str], page: Path) -> None:
     text = page.read_text()
-    for name, table in (tables(results, digits=1) | {"machine": _machine(paddle_python)}).items():
+    for name, table in named.items():
         start = f"<!-- bench: {name} -->\n"
         before, after = text.split(start)
         text = f"{before}{start}{table}\n{after[after.index('<!-- end -->') :]}"
     page.write_text(text)
-    _chart(results["inference"], page.with_suffix(".svg"))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     body = list(rows)
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *body] if body else []
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -86,7 +90,7 @@ def _speed(rows: Rows, digits: int) -> str:
         mean = f"**{statistics.geometric_mean(counted):.2f}**"
         lines.insert(len(counted), [f"**geometric mean of these {len(counted)}**", "", "", "", mean, "", "", "", ""])
     header = ["graphrt", "peer", "OpenVINO", "graphrt / the faster", "compiled / the faster", "control"]
-    return _table(["workload", *header, "share of peak", "difference"], lines)
+    return markdown(["workload", *header, "share of peak", "difference"], lines)
 
 
 def _streams(rows: Rows, digits: int) -> str:
@@ -96,7 +100,7 @@ def _streams(rows: Rows, digits: int) -> str:
         return [title, *times, f"{ours['peak']:.0f} MB", f"{peer['peak']:.0f} MB", f"{ours['peak'] / peer['peak']:.2f}"]
 
     header = ["workload", "graphrt", "onnxruntime", "time ratio", "graphrt's memory", "onnxruntime's", "memory ratio"]
-    return _table(header, (line(*item) for item in rows.items()))
+    return markdown(header, (line(*item) for item in rows.items()))
 
 
 def _start(rows: Rows) -> str:
@@ -105,7 +109,7 @@ def _start(rows: Rows) -> str:
         cells = [f"{item['first']:.2f} s, {item['peak']:.0f} MB" if item else "" for item in figures]
         return [title, f"{row['graphrt']['weights']:.0f} MB", *cells]
 
-    return _table(
+    return markdown(
         ["workload", "weights", "graphrt", "peer", "OpenVINO", "compiled"], (line(*item) for item in rows.items())
     )
 
@@ -124,7 +128,7 @@ def _decoders(rows: Rows, digits: int) -> str:
         return [*cells, control, f"{ours['same']} of {STEPS + 1}"]
 
     header = ["prompt", "onnxruntime's", "ratio", "a token", "onnxruntime's", "ratio", "control", "same tokens"]
-    return _table(["decoder", *header], (line(*item) for item in rows.items()))
+    return markdown(["decoder", *header], (line(*item) for item in rows.items()))
 
 
 def _decoders_memory(rows: Rows) -> str:
@@ -136,7 +140,7 @@ def _decoders_memory(rows: Rows) -> str:
         return [title, *speed, f"{ours['weights']:.0f} MB", f"{ours['peak']:.0f} MB", *peaks]
 
     header = ["read for a token", "share of bandwidth", "on disk", "peak memory", "peak / disk", "onnxruntime's"]
-    return _table(["decoder", *header], (line(*item) for item in rows.items()))
+    return markdown(["decoder", *header], (line(*item) for item in rows.items()))
 
 
 def _bfloat16(rows: Rows, digits: int) -> str:
@@ -149,7 +153,7 @@ def _bfloat16(rows: Rows, digits: int) -> str:
     sides = ("bfloat16", "graphrt", "OpenVINO bfloat16"), ("bfloat16 gradient", "graphrt gradient", "PyTorch bfloat16")
     lines = [line(title, *map(row.get, names)) for title, row in rows.items() for names in sides if names[0] in row]
     header = ["workload", "bfloat16", "bfloat16 / float32", "difference", "bfloat16 / the peer's", "its difference"]
-    return _table(header[: max(map(len, lines), default=0)], lines)
+    return markdown(header[: max(map(len, lines), default=0)], lines)
 
 
 def _training(rows: Rows, digits: int) -> str:
@@ -171,7 +175,7 @@ def _training(rows: Rows, digits: int) -> str:
         mean = statistics.geometric_mean(row["graphrt gradient"]["ratio"] for row in rows.values())
         lines.append(["**geometric mean**", "", "", f"**{mean:.{digits}f}**", "", "", "", ""])
     header = ["graphrt", "PyTorch", "graphrt / PyTorch", "graphrt's memory", "PyTorch's", "difference", "first step"]
-    return _table(["workload", *header], lines)
+    return markdown(["workload", *header], lines)
 
 
 def _machine(paddle_python: str) -> str:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 import graphrt
+from tools.bench.report import markdown, put_tables
 from tools.bench.workloads import INFERENCE, Workload
 
 MODELS = ("PP-OCRv2 cls", "PP-OCRv6 rec", "MiniLM", "MiniLM int8", "Piper")
@@ -33,7 +34,7 @@ CALLS = {
     "graphrt": "result, *_ = graphrt.load(path).run(inputs).values()",
     "onnxruntime": "result, *_ = onnxruntime.InferenceSession(path).run(None, inputs)",
 }
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+HEADER = ["model", "onnxruntime", "from .onnx", "from .grt", "control", "its memory", "from .onnx", "from .grt"]
 
 
 class Process(NamedTuple):
@@ -45,12 +46,12 @@ class Process(NamedTuple):
 def process(runtime: str, model: Path, folder: Path, names: list[str]) -> Process:
     command = [sys.executable, "-c", PROGRAM.format(runtime=runtime, call=CALLS[runtime]), model, folder, *names]
     start = time.perf_counter()
-    peak = subprocess.check_output(command, env=ENVIRONMENT | {"ORT_DISABLE_TELEMETRY": "1"})
+    peak = subprocess.check_output(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
     return Process(time.perf_counter() - start, int(peak) * 1024 / 1e6, np.load(folder / "result.npy"))
 
 
-def compare(workload: Workload, rounds: int) -> list[float]:
-    """Print the workload's row. Returns the ratios of time from ONNX, from a .grt, and of onnxruntime to itself."""
+def compare(workload: Workload, rounds: int) -> tuple[list[str], list[float]]:
+    """The workload's row, and the ratios of time from ONNX, from a .grt, and of onnxruntime to itself."""
     source = workload.fetch()
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), graphrt.load(source, "cpu")
@@ -60,7 +61,7 @@ def compare(workload: Workload, rounds: int) -> list[float]:
             np.save(folder / f"{number}.npy", array)
         sides = [("onnxruntime", source), ("graphrt", source), ("graphrt", folder / "model.grt")]
         sides.append(sides[0])
-        first = [process(*side, folder, names) for side in sides[:3]]  # These write the bytecode, and are not timed.
+        first = [process(*side, folder, names) for side in sides[:3]]  # These only fill the system's file cache.
         want = first[0].result
         if not all(np.abs(item.result - want).max() <= workload.tolerance * np.abs(want).max() for item in first):
             sys.exit(f"{workload.title}: the results differ from onnxruntime's.")
@@ -68,8 +69,7 @@ def compare(workload: Workload, rounds: int) -> list[float]:
     peer, *times = _medians([[item.seconds for item in run] for run in runs])
     peak, *memory = _medians([[item.megabytes for item in run[:3]] for run in runs])
     cells = [workload.title, f"{peer:.3f} s", *map("{:.2f}".format, times), f"{peak:.0f} MB"]
-    print("|", " | ".join([*cells, *map("{:.2f}".format, memory)]), "|", flush=True)
-    return times
+    return [*cells, *map("{:.2f}".format, memory)], times
 
 
 def _medians(rounds: list[list[float]]) -> list[float]:
@@ -82,14 +82,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=MODELS, metavar="NAME", help=f"of {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--write", action="store_true", help="put the table in docs/performance.md")
     arguments, smallest = parser.parse_args(), {workload.name: workload for workload in reversed(INFERENCE)}
     if unknown := set(arguments.names) - set(smallest):
         parser.error(f"there is no model {min(unknown)!r}")
-    print("| model | onnxruntime | from .onnx | from .grt | onnxruntime again | its peak | from .onnx | from .grt |")
-    print("| --- " * 8 + "|")
-    ratios = [compare(smallest[name], arguments.rounds) for name in arguments.names]
-    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
-    print(f"| geometric mean | | {' | '.join(means)} | | | |")
+    rows, ratios = zip(*(compare(smallest[name], arguments.rounds) for name in arguments.names), strict=True)
+    means = (f"**{statistics.geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True))
+    print(table := markdown(HEADER, [*rows, ["**geometric mean**", "", *means, "", "", ""]]))
+    if arguments.write:
+        put_tables({"processes": table}, Path("docs/performance.md"))
 
 
 if __name__ == "__main__":

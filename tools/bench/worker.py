@@ -2,11 +2,10 @@
 
     python -m tools.bench.worker ENGINE MODEL CALLS.npz OUTPUT.npy
 
-It loads the model, makes each of the calls, and prints how long that took. Then each line on stdin is a number of
-seconds to repeat the last call for, and gets the median time of a call and the memory as a line of JSON.
+It imports the engine, loads the model, makes each of the calls, and prints how long that took. Then each line on stdin
+is a number of seconds to repeat the last call for, and gets the median time of a call and the memory as a line of JSON.
 """
 
-import importlib
 import json
 import os
 import re
@@ -37,18 +36,14 @@ def main(engine: str, model: str, inputs: str, output: str) -> None:
     calls: dict[str, list[np.ndarray]] = {}
     for name, array in np.load(inputs).items():
         calls.setdefault(name.partition(".")[0], []).append(array)
-    module, load = ENGINES[engine]
-    importlib.import_module(module)
     baseline = megabytes("VmRSS")
 
     def answer(seconds: float, count: int, **more: float) -> None:
         memory = {"peak": megabytes("VmHWM") - baseline, "resident": megabytes("VmRSS") - baseline}
         print(json.dumps({"seconds": seconds, "calls": count, **memory, **more}), file=answers)
 
-    if module == "jax":
-        importlib.import_module("graphrt.model")  # Counts as memory, but comes before `load`.
     start = time.perf_counter()
-    run = load(model)
+    run = ENGINES[engine](model)
     results, early = [], 0.0
     for index, arrays in enumerate(calls.values()):
         results.append(run(arrays) if len(calls) == 1 else _sample(run(arrays)))

@@ -21,6 +21,7 @@ PARTS = {
     "quantization": "quantization",
     "round-trip": "writer.round_trip",
     "sanitize": "native/sanitize.sh",
+    "slim": "slim.sh",
     "threads": "native/threads.sh",
     "writer": "writer.cases",
 }

@@ -1,6 +1,6 @@
 """Run five libraries unchanged on onnxruntime and on graphrt: compare the results, and the time from a cold start.
 
-Each run is a fresh process. The clock starts after the imports, and covers loading the models and one piece of work.
+Each run is a fresh process. The clock covers all of it: the imports, loading the models, and one piece of work.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import numpy as np
 
 from tools.bench.libraries import programs
 from tools.bench.libraries.prepare import DATA, PYTHON, prepare
+from tools.bench.report import markdown, put_tables
 
 LAUNCHERS = {"onnxruntime": [], "graphrt": ["-m", "graphrt.onnxruntime"]}
 TOLERANCE = 1e-3  # Of the largest value. Anything but an array of floats must be equal.
@@ -30,7 +31,7 @@ def run(name: str, runtime: str) -> dict[str, Any]:
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{name} failed on {runtime}:\n{done.stderr}")
-        record = pickle.loads(Path(folder, "record").read_bytes()) | {"process": time.perf_counter() - start}
+        record = pickle.loads(Path(folder, "record").read_bytes()) | {"seconds": time.perf_counter() - start}
     if record["runtime"] != runtime:
         sys.exit(f"{name} was meant to run on {runtime}, but ran on {record['runtime']}.")
     return record
@@ -43,8 +44,8 @@ def difference(got: Any, want: Any) -> float:
     return 0 if same else np.inf
 
 
-def compare(name: str, rounds: int) -> bool:
-    """Print one row of the table. The first round only fills the system's file cache."""
+def compare(name: str, rounds: int) -> tuple[list[str], bool]:
+    """A row of the table, and whether the results agree. The first round only fills the system's file cache."""
     pairs = []
     for index in range(rounds + 1):
         records = {runtime: run(name, runtime) for runtime in sorted(LAUNCHERS, reverse=index % 2 == 0)}
@@ -54,30 +55,31 @@ def compare(name: str, rounds: int) -> bool:
     )
     pairs = pairs[1:] or pairs
     seconds = [statistics.median(pair[side]["seconds"] for pair in pairs) for side in (0, 1)]
-    cold, cpu, whole = ([a[key] / b[key] for a, b in pairs] for key in ("seconds", "cpu_seconds", "process"))
+    ratios = [ours["seconds"] / peer["seconds"] for ours, peer in pairs]
     cells = [
         name,
-        f"{worst:.0e}" if worst <= TOLERANCE else f"DIFFERENT {where}: {worst:.0e}",
+        str(programs.PROGRAMS[name].__doc__),
         *(f"{value:.2f} s" for value in seconds),
-        f"{statistics.median(cold):.2f} ({min(cold):.2f} to {max(cold):.2f})",
-        *(f"{statistics.median(ratios):.2f}" for ratios in (cpu, whole)),
+        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        f"{worst:.0e}" if worst <= TOLERANCE else f"DIFFERENT {where}: {worst:.0e}",
     ]
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return worst <= TOLERANCE
+    return cells, worst <= TOLERANCE
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(programs.PROGRAMS)}")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--write", action="store_true", help="put the table in docs/onnxruntime.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(programs.PROGRAMS):
         parser.error(f"there is no program {min(unknown)!r}")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     prepare()
-    print("| library | difference | graphrt | onnxruntime | ratio (range) | ratio of CPU time | ratio with imports |")
-    print("| --- " * 7 + "|")
-    passed = [compare(name, arguments.rounds) for name in arguments.names or programs.PROGRAMS]
+    rows, passed = zip(*(compare(name, arguments.rounds) for name in arguments.names or programs.PROGRAMS), strict=True)
+    print(table := markdown(["library", "work", "graphrt", "onnxruntime", "ratio (range)", "difference"], rows))
+    if arguments.write:
+        put_tables({"libraries": table}, Path("docs/onnxruntime.md"))
     sys.exit(not all(passed))
 
 
