@@ -21,7 +21,7 @@ def test_loading_and_running_import_no_jax_and_nothing_slow():
     python(f"""
         exec({MODELS!r})
         import graphrt, graphrt.onnxruntime
-        np.testing.assert_allclose([*graphrt.load(onnx).run(feed).values()][0], case["out.0"], atol=1e-6)
+        assert np.allclose([*graphrt.load(onnx).run(feed).values()][0], case["out.0"], atol=1e-6)
         graphrt.onnxruntime.install()
         import onnxruntime
         session = onnxruntime.InferenceSession(onnx, providers=onnxruntime.get_available_providers())
@@ -63,7 +63,7 @@ def test_the_slim_install_runs_and_saves_and_says_what_needs_jax(tmp_path):
         sys.meta_path.insert(0, OnlySlim)
         import graphrt
         graphrt.load(onnx).save(path := {str(tmp_path / "m.grt")!r})
-        np.testing.assert_allclose([*graphrt.load(path).run(feed).values()][0], case["out.0"], atol=1e-6)
+        assert np.allclose([*graphrt.load(path).run(feed).values()][0], case["out.0"], atol=1e-6)
         model = graphrt.load(digits)
         graphrt.save_combine(model.params, path := {str(tmp_path / "w.safetensors")!r})
         model.params.update(graphrt.load_combine(path))

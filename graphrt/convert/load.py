@@ -9,10 +9,7 @@ import numpy as np
 from graphrt.convert.sniff import find_model, find_program_file
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
-from graphrt.formats.bundle import load_model, save_model
-from graphrt.formats.durable import target_of
-from graphrt.formats.reading import PathLike, as_path
-from graphrt.formats.together import read_whole
+from graphrt.formats.reading import PathLike, as_path, read_whole
 from graphrt.garbage import collection_paused
 from graphrt.ir import Program
 
@@ -32,6 +29,8 @@ def read_model(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
 def _read(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
     format_, source = _identify(source)
     if format_ == "graphrt":
+        from graphrt.formats.bundle import load_model
+
         return load_model(source)
     if format_ == "onnx":
         from graphrt.convert.onnx import import_onnx
@@ -44,6 +43,8 @@ def _read(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
 
 def is_onnx_name(path: PathLike) -> bool:
     """Whether a model that is saved to `path` is written as ONNX."""
+    from graphrt.formats.durable import target_of
+
     return ".onnx" in (as_path(path).suffix.lower(), target_of(path).suffix.lower())
 
 
@@ -65,6 +66,8 @@ def write_model(
     elif opset is not None:
         raise GraphrtError(f"Only an ONNX file has an opset, and {path} would be a .grt. End its name in .onnx.")
     else:
+        from graphrt.formats.bundle import save_model
+
         save_model(program, params, path)
 
 

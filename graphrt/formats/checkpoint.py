@@ -1,10 +1,9 @@
 """Named tensors in one file, in the safetensors layout, each with a checksum."""
 
-import difflib
 import mmap as mmap_module
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -35,7 +34,7 @@ from graphrt.ir.verify import MAX_RANK
 Place = Callable[[str, np.ndarray], Any]
 
 _MOST_HELD = 64 * 2**20  # Bytes of tensors that wait to be written or placed.
-_READERS = 4
+_READERS, _WORTH_THREADS = 4, 16 * 2**20
 
 
 def save_combine(params: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
@@ -130,14 +129,23 @@ def read_tensors(
         return freeze(array) if mmap and mapping is None else array
 
     tensors = {}
-    with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:  # New memory's page faults take most time.
+    with _readers(sum(header.tensors[name].nbytes for name in wanted)) as pool:
         for batch in _batches(header, wanted):
-            started = {name: pool.submit(load, name) for name in batch if header.tensors[name].nbytes >= CHUNK}
+            started = {name: pool.submit(load, name) for name in batch if pool and header.tensors[name].nbytes >= CHUNK}
             for name in batch:
                 array = started.pop(name).result() if name in started else load(name)
                 tensors[name] = array if place is None else place(name, array)
                 del array
     return tensors
+
+
+def _readers(size: int) -> Any:
+    """New memory's page faults take most time, and threads share them, if that saves more than importing the pool."""
+    if size < _WORTH_THREADS:
+        return nullcontext()
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1))
 
 
 def _batches(header: Header, names: list[str]) -> Iterator[list[str]]:
@@ -179,6 +187,8 @@ def _selected(header: Header, names: Iterable[str] | None, path: PathLike) -> li
         if isinstance(name, str) and name in header.unreadable:
             raise unreadable_tensor(path, name, header.unreadable[name])
     if missing := [name for name in wanted if not isinstance(name, str) or name not in header.tensors]:
+        import difflib
+
         close = difflib.get_close_matches(str(missing[0]), header.tensors, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else "`graphrt inspect` lists what it holds."
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""

@@ -234,7 +234,7 @@ def _with_marks(tensors: dict[str, Entry], marks: list[str], path: PathLike, res
         checksum, _, dtype = mark.partition(":")
         dtype = dtype or stored.dtype
         shape = stored.shape[:-1] if dtype == "complex128" else stored.shape
-        if dtype not in DTYPES.keys() - {"string"} or _stored_as(dtype, shape) != (_CODES[stored.dtype], stored.shape):
+        if dtype not in DTYPES or dtype == "string" or _stored_as(dtype, shape) != (_CODES[stored.dtype], stored.shape):
             raise mismatch(path, f"tensor {name!r} is marked as {dtype!r}, but stored as {stored.type}", resaved)
         marked[name] = Entry(dtype, shape, stored.offset, checksum)
     return marked

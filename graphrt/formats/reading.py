@@ -3,15 +3,16 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, TypeVar
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.system import open_file
+from graphrt.formats.system import folder_lock, open_file
 
 PathLike: TypeAlias = str | os.PathLike[str]
+T = TypeVar("T")
 
 HEAD = 1024
 """How many of a file's first bytes tell its kind."""
@@ -100,6 +101,25 @@ def kind_of(head: bytes) -> str | None:
 def kind_at(path: PathLike) -> str | None:
     """The same for a path, which need not be a file's."""
     return kind_of(read_head(path)) if os.path.isfile(path) else None
+
+
+def read_whole(program: Path, read: Callable[[], T]) -> T:
+    """What `read` makes of a model's files, with no replacement of the model between the first and the last."""
+    before = identity(program)
+    try:
+        result = read()
+        if identity(program) == before:
+            return result
+        del result
+    except GraphrtError:
+        if kind_at(program) != "interrupted" and identity(program) == before:
+            raise
+    from graphrt.formats.durable import target_of
+
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(folder_lock(target_of(program).parent))  # Waits for a writer that is still alive.
+        return read()
 
 
 def identity(path: PathLike) -> tuple[int, ...] | None:

@@ -8,14 +8,11 @@ model that was given as bytes stay there, since it may have been decrypted.
 
 import mmap
 import os
-import shutil
-import tempfile
 import weakref
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from graphrt.forks import Lock
 from graphrt.formats.buffers import ALIGNMENT, aligned_empty, freeze, frozen_copy, vouch_for
@@ -23,6 +20,7 @@ from graphrt.formats.system import KEEPS_MAPPINGS, is_on_disk, read_at
 
 SMALLEST_MODEL = 16 * 2**20
 _SMALLEST_TENSOR = 2**14
+_WORTH_ALIGNING = 2**12  # Bytes. JAX shares an aligned array, but may as well copy a small one.
 _SMALLEST_FILE = 256 * 2**20  # It takes room on the disk only as it is filled.
 _LEFT_FREE = 2**30
 CHUNK = 512 * 1024  # Small enough to be hashed and written while it is still in the CPU's cache.
@@ -55,7 +53,10 @@ class Shelf:
         self._is_open = is_open
 
     def read(self, file: BinaryIO, start: int, length: int, hasher: Any = None) -> np.ndarray | None:
-        """These bytes as an aligned array that can never change, or None if the file ends before them."""
+        """These bytes as an array that can never change, or None if the file ends before them."""
+        if length < _WORTH_ALIGNING:
+            data = bytearray(length)
+            return np.frombuffer(bytes(data), np.uint8) if _fill(memoryview(data), file, start, hasher) else None
         if (room := self._room(length, os.fstat(file.fileno()).st_size)) is not None:
             buffer = np.empty(min(length, CHUNK), np.uint8).data
             for offset in range(0, length, CHUNK):
@@ -72,6 +73,8 @@ class Shelf:
 
     def keep(self, data: np.ndarray) -> np.ndarray:
         """The same for a dense vector of bytes that is in memory."""
+        if len(data) < _WORTH_ALIGNING:
+            return np.frombuffer(data.tobytes(), np.uint8)
         room = self._room(len(data), 0)
         return room if room is not None and self._write(data.data, room) else frozen_copy(data)
 
@@ -127,7 +130,7 @@ def place_of(array: Any) -> Place | None:
 def let_go(array: Any) -> None:
     """Give back the memory that reading `array` has taken, if it is shelved. Its values stay."""
     if (file := _file_of(array)) is not None and array.size:
-        low, high = byte_bounds(array)
+        low, high = np.lib.array_utils.byte_bounds(array)
         start = max(low - _MAPPED_TOGETHER - file.address, 0) // mmap.PAGESIZE * mmap.PAGESIZE
         with suppress(OSError):  # The application may have locked its pages.
             file.madvise(mmap.MADV_DONTNEED, start, high + _MAPPED_TOGETHER - file.address - start)
@@ -140,6 +143,8 @@ def _file_of(value: Any) -> _File | None:
 
 
 def _new_file(size: int) -> np.ndarray | None:
+    import shutil
+
     chosen = os.environ.get("GRAPHRT_WEIGHTS_DIR")
     if chosen == "off" or not KEEPS_MAPPINGS:
         return None
@@ -151,6 +156,8 @@ def _new_file(size: int) -> np.ndarray | None:
 
 
 def _mapped(folder: str, size: int) -> np.ndarray | None:
+    import tempfile
+
     with tempfile.TemporaryFile(dir=folder, buffering=0) as temporary:
         if 0 <= os.sysconf("SC_OPEN_MAX") // 2 < temporary.fileno():  # The rest are the application's.
             return None

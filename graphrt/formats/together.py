@@ -7,18 +7,16 @@ program's file. For that moment it is a notice, which no reader accepts, and the
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from graphrt.errors import GraphrtError
 from graphrt.formats.durable import Draft, check_replaceable, drafting, refuse_replacing, target_of
 from graphrt.formats.neighbours import LEGACY, ONNX, PIR, format_at, parts_of, users_of
 from graphrt.formats.reading import INTERRUPTED, PathLike, as_path, identity, kind_at, old_model_folder
 from graphrt.formats.system import copy_permissions, folder_lock, replace, sync_folder
-
-T = TypeVar("T")
 
 
 class ModelDraft:
@@ -137,23 +135,6 @@ def replacing_model(path: PathLike, format_: str) -> Iterator[ModelDraft]:
                 model._publish()
         finally:
             shutil.rmtree(model._stage, ignore_errors=True)
-
-
-def read_whole(program: Path, read: Callable[[], T]) -> T:
-    """What `read` makes of a model's files, with no replacement of the model between the first and the last."""
-    before = identity(program)
-    try:
-        result = read()
-        if identity(program) == before:
-            return result
-        del result
-    except GraphrtError:
-        if kind_at(program) != "interrupted" and identity(program) == before:
-            raise
-    with ExitStack() as stack:
-        with suppress(OSError):
-            stack.enter_context(folder_lock(target_of(program).parent))  # Waits for a writer that is still alive.
-        return read()
 
 
 def refuse_changed(source: Path, before: object) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from graphrt import Model as _Model
 from graphrt.onnxruntime.binding import IOBinding, OrtValue
 from graphrt.onnxruntime.description import ModelMetadata, NodeArg
 from graphrt.onnxruntime.exceptions import (

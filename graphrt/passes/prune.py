@@ -1,6 +1,5 @@
 """Choose what a program takes and returns, and drop what that leaves unused."""
 
-import difflib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -33,6 +32,8 @@ def fetching(program: Program, names: Sequence[str]) -> Program:
     known = {name: Output(name, name) for name in values} | {output.name: output for output in program.outputs}
     for name in names:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(str(name), list(known)[:20_000], n=3)
             hint = f"Close names: {', '.join(map(repr, close))}." if close else "`print(program)` lists the names."
             raise GraphrtError(f"The program has no value named {name!r} to fetch. {hint}")

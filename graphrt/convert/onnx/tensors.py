@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     import onnx
 
 MAX_SPARSE_BYTES = 2**30
-_SMALL = 2**12  # Bytes. Such a tensor stays where it was parsed: it can never change, and JAX may as well copy it.
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _FIELDS = {
     **dict.fromkeys(("float32", "complex64"), ("float_data", "float32")),
@@ -85,8 +84,7 @@ def read_tensor(tensor: Any, source_file: Path | None, shelf: Shelf = NO_SHELF) 
     elif isinstance(data := _data_of(tensor, dtype), OnDisk):
         raw = _read(shelf, *data)
     else:
-        raw = np.frombuffer(data, np.uint8)
-        raw = raw if len(data) < _SMALL else shelf.keep(raw)
+        raw = shelf.keep(np.frombuffer(data, np.uint8))
     if raw.size != (size := _size(dtype, shape)):
         raise GraphrtError(f"It holds {raw.size:,} bytes, but {dtype}{list(shape)} takes {size:,}.")
     if dtype in PACKED_BITS:
