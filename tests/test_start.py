@@ -1,7 +1,10 @@
 """A direct run on a CPU imports no JAX and little else, and works where only the slim install's packages are."""
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import graphrt
 from tests.processes import python
 
 MODELS = """
@@ -37,6 +40,26 @@ def test_loading_and_running_import_no_jax_and_nothing_slow():
         graphrt.run_program(model.program, picture, model.params, executor="direct")
         graphrt.load("tests/data/paddle/mlp_legacy")
         assert_absent()
+    """)
+
+
+def test_predicting_and_evaluating_import_no_jax(tmp_path):
+    b = graphrt.Builder()
+    colour = b.op("reduce_mean", b.input("x", ["n", 3, 4, 4], "float32"), [2, 3])
+    b.output("p", b.op("softmax", b.op("matmul", colour, b.param("w", [3, 3], "float32"))))
+    model = graphrt.Model(b.build().with_metadata({"labels": '["red", "green", "blue"]'}), {"w": np.eye(3)})
+    model.save(tmp_path / "m.grt")
+    for name in ("red", "blue"):
+        (tmp_path / "pictures" / name).mkdir(parents=True)
+        Image.new("RGB", (4, 4), name).save(tmp_path / "pictures" / name / "a.png")
+    python(f"""
+        exec({MODELS!r})
+        import graphrt, os
+        os.chdir({str(tmp_path)!r})
+        options = {{"mean": [0, 0, 0], "std": [1, 1, 1]}}
+        assert next(graphrt.predict("m.grt", ["pictures/blue/a.png"], **options))["label"] == "blue"
+        assert graphrt.evaluate("m.grt", "pictures", **options)["accuracy"] == 1
+        assert_absent("onnx", "ml_dtypes")
     """)
 
 
