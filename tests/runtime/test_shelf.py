@@ -194,6 +194,7 @@ def test_paddle_weights_are_shelved(monkeypatch):
     plain = graphrt.load(path.with_suffix("")).params
     monkeypatch.setattr(shelf, "SMALLEST_MODEL", 0)
     monkeypatch.setattr(shelf, "_SMALLEST_TENSOR", 1)
+    monkeypatch.setattr(shelf, "_WORTH_ALIGNING", 0)
     params = graphrt.load(path.with_suffix("")).params
     assert params and all(map(shelf.place_of, params.values()))
     np.testing.assert_equal(params, plain)
