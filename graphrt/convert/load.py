@@ -9,7 +9,7 @@ import numpy as np
 from graphrt.convert.sniff import find_model, find_program_file
 from graphrt.errors import GraphrtError
 from graphrt.extras import require
-from graphrt.formats.reading import PathLike, as_path, read_whole
+from graphrt.formats.reading import PathLike, as_path, read_whole, target_of
 from graphrt.garbage import collection_paused
 from graphrt.ir import Program
 
@@ -43,8 +43,6 @@ def _read(source: Any) -> tuple[Program, dict[str, np.ndarray]]:
 
 def is_onnx_name(path: PathLike) -> bool:
     """Whether a model that is saved to `path` is written as ONNX."""
-    from graphrt.formats.durable import target_of
-
     return ".onnx" in (as_path(path).suffix.lower(), target_of(path).suffix.lower())
 
 

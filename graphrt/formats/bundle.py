@@ -16,9 +16,9 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.formats.checkpoint import read_header, read_tensors, write_tensors
 from graphrt.formats.checkpoint_header import Header, parse_header
-from graphrt.formats.durable import drafting, refuse_replacing, target_of
+from graphrt.formats.durable import drafting, refuse_replacing
 from graphrt.formats.program_file import Binding, binding_in, encode, read_program_file
-from graphrt.formats.reading import PathLike, as_path, identity, read_head, reading
+from graphrt.formats.reading import PathLike, as_path, identity, read_head, reading, target_of
 from graphrt.formats.shelf import Shelf
 from graphrt.formats.system import copy_permissions, folder_lock, sync_folder
 from graphrt.ir import Program, verify

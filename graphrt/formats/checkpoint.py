@@ -23,9 +23,9 @@ from graphrt.formats.checkpoint_header import (
     room_for,
     unreadable_tensor,
 )
-from graphrt.formats.durable import refuse_replacing, target_of, writing
+from graphrt.formats.durable import refuse_replacing, writing
 from graphrt.formats.program_file import binding_in
-from graphrt.formats.reading import PathLike, damaged, read_head, reading
+from graphrt.formats.reading import PathLike, damaged, read_head, reading, target_of
 from graphrt.formats.shelf import CHUNK, Shelf, read_bytes
 from graphrt.formats.system import KEEPS_MAPPINGS
 from graphrt.ir import DTYPES, dtype_name

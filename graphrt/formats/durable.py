@@ -12,7 +12,7 @@ import xxhash
 from graphrt.errors import GraphrtError
 from graphrt.formats import system
 from graphrt.formats.neighbours import format_at, users_of
-from graphrt.formats.reading import PathLike, as_path
+from graphrt.formats.reading import PathLike, as_path, target_of
 
 _ADVICE = {
     errno.ENOENT: " Create its folder first.",
@@ -73,11 +73,6 @@ def refuse_replacing(path: PathLike, suffix: str) -> None:
     for name in names:
         for _, model in users_of([name]):
             raise GraphrtError(f"Cannot write a {suffix} file to {path}: it belongs to {model}. Choose another name.")
-
-
-def target_of(path: PathLike) -> Path:
-    """The file that a write to `path` changes. A symbolic link is followed, and stays a link."""
-    return Path(os.path.realpath(as_path(path)))
 
 
 @contextmanager

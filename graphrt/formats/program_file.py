@@ -9,8 +9,8 @@ import msgpack
 import xxhash
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import drafting, refuse_replacing, target_of
-from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, read_head, reading, too_new, wrong_kind
+from graphrt.formats.durable import drafting, refuse_replacing
+from graphrt.formats.reading import HEAD, PathLike, damaged, kind_of, read_head, reading, target_of, too_new, wrong_kind
 from graphrt.formats.system import folder_lock
 from graphrt.ir import DTYPES, Input, Op, Output, Param, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.ir.program import PRIVATE

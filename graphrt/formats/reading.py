@@ -72,6 +72,11 @@ def as_path(path: PathLike) -> Path:
     return Path(os.fsdecode(path))
 
 
+def target_of(path: PathLike) -> Path:
+    """The file that a write to `path` changes. A symbolic link is followed, and stays a link."""
+    return Path(os.path.realpath(as_path(path)))
+
+
 @contextmanager
 def reading(path: PathLike) -> Iterator[BinaryIO]:
     """Open a regular file. An OSError or MemoryError in the block becomes a GraphrtError that names the file."""
@@ -114,8 +119,6 @@ def read_whole(program: Path, read: Callable[[], T]) -> T:
     except GraphrtError:
         if kind_at(program) != "interrupted" and identity(program) == before:
             raise
-    from graphrt.formats.durable import target_of
-
     with ExitStack() as stack:
         with suppress(OSError):
             stack.enter_context(folder_lock(target_of(program).parent))  # Waits for a writer that is still alive.

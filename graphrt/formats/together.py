@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import Draft, check_replaceable, drafting, refuse_replacing, target_of
+from graphrt.formats.durable import Draft, check_replaceable, drafting, refuse_replacing
 from graphrt.formats.neighbours import LEGACY, ONNX, PIR, format_at, parts_of, users_of
-from graphrt.formats.reading import INTERRUPTED, PathLike, as_path, identity, kind_at, old_model_folder
+from graphrt.formats.reading import INTERRUPTED, PathLike, as_path, identity, kind_at, old_model_folder, target_of
 from graphrt.formats.system import copy_permissions, folder_lock, replace, sync_folder
 
 

@@ -14,9 +14,8 @@ from graphrt.convert.onnx.source import MAX_FILE_BYTES, Source, opened
 from graphrt.convert.onnx.tensors import Extent, extent_of, is_external, raw_bytes, read_extent
 from graphrt.convert.onnx.weights import Stored
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import target_of
 from graphrt.formats.neighbours import ONNX
-from graphrt.formats.reading import PathLike, identity
+from graphrt.formats.reading import PathLike, identity, target_of
 from graphrt.formats.together import is_same_file, refuse_changed, replacing_model
 from graphrt.ir import DTYPES
 

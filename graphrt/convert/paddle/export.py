@@ -15,9 +15,8 @@ from graphrt.convert.paddle.resized import resizing_for
 from graphrt.convert.paddle.weights import Record
 from graphrt.convert.sniff import find_program_file, on_this_machine
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import target_of
 from graphrt.formats.neighbours import LEGACY, PADDLE_SETTINGS, format_at
-from graphrt.formats.reading import PathLike, as_path, identity, reading
+from graphrt.formats.reading import PathLike, as_path, identity, reading, target_of
 from graphrt.formats.together import is_same_file, refuse_changed, replacing_model
 
 _CHUNK = 1 << 24
