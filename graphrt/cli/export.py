@@ -28,9 +28,8 @@ def run(args: Namespace) -> None:
 
 def _weights(path: str, source: str) -> dict[str, Any]:
     from graphrt.convert.load import read_model
-    from graphrt.formats.checkpoint import read_header
     from graphrt.formats.reading import kind_at
-    from graphrt.training.origin import notes_in, origin_in
+    from graphrt.training.origin import extra_in, notes_in
     from graphrt.training.state import model_weights
 
     if kind_at(path) != "checkpoint":
@@ -40,7 +39,7 @@ def _weights(path: str, source: str) -> dict[str, Any]:
             f"{path} is from a run that changed more than the model's weights, such as its head or its labels. "
             "Run the same `graphrt finetune` again: it resumes from this file, and writes the whole result."
         )
-    if "training_version" in read_header(path).metadata and (extra := origin_in(path).extra):
+    if extra := extra_in(path):
         warnings.warn(
             f"The run also trained {', '.join(map(repr, extra))}, which the model has no place for, so the copy lacks "
             f"them. They stay in {path}. To ship a head, add it with graphrt.edit.chain, or use `graphrt finetune`.",

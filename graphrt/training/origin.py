@@ -52,9 +52,12 @@ def origin_in(path: PathLike) -> Origin:
         found = "was not written by training" if version is None else f"has version {version}; this graphrt reads 1"
         raise GraphrtError(f"Cannot resume from {path}: it {found}. It is left as it is. Choose another path.")
     facts, settings = notes.get("facts") or notes.get("finetune", {}), notes.get("settings", {})
-    extra = list(filter(None, metadata.get("extra_params", "").split("\0")))
     params = metadata.get("initial_params", "")
-    return Origin(params, extra, facts, settings, notes.get("start"), notes.get("frozen"), notes)
+    return Origin(params, extra_in(path), facts, settings, notes.get("start"), notes.get("frozen"), notes)
+
+
+def extra_in(path: PathLike) -> list[str]:
+    return list(filter(None, read_header(path).metadata.get("extra_params", "").split("\0")))
 
 
 def notes_in(path: PathLike) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from graphrt.runtime.checkpoints import load_combine, save_combine
 from graphrt.runtime.devices import Device, to_host
 from graphrt.training import lora
 from graphrt.training.history import History
-from graphrt.training.origin import Origin, another_run, digest, origin_in, require_source
+from graphrt.training.origin import Origin, another_run, digest, extra_in, require_source
 
 OWN = "graphrt.train/"  # Starts the name of every tensor that is not a weight.
 STEP, LOSSES, HISTORY, BATCHES = f"{OWN}step", f"{OWN}losses", f"{OWN}history", f"{OWN}batches"
@@ -65,25 +65,19 @@ def save(tensors: Snapshot, path: PathLike, origin: Origin, device: Device) -> N
     save_combine(tensors | {STEP: step}, path, metadata=origin.metadata)
 
 
-def losses_in(path: PathLike) -> list[float]:
-    """One for each step that the checkpoint has done."""
-    origin_in(path)
-    return load_combine(path, [LOSSES])[LOSSES].tolist()
-
-
 def model_weights(path: PathLike, source: Callable[[], tuple[Program, Mapping[str, Any]]]) -> dict[str, Any]:
     """The tensors of a checkpoint. Of one that `train` wrote, only the model's, from the best epoch if there is one.
 
     `source` gives the model that they are for, which must be the run's. LoRA's factors are merged into its weights.
     """
-    header = read_header(path)
-    if "training_version" not in header.metadata:
-        return load_combine(path, mmap=True)
-    extra, (program, params) = origin_in(path).extra, source()
+    header, extra = read_header(path), extra_in(path)
     names = {name: name for name in header.tensors if not name.startswith(OWN) and name not in extra}
     names |= {name: BEST + name for name in names if BEST + name in header.tensors}
     tensors = load_combine(path, list(names.values()), mmap=True)
     weights = {name: tensors[stored] for name, stored in names.items()}
+    if "training_version" not in header.metadata:
+        return weights
+    program, params = source()
     require_source(path, program, params, lora.adapted_in(weights))
     return lora.merged(weights, params)
 

@@ -71,7 +71,7 @@ def gguf_file():
 
 def llama_times(program, threads):
     def times(*arguments):
-        command = [program, "-m", gguf_file(), "-t", threads, "-r", 2, "-o", "json", *arguments]
+        command = [program, "-m", gguf_file(), "-t", threads, "-r", 2, "-fa", 1, "-o", "json", *arguments]
         rows = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
         return [min(row["samples_ns"]) / 1e6 / (row["n_gen"] or 1) for row in rows]
 

@@ -1,5 +1,7 @@
 #include "kernels/blocks.h"
 
+#include <type_traits>
+
 #include "base/threads.h"
 #include "kernels/codes.h"
 #include "kernels/dot.h"
@@ -185,10 +187,69 @@ INLINE void add_rounded_rows(const Rounded* x, Index pitch, const BlockWeights& 
   }
 }
 
+// A step of a panel of 4-bit codes, with a byte for each.
+struct Unpacked {
+  IntVec nibbles[kMostStep / 4][kTileVectors];
+  Vec scale[kTileVectors], zero[kTileVectors];
+};
+
+// The sums of kRows rows. With nothing to unpack, there are registers enough to keep them there.
+template <class Dot, int kWords, int kRows>
+INLINE void add_unpacked_rows(const Rounded* x, Index pitch, const Unpacked* step, float* sums) {
+  Vec totals[kRows][kTileVectors] = {};
+  for (const Unpacked* end = step + pitch; step < end; step++, x++) {
+    IntVec dots[kRows][kTileVectors];
+    UNROLL
+    for (int i = 0; i < 2 * kWords; i++) {
+      UNROLL
+      for (int row = 0; row < kRows; row++) {
+        const IntVec terms = IntVec{} + x[row * pitch].codes[i];
+        UNROLL
+        for (Index v = 0; v < kTileVectors; v++) {
+          i ? Dot::add(dots[row][v], step->nibbles[i][v], terms)
+            : void(dots[row][v] = Dot::first(step->nibbles[i][v], terms));
+        }
+      }
+    }
+    UNROLL
+    for (int row = 0; row < kRows; row++) {
+      UNROLL
+      for (Index v = 0; v < kTileVectors; v++) {
+        const Vec dot = to_floats(Dot::template total<1>(dots[row][v]));
+        totals[row][v] += (dot - step->zero[v] * x[row * pitch].sum) * (step->scale[v] * x[row * pitch].scale);
+      }
+    }
+  }
+  std::memcpy(sums, totals, sizeof totals);
+}
+
+// For many rows, a panel is worth unpacking once. Gives how many rows are done.
+template <class Dot, int kWords>
+Index add_unpacked(const Rounded* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
+  constexpr int kRows = 3;
+  thread_local Scratch<Unpacked> room;
+  Unpacked *const panel = room.reserve(w.steps), *to = panel;
+  for (Steps step(w, column); step; ++step, to++) {
+    for (Index v = 0; v < kTileVectors; v++) {
+      UNROLL
+      for (int i = 0; i < 2 * kWords; i++) to->nibbles[i][v] = step.codes(i / 2, v) >> i % 2 * 4 & 0x0F0F0F0F;
+      to->scale[v] = step.scale(v), to->zero[v] = step.zero(v);
+    }
+  }
+  Index row = 0;
+  for (; row + kRows <= rows; row += kRows) {
+    add_unpacked_rows<Dot, kWords, kRows>(x + row * pitch, pitch, panel, sums + row * kPanel);
+  }
+  return row;
+}
+
 template <class Dot, int kBits, int kWords>
 void add_rounded(const Rounded* x, Index pitch, Index rows, const BlockWeights& w, Index column, float* sums) {
   constexpr int kRows = 16 / kBits;
   Index row = 0;
+  if constexpr (kBits == 4 && std::is_same_v<Dot, ShortNibbleDot>) {
+    if (rows > 4 * kRows) row = add_unpacked<Dot, kWords>(x, pitch, rows, w, column, sums);
+  }
   for (; row + kRows <= rows; row += kRows) {
     add_rounded_rows<Dot, kBits, kWords, kRows>(x + row * pitch, pitch, w, column, sums + row * kPanel);
   }

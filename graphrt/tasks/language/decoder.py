@@ -14,6 +14,7 @@ from graphrt.runtime.plan import plan_for
 from graphrt.tasks.language.layout import Layout, Past, layout_of
 
 PIECE = 256  # Tokens of a prompt in one run.
+_LINE = 64  # Bytes, of the processor's cache.
 _PICKS, _ROOM = "graphrt.picks", "graphrt.room/"
 
 
@@ -31,11 +32,17 @@ class Cache:
         return replace(self, rooms=rooms, lengths=self.lengths[list(rows)])
 
     def make_room(self, steps: int) -> None:
-        """Doubling keeps the copies to a few. Pages that no step has reached take no memory."""
-        for name, room in self.rooms.items():
-            if room.shape[2] < steps:
-                self.rooms[name] = np.zeros((*room.shape[:2], max(2 * steps, PIECE), room.shape[3]), room.dtype)
-                self.rooms[name][:, :, : self.used] = room[:, :, : self.used]
+        """Growing by half keeps the copies to a few. The rooms share one block, so that it gets huge pages."""
+        if not self.rooms or next(iter(self.rooms.values())).shape[2] >= steps:
+            return
+        old, steps = self.rooms, steps + max(steps // 2, PIECE)
+        sizes = [room.shape[0] * room.shape[1] * steps * room.shape[3] * room.itemsize for room in old.values()]
+        block = np.zeros(sum(sizes) + _LINE, np.uint8)
+        parts = np.split(block[-block.ctypes.data % _LINE :], np.cumsum(sizes))[:-1]
+        self.rooms = {}
+        for (name, room), part in zip(old.items(), parts, strict=True):
+            self.rooms[name] = part.view(room.dtype).reshape(*room.shape[:2], steps, room.shape[3])
+            self.rooms[name][:, :, : self.used] = room[:, :, : self.used]
 
 
 class Decoder:
@@ -84,6 +91,7 @@ class Decoder:
 
     def read(self, cache: Cache, tokens: Sequence[int]) -> np.ndarray:
         """Add the tokens of one text, and give the logits of the one that follows."""
+        cache.make_room(cache.used + len(tokens))
         for start in range(0, len(tokens), size := PIECE if self.layout.pasts else len(tokens)):
             logits = self.step(cache, np.array([tokens[start : start + size]]))
         return logits[0, 0]
