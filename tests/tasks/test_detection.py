@@ -166,6 +166,8 @@ def test_a_whole_run(data, tmp_path, capsys):
     assert figures["map50"] > 0.4 and figures["map50"] == pytest.approx(
         (figures["map50/red"] + figures["map50/green"]) / 2
     )
+    small = graphrt.quantize(tuned, data)
+    assert graphrt.evaluate(small, tmp_path / "new")["map50"] > figures["map50"] - 0.05
     assert main(["predict", str(tuned), str(new[1][0]), "--draw", str(tmp_path / "seen")]) in (0, None)
     best = json.loads(capsys.readouterr().out)["boxes"][0]
     assert any(label == best["label"] and np.abs(np.subtract(box, best["xyxy"])).max() < 12 for label, box in new[1][2])

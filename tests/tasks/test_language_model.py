@@ -267,6 +267,17 @@ def test_chats_teach_answers_that_onnxruntime_gives_too(tmp_path):
     assert generated(out, chats[1]["messages"][:1]) == greedy(out, "<s>u:the sea<e>\n<s>a:", 9) == "ok"
 
 
+@pytest.mark.parametrize(("source", "kind", "drop"), [("grouped", "int4", 0.2), ("spelt out", "int8", 0.01)])
+def test_quantising_is_steered_by_the_perplexity(tmp_path, source, kind, drop):
+    path, out, reports = written(tmp_path, source), tmp_path / "small.onnx", []
+    words = ["a", "the", "our", "this", "deep", "blue"]
+    data = lines(tmp_path / "chats.jsonl", [chat(f"{a} {b} sea", f"{b} salt") for a in words for b in words])
+    graphrt.quantize(path, data, kind, max_drop=drop, report=reports.append).save(out)
+    before, after = (graphrt.evaluate(file, data)["perplexity"] for file in (path, out))
+    assert reports[0].figure == "perplexity" and reports[0].sizes[1] < 0.4 * reports[0].sizes[0]
+    assert before != after < (1 + 2 * drop) * before and generated(out, "the sea", 3) == greedy(out, "the sea", 3)
+
+
 def test_a_written_decoder_keeps_its_attention_nodes(tmp_path):
     path = written(tmp_path, "4 bits")
     graphrt.load(path).save(out := tmp_path / "again.onnx")

@@ -21,7 +21,7 @@ from graphrt.edit.quantizing.writing import Choice, Integer
 
 _MOST_TRIAL_WORK = 6e11  # Multiply-adds for the ranking. Beyond it, neighbouring layers share a trial.
 _MOST_TRIAL_PIECES = 2
-_MOST_PIECES_AT_ONCE = 32  # For the moments of 4-bit layers, whose inputs are all in memory together.
+_MOST_ELEMENTS = 2**26  # Of a 4-bit layer's inputs, which are in memory together. Beyond it, samples are passed over.
 _COST_OF_SIZE = 8  # To give up a share of the weights is as bad as to give up so many shares of the integer work.
 
 
@@ -172,7 +172,8 @@ class Measured:
 
     def _in_blocks(self, weights: Sequence[Weight]) -> dict[Weight, Blocks]:
         named, found = {weight.name: weight for weight in weights}, {}
-        pieces = self._pieces[:: -(-len(self._pieces) // _MOST_PIECES_AT_ONCE) or 1] if weights else []
+        largest = max((seen.size for seen in self._seen.values()), default=0)
+        pieces = self._pieces[:: largest // _MOST_ELEMENTS + 1] if weights else []
         for index, values in self._stages.sweep(pieces) if pieces else ():
             for name in self._stages.reads(index) if index < len(self._stages) else ():
                 if (weight := named.get(name)) and weight not in found and (x := weight.layers[0].x) in values[0]:
