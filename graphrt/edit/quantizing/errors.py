@@ -35,8 +35,8 @@ def watched_values(g: ModelGraph, weights: Sequence[Weight]) -> list[str]:
             continue
         seen.add(name)
         node, fact = g.producers[name], g.facts[name]
-        is_floats = not fact.holder and is_float(fact.dtype or "float32")
-        if node.op.subprograms and (is_floats or not fact.holder) or is_floats and name not in decided:
+        is_plain = is_float(fact.dtype or "float32") and name not in decided
+        if not fact.holder and (is_plain or node.op.subprograms):
             found.append(name)
         else:
             pending += node.data_inputs()

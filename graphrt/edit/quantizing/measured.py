@@ -96,7 +96,7 @@ class Measured:
         return sorted(harms.items(), key=lambda pair: -pair[1] / (gain(pair[0]) + 1e-12))
 
     def _harms(self, trials: Sequence[Rounding], pieces: Sequence[Values], together: int) -> dict[Rounding, float]:
-        stages, harms = self._stages, {}
+        stages, harms = self._stages, dict[Rounding, float]()
         first = {name: index for index in reversed(range(len(stages))) for name in stages.reads(index)}
         starting = defaultdict(list)
         for what in ("weight", "blocks", "input"):
@@ -148,7 +148,7 @@ class Measured:
     @cached_property
     def _integers(self) -> dict[Weight, Integer]:
         """Products that read the same value share its codes."""
-        siblings, found = defaultdict(list), {}
+        siblings, found = defaultdict(list), dict[Weight, Integer]()
         for weight in self._paying:
             siblings[weight.layers[0].x, weight.layers[0].channels].append(weight)
         for place, weights in siblings.items():

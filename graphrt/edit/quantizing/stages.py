@@ -87,7 +87,7 @@ class Stages:
         return Model(self._programs[index], own, "cpu")
 
     def _step(self, index: int, values: Values, change: Change, model: Model | None = None) -> Values:
-        inputs = {item.name: values.get(item.name) for item in self._programs[index].inputs}
+        inputs: Values = {item.name: values.get(item.name) for item in self._programs[index].inputs}
         if model is None:
             model = self._models.get(index) or self._models.setdefault(index, self._model(index, {}))
         else:

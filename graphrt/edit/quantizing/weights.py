@@ -1,5 +1,6 @@
 """Find the stored arrays that a model multiplies or looks up, and the layers that could multiply in integers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -172,7 +173,7 @@ def _is_stored(g: ModelGraph, name: str) -> bool:
         return False
     if name in g.arrays or g.producer(name, "constant"):
         return True
-    return sum(g.arrays[param.name].nbytes for param in g.part(name).params) > np.prod(shape)
+    return sum(g.arrays[param.name].nbytes for param in g.part(name).params) > math.prod(shape)
 
 
 def _summed(use: _Use, shape: tuple[int, ...]) -> tuple[int, ...] | None:
