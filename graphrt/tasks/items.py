@@ -39,9 +39,8 @@ def items_in(names: Sequence[str], predictor: Predictor) -> Iterator[Any]:
         elif suffix in (".jsonl", ".ndjson") and predictor.task.items and not predictor.options.text_column:
             yield from predictor.task.items(Path(name))
         elif suffix in _TABLES:
-            rows = read_table(
-                Path(name), functools.partial(unlabelled_texts, texts=predictor.options.text_column), True
-            )[1]
+            find = functools.partial(unlabelled_texts, texts=predictor.options.text_column)
+            rows = read_table(Path(name), find, gaps=True)[1]
             yield from (tuple(cells) if cells[1:] else cells[0] for _, cells in rows)
         else:
             yield from filter(None, map(str.strip, lines_of(Path(name)))) if suffix == ".txt" else [name]

@@ -1,5 +1,6 @@
 """A quantity for each picture or text."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -37,8 +38,13 @@ def recognises(source: Source, data: Path | None, options: Options) -> bool:
 
 
 def read(source: Source, path: Path, options: Options) -> Iterator[Example]:
-    found = labelled.examples_in(source, path, options)
-    return (example._replace(truth=quantity(example.truth, example.where)) for example in found)
+    total = 0.0
+    for example in labelled.examples_in(source, path, options):
+        value = quantity(example.truth, example.where)
+        if str(example.item).casefold().startswith(("total", "sum")) and total and math.isclose(value, total):
+            raise GraphrtError(f"{example.where} holds the total of the rows above it, and no example. Remove it.")
+        total += value
+        yield example._replace(truth=value)
 
 
 def job(source: Source, training: Examples, held_out: Examples, options: Options) -> Job:

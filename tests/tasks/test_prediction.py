@@ -167,6 +167,13 @@ def test_f1_of_several_labels_is_scikit_learns():
     assert graphrt.evaluate(model, "t.csv", mean=0)["f1"] == pytest.approx(f1_score(bits[1], bits[0], average="micro"))
 
 
+def test_a_row_of_totals_is_no_example():
+    save_encoder()
+    Path("t.csv").write_text("text,score\ngood,1.5\nbad,\N{MINUS SIGN}4\nTotal,-2.5\n", "utf-8")
+    with pytest.raises(GraphrtError, match="line 4 holds the total"):
+        graphrt.finetune("model.onnx", "t.csv", task="regression", progress=False)
+
+
 def test_neither_imports_jax_or_what_trains():
     colour_classifier().save("m.onnx")
     save_colour("data/red/a.png", "red")

@@ -130,7 +130,11 @@ def labelled_pictures(cells: Sequence[str], path: str | None, label: str | None,
     if box := next((names for names in _BOXES if set(names) <= set(header.keys)), None):
         raise Misfit(f"The column {box[0]!r} shows that this is a table of boxes, which this model does not take.")
     source = header.take_asked(path, "--path-column") if path else header.take(_PATHS)
-    target = header.take_asked(label, "--label-column") if label else header.take(_TRANSCRIPTS if lines else _LABELS)
+    target = (
+        header.take_asked(label, "--label-column")
+        if label
+        else header.take(_TRANSCRIPTS if lines else _LABELS + _SCORES)
+    )
     source = header.the_other("pictures' paths", "--path-column") if source is None else source
     return Match([source, header.the_other("labels", "--label-column") if target is None else target], header.named)
 

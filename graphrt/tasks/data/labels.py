@@ -19,9 +19,9 @@ def is_number(label: str) -> bool:
 
 
 def quantity(label: str, where: str) -> float:
-    if not is_number(label):
+    if not is_number(plain := label.replace("\N{MINUS SIGN}", "-")):
         raise GraphrtError(f"{where} has the label {label!r}, but regression needs a number, such as 1234.5.")
-    return float(label)
+    return float(plain)
 
 
 def holds_several(cell: str) -> bool:

@@ -139,9 +139,11 @@ def _header(path: Path, top: list[tuple[int, str]], find: Finder) -> tuple[int, 
     return min(found, key=lambda item: item[0])[1]
 
 
-def _rows(path: Path, start: int, delimiter: str, header: list[str], match: Match) -> Iterator[Row]:
+def _rows(path: Path, start: int, delimiter: str, header: list[str], match: Match) -> Iterator[Any]:
+    """Where each row is, and its chosen cells. One that the row is too short for is None."""
     quoted = delimiter != "\t" or _is_well_quoted(path, start)
-    for where, cells in _records(path, start, delimiter, quoted):
+    for where, written in _records(path, start, delimiter, quoted):
+        cells = _trimmed(written)
         if match.named and sorted(map(str.casefold, cells)) == sorted(map(str.casefold, header)):
             places = [cell.casefold() for cell in cells]  # Of a table that was joined on, whose order may be another.
             moved = [places.index(header[position].casefold()) for position in match.positions]
@@ -154,7 +156,7 @@ def _rows(path: Path, start: int, delimiter: str, header: list[str], match: Matc
                 f"{where} has {len(cells)} cells, but line {start + 1} has {len(header)}. "
                 f"Put double quotes around a text that holds {delimiter!r}."
             )
-        yield Row(where, [cells[position] if position < len(cells) else "" for position in match.positions])
+        yield (where, [written[at].strip() if at < len(written) else None for at in match.positions])
 
 
 def _records(path: Path, start: int, delimiter: str, quoted: bool) -> Iterator[Row]:
@@ -164,7 +166,7 @@ def _records(path: Path, start: int, delimiter: str, quoted: bool) -> Iterator[R
     number = start + 1
     try:
         for cells in reader:
-            yield Row(f"{path}, line {number}", _trimmed(cells))
+            yield Row(f"{path}, line {number}", cells)
             number = start + reader.line_num + 1
     except csv.Error as error:
         raise GraphrtError(
@@ -176,7 +178,7 @@ def _records(path: Path, start: int, delimiter: str, quoted: bool) -> Iterator[R
 def _is_well_quoted(path: Path, start: int) -> bool:
     """Spreadsheets quote the cells of a TSV file, and scripts mostly do not. Then a quote must not swallow a tab."""
     with suppress(GraphrtError):
-        return not any("\t" in cell for row in _records(path, start, "\t", True) for cell in row.cells)
+        return not any("\t" in cell.strip() for row in _records(path, start, "\t", True) for cell in row.cells)
     return False
 
 
