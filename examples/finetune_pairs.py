@@ -45,10 +45,7 @@ def main():
     pairs = np.random.default_rng(0).permutation(pairs)
     write_csv("pairs.csv", ["question", "answer"], pairs[40:])
 
-    run(
-        "graphrt finetune minilm.onnx --data pairs.csv --tokenizer tokenizer.json "
-        "--task contrastive --lora 8 -o mine.onnx"
-    )
+    run("graphrt finetune minilm.onnx --data pairs.csv --lora 8 -o mine.onnx")
 
     before, after = (recall(model, pairs[:40], pairs[:, 1]) for model in ("minilm.onnx", "mine.onnx"))
     finding = (

@@ -6,6 +6,7 @@ The model comes from huggingface.co, and PyTorch exports it. The pictures are dr
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ import onnxruntime
 import torch
 import transformers
 from finetuning import conclude, enter_folder, run
-from PIL import Image, ImageDraw
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw, ImageOps
 
 # The distance of each corner from the centre, in turn.
 SHAPES = {"circle": [0.8] * 40, "square": [1] * 4, "star": [1, 0.4] * 5, "triangle": [1] * 3}
@@ -22,6 +24,7 @@ MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 def export_resnet():
     network = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-18").eval()
+    shutil.copyfile(hf_hub_download("microsoft/resnet-18", "preprocessor_config.json"), "preprocessor_config.json")
     names = {"input_names": ["image"], "output_names": ["logits"]}
     dynamic = {"image": {0: "batch"}, "logits": {0: "batch"}}
     torch.onnx.export(
@@ -49,15 +52,15 @@ def main():
         for number in range(30):
             drawn(shape, rng).save(f"pictures/{shape}/{number}.jpg")
 
-    run(
-        "graphrt finetune resnet.onnx --data pictures/ --size 224,224 --mean 0.485,0.456,0.406 "
-        "--std 0.229,0.224,0.225 -o mine.onnx --epochs 3 --batch-size 16 --plot curves.png"
-    )
+    run("graphrt finetune resnet.onnx --data pictures/ -o mine.onnx --epochs 3 --batch-size 16 --plot curves.png")
+    drawn("star", rng).save("new.jpg")
+    run("graphrt predict mine.onnx new.jpg")
 
     session, right = onnxruntime.InferenceSession("mine.onnx"), 0
     labels = json.loads(session.get_modelmeta().custom_metadata_map["labels"])
     for shape in [*SHAPES] * 25:
-        pixels = (np.asarray(drawn(shape, rng).resize((224, 224), Image.Resampling.BILINEAR)) / 255 - MEAN) / STD
+        middle = ImageOps.fit(drawn(shape, rng), (256, 256)).crop((16, 16, 240, 240))  # As the recipe says.
+        pixels = (np.asarray(middle) / 255 - MEAN) / STD
         (logits,) = session.run(None, {"image": pixels.transpose(2, 0, 1)[None].astype("float32")})
         right += labels[logits.argmax()] == shape
     conclude(f"onnxruntime names {right} of 100 new pictures rightly.", right >= 90)

@@ -28,7 +28,8 @@ def main():
     (texts, labels), (new_texts, new_labels) = messages("train"), messages("test")
     write_csv("reviews.csv", ["message", "label"], zip(texts, labels, strict=True))
 
-    run("graphrt finetune minilm.onnx --data reviews.csv --tokenizer tokenizer.json -o classifier.onnx")
+    run("graphrt finetune minilm.onnx --data reviews.csv -o classifier.onnx")
+    run("graphrt predict classifier.onnx 'It works again, thank you.' 'Still no sign of my order.'")
 
     probe = LogisticRegression(C=10).fit(embeddings("minilm.onnx", texts), labels)
     before = probe.score(embeddings("minilm.onnx", new_texts), new_labels)

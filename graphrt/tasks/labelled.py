@@ -149,6 +149,8 @@ def captioned(picture: Any, result: Result, _: Recipe) -> Any:
     """The picture with its result written above it."""
     from PIL import Image, ImageDraw, ImageFont
 
+    zoom = max(256 // max(picture.size), 1)
+    picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
     parts = (f"{v:.4g}" if isinstance(v, float) else v if isinstance(v, str) else "; ".join(v) for v in result.values())
     caption, font = (
         " ".join(" ".join(parts).split())[:200],

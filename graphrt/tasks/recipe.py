@@ -16,6 +16,7 @@ from graphrt.tasks.fields import FLAG, Check, changed, checked, holding, list_of
 
 VERSION = 1
 LONGEST_SIDE = 8192
+LONGEST_LINE = 3200  # Pixels, as in PP-OCR.
 MOST_TOKENS = 1 << 20
 USUAL_LENGTH = 512  # Tokens, where nothing says how many the model takes.
 LONGEST_TOKENIZER = 1 << 26  # Characters, like the next two.

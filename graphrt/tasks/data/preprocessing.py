@@ -14,7 +14,7 @@ from graphrt.tasks.data.resizing import resized
 from graphrt.tasks.dataset import Dataset
 from graphrt.tasks.examples import Examples
 from graphrt.tasks.options import Options
-from graphrt.tasks.recipe import LONGEST_SIDE, Picture
+from graphrt.tasks.recipe import LONGEST_LINE, LONGEST_SIDE, Picture
 from graphrt.tasks.source import Source
 
 _LINE = Picture(fit="line", mean=(0.5,), std=(0.5,), bgr=True, resample="opencv_linear")  # PP-OCR's.
@@ -217,8 +217,11 @@ def picture_for(source: Source, options: Options, *, training: bool, usual: Pict
 
 
 def line_for(source: Source, options: Options, *, training: bool) -> Picture:
-    """For pictures of a line of text."""
-    picture = picture_for(source, options, training=training, usual=_LINE)
+    """For pictures of a line of text. A model that fixes their height is given lines as wide as PP-OCR gives it."""
+    item = picture_input(source.model.program.inputs)
+    has_height = item and isinstance((item.type.shape or "NCHW")[-2], int)
+    usual = replace(_LINE, size=(48, 320), longest=LONGEST_LINE) if has_height and not training else _LINE
+    picture = picture_for(source, options, training=training, usual=usual)
     return picture if picture.fit == "line" else replace(picture, fit="line", scaled=None, longest=None)
 
 

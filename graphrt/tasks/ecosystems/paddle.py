@@ -9,11 +9,10 @@ from graphrt.formats.durable import write_bytes
 from graphrt.ir.metadata import INPUT_METADATA, TASK
 from graphrt.tasks.ecosystems import files
 from graphrt.tasks.ecosystems.files import Parts, Unsupported, beside, read_config, understanding
-from graphrt.tasks.recipe import OPENCV_FILTERS, PILLOW_FILTERS, class_list, read_recipe
+from graphrt.tasks.recipe import LONGEST_LINE, OPENCV_FILTERS, PILLOW_FILTERS, class_list, read_recipe
 
 _WITHOUT_EFFECT = ("ToCHWImage", "Permute", "KeepKeys", "MultiLabelEncode", "CTCLabelEncode", "ClsLabelEncode")
 _OPENCV = dict(zip(("nearest", "bilinear", "bicubic"), OPENCV_FILTERS, strict=True)) | dict(enumerate(OPENCV_FILTERS))
-_LONGEST_LINE = 3200
 
 
 def store_beside(model: Path, metadata: Mapping[str, str]) -> list[Path]:
@@ -70,7 +69,7 @@ def _picture(steps: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
             settings["bgr"] = step.get("img_mode", "RGB") == "BGR" or step.get("to_rgb") is False
         elif name in ("RecResizeImg", "ClsResizeImg"):
             settings |= {"size": step["image_shape"][1:], "fit": "line", "resample": "opencv_linear"}
-            settings |= {"mean": 0.5, "std": 0.5, "longest": _LONGEST_LINE if name == "RecResizeImg" else None}
+            settings |= {"mean": 0.5, "std": 0.5, "longest": LONGEST_LINE if name == "RecResizeImg" else None}
         elif name == "ResizeImage":
             settings |= {"resample": _filter(step.get("interpolation") or "bilinear", step.get("backend", "cv2"))}
             if short := step.get("resize_short"):
