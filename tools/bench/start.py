@@ -83,7 +83,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=MODELS, metavar="NAME", help=f"of {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--write", action="store_true", help="put the table in docs/performance.md")
-    arguments, smallest = parser.parse_args(), {workload.name: workload for workload in reversed(INFERENCE)}
+    arguments = parser.parse_args()
+    smallest = {item.name: item for item in sorted(INFERENCE, key=lambda item: -np.prod(item.shape))}
     if unknown := set(arguments.names) - set(smallest):
         parser.error(f"there is no model {min(unknown)!r}")
     rows, ratios = zip(*(compare(smallest[name], arguments.rounds) for name in arguments.names), strict=True)

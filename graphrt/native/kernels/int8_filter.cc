@@ -69,6 +69,18 @@ Int8Filter::Form form_for(Unit unit, Index depth, Index outputs) {
   return has_quad_dot() ? Form::kQuads : ShortDot::kExists ? Form::kShorts : Form::kPairs;
 }
 
+// `kTerms` dense rows of a matrix, interleaved. The compiler makes vectors of this.
+template <int kTerms>
+void pack_rows(const char* __restrict row, Index along, Index columns, uint8_t flip, int8_t* __restrict to,
+               uint32_t* __restrict totals) {
+  for (Index column = 0; column < columns; column++) {
+    UNROLL
+    for (int term = 0; term < kTerms; term++) {
+      totals[column] += to[column * kTerms + term] = static_cast<int8_t>(row[term * along + column] ^ flip);
+    }
+  }
+}
+
 // The weights of `columns` outputs, taps first, as the terms of a panel's columns. Their sums go to `sums`.
 void pack_panel(const Tensor& w, const char* from, Index columns, uint8_t flip, int terms, Index width, int8_t* to,
                 int32_t* sums) {
@@ -77,7 +89,11 @@ void pack_panel(const Tensor& w, const char* from, Index columns, uint8_t flip, 
   uint32_t totals[kPanel] = {};
   for (Index tap = 0, k = 0; tap < taps.size(); tap++) {
     const char* row = from + taps.offset(tap, 3);
-    for (Index i = 0; i < inputs; i++, k++, row += along) {
+    Index i = 0;
+    for (; across == 1 && k % terms == 0 && i + terms <= inputs; i += terms, k += terms, row += terms * along) {
+      (terms == 2 ? pack_rows<2> : pack_rows<4>)(row, along, columns, flip, to + k * width, totals);
+    }
+    for (; i < inputs; i++, k++, row += along) {
       const Index within = k & (terms - 1);
       int8_t* term = to + (k - within) * width + within;
       for (Index column = 0; column < columns; column++) {
