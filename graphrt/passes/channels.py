@@ -13,6 +13,7 @@ from graphrt.passes.axes import Shape, place_after_reshape, place_after_transpos
 LOGIT, SCORE, SHARE, OTHER = range(4)
 """What a channel has become: it is still linear in the layer's result, or has passed a sigmoid, or a softmax."""
 NO_ROW = -1
+SUPPRESSIONS = ("non_max_suppression", "multiclass_nms", "matrix_nms")
 _FAR = 2**31 - 1  # A slice that ends here means to take all.
 _NEGLIGIBLE = 1e-3  # As what is added ahead of a root.
 _HARMLESS = {"add": 0, "mul": 1, "pow": 0.5}  # A score stays one under these operands.
@@ -128,7 +129,7 @@ class Trace:
             return self._reshaped(node, found, shape)
         if node.kind in ("softmax", "log_softmax"):
             return [found.become(SHARE if node.kind == "softmax" else OTHER)]
-        if node.kind in ("nonzero", "non_max_suppression", "multiclass_nms", "matrix_nms"):
+        if node.kind in ("nonzero", *SUPPRESSIONS):
             return []
         if node.kind == "batch_norm":
             self.operands += [Operand(node, at, 0, start, found.rows) for at, start in enumerate((1, 0, 0, 1), 1)]

@@ -9,10 +9,8 @@ from graphrt.ir import Op
 from graphrt.ir.graph import Graph
 from graphrt.ir.node import Node
 from graphrt.ir.schema import moved
-from graphrt.passes.channels import LOGIT, NO_ROW, SCORE, SHARE, Channels, Trace, channel_count
+from graphrt.passes.channels import LOGIT, NO_ROW, SCORE, SHARE, SUPPRESSIONS, Channels, Trace, channel_count
 from graphrt.passes.heads import LAYERS, Head, head_from
-
-SUPPRESSIONS = ("non_max_suppression", "multiclass_nms", "matrix_nms")
 
 
 class Scores(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from graphrt.errors import GraphrtError
 from graphrt.ir.graph import Graph
 from graphrt.model import Model
+from graphrt.passes.channels import SUPPRESSIONS
 from graphrt.passes.detectors import Detector, find_detector
 from graphrt.tasks.data.preprocessing import picture_for, preprocessing_for
 from graphrt.tasks.detection.measuring import candidates_layout, outputs_layout
@@ -18,6 +19,16 @@ from graphrt.tasks.source import Source
 
 _AS_YOLO = Picture(fit="letterbox", fill=114, resample="opencv_linear", round_size=True, mean=(0.0,), std=(1.0,))
 _AS_OTHERS = Picture(resample="opencv_linear", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def is_detector(source: Source) -> bool:
+    """A classifier is told by the ranks of its outputs, which spares it the search."""
+    program = source.model.program
+    ranks = {3 if item.type.shape is None else len(item.type.shape) for item in program.outputs}
+    try:
+        return (3 in ranks or any(op.kind in SUPPRESSIONS for op in program.walk())) and bool(detector_of(source))
+    except GraphrtError:
+        return False
 
 
 def detector_of(source: Source) -> tuple[Model, Detector]:
