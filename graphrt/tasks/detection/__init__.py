@@ -33,10 +33,13 @@ _PIXELS_AT_ONCE = 1 << 19
 def recognises(source: Source, data: Path | None, _: Options) -> bool:
     """By the model's structure. Boxes are for a detector in any case, so another model is then refused as one."""
     from graphrt.tasks.detection.models import is_detector
-    from graphrt.tasks.detection.reading import surely_has_boxes
+    from graphrt.tasks.detection.reading import may_be_classes, surely_has_boxes
 
-    takes_pictures = picture_input(source.model.program.inputs)
-    return bool(takes_pictures and (is_detector(source) or (data and surely_has_boxes(data))))
+    if not picture_input(source.model.program.inputs):
+        return False
+    if is_detector(source):
+        return not (data and may_be_classes(data))
+    return bool(data and surely_has_boxes(data))
 
 
 def recipe(source: Source, options: Options) -> Recipe:

@@ -50,6 +50,10 @@ def surely_has_boxes(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") or is_coco(path) or table.has_boxes(path)
 
 
+def may_be_classes(path: Path) -> bool:
+    return path.is_dir() and sum(map(Path.is_dir, path.iterdir())) > 1 and not reader_for(path)
+
+
 def reader_for(path: Path) -> Reader | None:
     if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir():
         return partial(yolo.read_settings, path)
@@ -112,6 +116,10 @@ def _example_or_complaint(item: Labelled) -> Example | str:
             span = "from ({:g}, {:g}) to ({:g}, {:g})".format(*box)
             return f"{item.file}, {each.place}: the box {span} {fault}.{advice}"
     labels, _, places, ignored = zip(*item.objects, strict=True) if item.objects else ((),) * 4
-    labels, classes = (tuple(unicodedata.normalize("NFC", name) for name in names) for names in (labels, item.classes))
+    labels, classes = (tuple(map(_plain, names)) for names in (labels, item.classes))
     truth = Truth(labels, clipped, np.array(ignored, bool), classes, places, picture.size)
     return Example(item.picture, truth, item.file, xxhash.xxh3_64_intdigest(picture.tobytes(), width), item.held_out)
+
+
+def _plain(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())

@@ -49,7 +49,7 @@ def scored(
         seen = Found(*(part[found.scores > threshold] for part in found))
         pairs.update(matched := _paired(seen, labels, truth.boxes, truth.ignored, nothing))
         if wrong := [pair for pair in matched if pair[0] != pair[1]]:
-            expected, given = (", ".join(shown[number] for number in side[:5]) for side in zip(*wrong, strict=True))
+            expected, given = (_counted([shown[n] for n in side if n != nothing]) for side in zip(*wrong, strict=True))
             worst.add(len(wrong), example._replace(where=example.item), expected, given)
     precisions = tally.precisions()
     classes = {names[label]: _figures([each]) | {"objects": tally.objects[label]} for label, each in precisions.items()}
@@ -66,6 +66,10 @@ def figures_behind_front(layout: Layout, size: Size, model: Model, data: Dataset
         for outputs, own, true in zip(rows_of(model.run(inputs, layout.fetch), count), labels, boxes, strict=False):
             tally.add(detections(layout, outputs, size, FAINTEST), own[own >= 0], true[own >= 0], own[own >= 0] < 0)
     return _figures([*tally.precisions().values()])
+
+
+def _counted(names: list[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common(4)) or _NOTHING
 
 
 def _figures(precisions: list[np.ndarray]) -> Figures:
