@@ -76,7 +76,7 @@ def _choices(program: Program, given: dict[str, int | None]) -> tuple[Dim, dict[
     size = next((shape[given.get(name) or 0] for name, shape in shapes.items()), 0)
     if size == 0:
         raise GraphrtError("The model has no input with a first dim, so it has no batch to free.")
-    choices, g = {}, Graph(program)
+    choices, g = dict[str, list[int]](), Graph(program)
     for name, shape in shapes.items():
         if name in given or not choices:
             choices[name] = [(given.get(name) or 0) % len(shape)]
@@ -221,12 +221,12 @@ def _check(model: Model, size: Dim, freed: _Freed) -> bool:
     inputs = samples[0] | {
         name: np.concatenate([x[name] for x in samples], axis) for name, axis in freed.inputs.items()
     }
+    found = evaluated(freed.program, model.params, inputs)
     wanted = {
         name: np.stack(parts) if axis == STACKED else np.concatenate(parts, axis)
         for name, axis in freed.outputs.items()
         for parts in [[outputs[name] for outputs in apart]]
     }
-    found = evaluated(freed.program, model.params, inputs)
     if wrong := [name for name in wanted if not agree(found[name], wanted[name])]:
         raise GraphrtError(f"On random samples, output {wrong[0]!r} is not what they give apart. {_CUT}")
     if isinstance(size, int) or not freed.in_lanes:

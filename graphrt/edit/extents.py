@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -36,8 +36,8 @@ def follows_picture(factors: Factors) -> bool:
 def size_in_run(b: Builder, factors: Factors) -> Entry:
     sources = [n.source for n in factors if isinstance(n, Extent)]
     fixed = math.prod(n for n in factors if isinstance(n, int))
-    sizes = [b.op("shape", name, start=axis, end=axis + 1) for name, axis in sources]
-    return functools.reduce(lambda x, y: b.op("mul", x, y), sizes + [[fixed]] * (fixed != 1)) if sizes else fixed  # type: ignore[operator]
+    sizes: list[Any] = [b.op("shape", name, start=axis, end=axis + 1) for name, axis in sources]
+    return functools.reduce(lambda x, y: b.op("mul", x, y), sizes + [[fixed]] * (fixed != 1)) if sizes else fixed
 
 
 def regrouped(dims: Sequence[Factors], shape: Sequence[int]) -> list[Factors] | None:

@@ -209,11 +209,10 @@ class Resized(Builder):
         """A window over all of the export's map was meant to cover any."""
         before, after, attrs = self.old[op.inputs[0]].shape, self.old[op.outputs[0]].shape, attributes_of(op)
         space = slice(2, None) if attrs["layout"] == "nchw" else slice(1, -1)
-        if not (before and after and attrs.get("kernel") == before[space] and set(after[space]) == {1}) or any(
-            attrs["pads"]
-        ):
+        covers = before and after and attrs.get("kernel") == before[space] and set(after[space]) == {1}
+        if not covers or any(attrs["pads"]):
             return op
-        kept = {name: attrs[name] for name in ("layout", "p") if name in attrs}
+        kept: dict[str, Any] = {name: attrs[name] for name in ("layout", "p") if name in attrs}
         return Op("global_pool", op.inputs, op.outputs, {"mode": op.kind.removesuffix("_pool"), **kept}, op.origin)
 
     def _refuse_stated_size(self, op: Op) -> None:

@@ -11,6 +11,7 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Dim, Input, Program
 from graphrt.ir.schema import is_random
 from graphrt.model import Model
+from graphrt.passes.prune import prune
 
 
 def free_size(model: Model, size: Sequence[int] | None = None) -> Model:
@@ -31,16 +32,14 @@ def free_size(model: Model, size: Sequence[int] | None = None) -> Model:
             _check(model, new, axes, *run, size)
     except GraphrtError as error:
         raise GraphrtError(f"Cannot free the size. {error}") from error
-    read = {name for op in new.ops for name in op.inputs} | {output.value for output in new.outputs}
-    params, overrides = (tuple(x for x in items if x.name in read) for items in (new.params, new.overrides))
-    return derived(model, without(replace(new, params=params, overrides=overrides), ["imgsz"]), model.params)
+    return derived(model, without(replace(prune(new), inputs=new.inputs), ["imgsz"]), model.params)
 
 
 def _picture_axes(program: Program) -> dict[str, tuple[int, int]]:
     shapes = {name: type_.shape for name, type_ in program.inputs if type_.shape and not type_.sequence}
-    name, shape = next(((name, shape) for name, shape in shapes.items() if len(shape) == 4), ("", ()))
-    if not name:
+    if not (name := next((name for name, shape in shapes.items() if len(shape) == 4), "")):
         raise GraphrtError("The model has no input of rank 4, so it takes no pictures.")
+    shape = shapes[name]
     first = 1 if shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4) else 2
     others = {
         other: len(dims) for other, dims in shapes.items() if len(dims) > 2 and dims[-2:] == shape[first : first + 2]

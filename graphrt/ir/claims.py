@@ -24,8 +24,5 @@ class Claims:
             for taken, placed in self._keys[kind]
         )
 
-    def __contains__(self, kind: object) -> bool:
-        return kind in self._keys
-
     def __bool__(self) -> bool:
         return bool(self._keys)

@@ -41,7 +41,8 @@ def results_of(kind: str, attrs: Mapping[str, Any], args: Sequence[Any], inner: 
     if signature.types is None or (signature.has_programs and inner is None):
         return ()
     try:
-        results = signature.ask(signature.types, args, attrs, *(inner,) if inner else ())
+        rule = signature.types
+        results = signature.ask(rule, args, attrs, inner) if inner else signature.ask(rule, args, attrs)
     except MISFITS:  # The op would fail too, and its own message is the better one.
         return ()
     results = (results,) if type(results) is Fact else results

@@ -22,6 +22,7 @@ Operands = str | bool
 """Some operands of an op: their names, with spaces between, or True for all that are ordinary arrays."""
 Rule = Callable[..., Any]
 """A function of as many of an op's operands as it takes, and of the attributes that it names."""
+_Takes = tuple[int | None, int, dict[str, Any]]  # How many operands a rule takes, how many there are, and its defaults.
 
 
 class Call(Protocol):
@@ -64,11 +65,13 @@ class Signature:
     types: Rule | None = None  # From the operands' facts to the results'. It may raise where the op would fail.
     elementwise: bool = False  # The arrays broadcast, and each element of the result depends on the same one of each.
     reshapes: bool = False  # The result has the first operand's elements, in their order.
+    shows: bool = False  # The result is a view of the first operand, as a weight that is turned or cut is.
     moves: Operands = False  # All results only copy elements of these, and their values do not decide which.
     picks: Operands = False  # The first result only copies elements of these, and their order decides which.
     only_if: Rule | None = None  # Takes the operands' names, and says whether `moves` and `picks` hold.
     continuous: Operands = False  # A small change of these changes the results a little.
     singular: bool = False  # The slope can be infinite or NaN at finite operands.
+    stepwise: bool = False  # The slope is 0 wherever there is one.
     bounds: tuple[float, float] | None = None  # The result lies between them.
     reduces: bool = False  # It combines the elements along the axes in its second operand, and takes `keepdims`.
     spatial: bool = False  # The first operand and the result have a batch, channels and space, placed by `layout`.
@@ -89,15 +92,19 @@ class Signature:
     @property
     def views(self) -> bool:
         """Whether the result is still the first operand, as far as its purpose goes: cast, reshaped, turned or cut."""
-        return self.reshapes or self.casts or self.name in ("expand", "transpose", "slice")
+        return self.reshapes or self.casts or self.shows
 
     def ask(self, rule: Rule, operands: Sequence[Any], attrs: Mapping[str, Any], *first: Any) -> Any:
         """Call one of this op's rules. An omitted operand is None."""
-        count, names = self._takes.get(rule) or self._takes.setdefault(rule, self._read(rule))
-        given = (*first, *operands, *self._omitted[len(operands) :])[:count]
-        if not names:
-            return rule(*given)
-        return rule(*given, **{name: attrs[name] if name in attrs else self.defaults[name] for name in names})
+        count, needed, defaults = self._takes.get(rule) or self._takes.setdefault(rule, self._read(rule))
+        if len(operands) < needed:
+            operands = (*operands, *(None,) * (needed - len(operands)))
+        given = (*first, *operands)[:count] if first else operands[:count]
+        if not (defaults and attrs):
+            return rule(*given, **defaults)
+        if len(defaults) == len(self.attributes):
+            return rule(*given, **{**defaults, **attrs})
+        return rule(*given, **{name: attrs.get(name, default) for name, default in defaults.items()})
 
     def places(self, chosen: Operands, count: int) -> list[int]:
         """Where those operands are, among `count`."""
@@ -105,19 +112,17 @@ class Signature:
             return [at for at, role in enumerate(self.roles(count)) if role == "array"] if chosen else []
         return [at for at in range(count) if self.operands[min(at, len(self.operands) - 1)].name in chosen.split()]
 
-    def _read(self, rule: Rule) -> tuple[int | None, tuple[str, ...]]:
+    def _read(self, rule: Rule) -> _Takes:
         code = rule.__code__  # `inspect.signature` would take longer than most rules' work on a whole model.
         named = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-        names = tuple(name for name in self.attributes if name in named or code.co_flags & inspect.CO_VARKEYWORDS)
-        return None if code.co_flags & inspect.CO_VARARGS else code.co_argcount, names
+        takes_all = code.co_flags & inspect.CO_VARKEYWORDS
+        defaults = {name: item.default for name, item in self.attributes.items() if takes_all or name in named}
+        count = None if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+        return count, sum(not operand.variadic for operand in self.operands), defaults
 
     @cached_property
-    def _takes(self) -> dict[Rule, tuple[int | None, tuple[str, ...]]]:
+    def _takes(self) -> dict[Rule, _Takes]:
         return {}
-
-    @cached_property
-    def _omitted(self) -> tuple[None, ...]:
-        return tuple(None for operand in self.operands if not operand.variadic)
 
     @cached_property
     def has_programs(self) -> bool:

@@ -86,8 +86,8 @@ class Kernel:
 KERNELS: defaultdict[str, dict[Key, Kernel]] = defaultdict(dict)
 """An op's own kernel is here once its signature has been looked up."""
 PUBLIC_FACTS = (
-    *("types", "elementwise", "reshapes", "moves", "picks", "only_if", "continuous", "singular", "bounds", "reduces"),
-    *("spatial", "pools", "product", "quantized", "converts", "mixes_floats", "batch"),
+    *("types", "elementwise", "reshapes", "shows", "moves", "picks", "only_if", "continuous", "singular", "stepwise"),
+    *("bounds", "reduces", "spatial", "pools", "product", "quantized", "converts", "mixes_floats", "batch"),
 )
 _lock = Lock()
 _generation = 0

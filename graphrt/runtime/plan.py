@@ -130,7 +130,7 @@ class Plan:
 
     @functools.cached_property
     def _scalars(self) -> list[str]:
-        return scalar_names(self.source) if self.options.optimize and "constant" not in self._opaque else []
+        return scalar_names(self.source) if self.options.optimize and not self._opaque("constant") else []
 
     def _optimized_for(self, scalars: Mapping[str, Tensor]) -> Program:
         return _optimized(with_constants(self.source, scalars), self.options, self._opaque, False, True)

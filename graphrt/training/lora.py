@@ -12,7 +12,7 @@ import numpy as np
 from graphrt.errors import GraphrtError
 from graphrt.ir import Program
 from graphrt.ir.graph import Graph, Node
-from graphrt.training.paths import PRODUCTS, stored_in
+from graphrt.training.paths import is_product, stored_in
 
 _LEFT, _RIGHT = "/graphrt.lora_left", "/graphrt.lora_right"
 
@@ -22,7 +22,7 @@ def matrices_in(program: Program, names: Collection[str]) -> dict[str, bool]:
     owners, found = stored_in(program), {}
     ranks = {param.name: len(param.type.shape or ()) for param in program.params}
     for op in program.ops:
-        for value in op.inputs[:2] if op.kind in PRODUCTS else ():
+        for value in op.inputs[:2] if is_product(op) else ():
             if (name := owners.get(value, "")) in names and ranks[name] >= 2:
                 plain = op.kind == "matmul" and op.inputs[1] == name and not op.attrs.get("transpose_b")
                 found[name] = plain or op.kind == "conv_transpose"

@@ -7,11 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Program
+from graphrt.ir import Op, Program
 from graphrt.ir.schema import SIGNATURES
 from graphrt.runtime.inputs import names_in
 
-PRODUCTS = ("matmul", "einsum", "conv", "conv_transpose")
+
+def is_product(op: Op) -> bool:
+    """Whether it multiplies floats, as a layer does with its weights."""
+    return SIGNATURES[op.kind].product and not SIGNATURES[op.kind].quantized
 
 
 def stored_in(program: Program) -> dict[str, str]:
@@ -41,7 +44,7 @@ def layer_paths(program: Program) -> dict[str, set[str]]:
             continue
         for name in read:
             paths[name] |= _spellings(op.origin)
-        if op.kind in PRODUCTS:
+        if is_product(op):
             matrices[op.outputs[0]] = read[0]
         elif op.kind == "add" and read[0].endswith(".bias") and readers[read[0]] == 1:
             for name in filter(matrices.__contains__, op.inputs):

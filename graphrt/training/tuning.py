@@ -16,7 +16,7 @@ from graphrt.runtime.devices import to_host
 from graphrt.runtime.inputs import names_in, seed_data
 from graphrt.training import lora, mode
 from graphrt.training.front import Front, split
-from graphrt.training.paths import PRODUCTS, layer_paths, matching
+from graphrt.training.paths import is_product, layer_paths, matching
 from graphrt.training.weights import checked_extra, in_own_dtypes
 
 
@@ -62,7 +62,7 @@ class Tuning:
             changing += [op.outputs[0] for op in self.program.ops if mode.is_dropout(op)]
         values, shaped, rest = split(self.program, changing)
         program = replace(self.program, outputs=tuple(Output(name, name) for name in values + shaped))
-        costly = any(op.kind in PRODUCTS for op in prune(program).ops)
+        costly = any(map(is_product, prune(program).ops))
         overridden = any(item.name in sample for item in program.overrides)
         if not costly or overridden or len(self.model._options.device.jax_devices) > 1:
             return

@@ -92,6 +92,12 @@ def reshapes(case):
     return close(case.run()[0].ravel(), case.args[0].ravel(), 0)
 
 
+def shows(case):
+    """Only a small result may be a copy."""
+    (y,) = case.run()
+    return moved(case.op) == [0] and (np.may_share_memory(y, case.args[0]) or y.size <= 1024)
+
+
 def _commutes(case, places, function, count=None):
     pairs = zip(case.run()[:count], case.mapped(function, places), strict=False)
     return not places or all(close(function(y), z) for y, z in pairs)
@@ -124,6 +130,14 @@ def singular(case):
     with np.errstate(all="ignore"):
         steps = [case.run({at: x + np.float32(step) for at, x in grid.items()})[0] for step in (0, 1e-5)]
         return not (abs(steps[1] - steps[0]) < 1e-3).all()
+
+
+def stepwise(case):
+    """Away from ties and round numbers, a small step of the operands changes nothing."""
+    drawn = {at: rng.standard_normal(case.args[at].shape, np.float32) for at in case.arrays}
+    drawn = {at: x for at, x in drawn.items() if case.args[at].dtype == np.float32}
+    nudged = {at: x * np.float32(1.00001) for at, x in drawn.items()}
+    return np.mean(case.run(nudged)[0] == case.run(drawn)[0]) > 0.95
 
 
 def bounds(case):
@@ -173,6 +187,8 @@ def quantized(case):
 def converts(case):
     """A cast also keeps the numbers that every dtype holds."""
     x, y = case.args[0], case.run()[0]
+    if not case.arrays:
+        return case.run({0: x.astype(np.float16)})[0] != y
     if case.signature.casts and "O" not in (x.dtype.kind, y.dtype.kind):
         return (case.run({0: np.ones_like(x)})[0] == 1).all()
     return case.signature.casts or x.dtype != y.dtype
@@ -233,7 +249,7 @@ CHECKS = [
     pools,
     product,
 ]
-CHECKS += [quantized, converts, mixes_floats]
+CHECKS += [shows, stepwise, quantized, converts, mixes_floats]
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
@@ -250,7 +266,14 @@ def test_a_fact_holds_wherever_it_is_stated(check):
     [
         *[(elementwise, "flip", True), (reshapes, "transpose", True), (moves, "max_pool", True)],
         *[(picks, "avg_pool", True), (continuous, "floor", True), (continuous, "sqrt", True), (singular, "tanh", True)],
-        *[(bounds, "gelu", (0, np.inf)), (pools, "lrn", True), (product, "maximum", True), (quantized, "relu", True)],
+        *[
+            (bounds, "gelu", (0, np.inf)),
+            (pools, "lrn", True),
+            (product, "maximum", True),
+            (quantized, "relu", True),
+            (stepwise, "relu", True),
+            (shows, "neg", True),
+        ],
         *[(converts, "relu", True), (mixes_floats, "matmul", True), (batch, "softmax", lambda x: apart(x))],
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),

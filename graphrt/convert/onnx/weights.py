@@ -157,14 +157,9 @@ def differentiated(ops: Sequence[Op], outputs: Iterable[str]) -> set[str]:
     for op in ops:
         if op.kind == "mul" and not scales.isdisjoint(op.inputs):  # The other factor is a quantised weight's scale.
             continue
-        if op.kind not in _STEPWISE and not (op.kind == "cast" and not is_inexact(op.attrs["dtype"])):
+        if not SIGNATURES[op.kind].stepwise and not (op.kind == "cast" and not is_inexact(op.attrs["dtype"])):
             live.update(_operands(op, ("array",)))
     return live
-
-
-_STEPWISE = frozenset(
-    ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "floor", "ceil", "round", "sign"]
-)
 
 
 def _operands(op: Op, roles: tuple[str, ...]) -> Sequence[str]:

@@ -82,7 +82,7 @@ class _Traced(NDArrayOperatorsMixin):
             raise TypeError("A formula computes in float32 alone.")
         return self
 
-    def clip(self, low: Any, high: Any) -> Any:
+    def clip(self: Any, low: Any, high: Any) -> Any:
         return np.minimum(np.maximum(self, low), high)
 
     def _then(self, step: str, other: Any) -> "_Traced":

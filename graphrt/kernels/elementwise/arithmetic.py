@@ -78,10 +78,12 @@ def _as_numpy_has_it(name: str, types: Rule, numpy_name: str = "", **facts: Any)
 add = _as_numpy_has_it("add", binary_type(plus), continuous=True)
 _as_numpy_has_it("sub", binary_type(minus), "subtract", continuous=True)
 _as_numpy_has_it("mul", binary_type(times), "multiply", continuous=True)
-_as_numpy_has_it("equal", binary_type(equal, boolean))
-_as_numpy_has_it("not_equal", binary_type(lambda a, b: {True: False, False: True}.get(equal(a, b)), boolean))
+_as_numpy_has_it("equal", binary_type(equal, boolean), stepwise=True)
+_as_numpy_has_it(
+    "not_equal", binary_type(lambda a, b: {True: False, False: True}.get(equal(a, b)), boolean), stepwise=True
+)
 for _name in ("less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_xor"):
-    _as_numpy_has_it(_name, binary_type(on_numbers(getattr(np, _name)), boolean))
+    _as_numpy_has_it(_name, binary_type(on_numbers(getattr(np, _name)), boolean), stepwise=True)
 for _name in ("fmax", "fmin", "bitwise_and", "bitwise_or", "bitwise_xor"):
     _as_numpy_has_it(_name, binary_type())
 for _name in ("left_shift", "right_shift"):

@@ -54,9 +54,9 @@ _folding("bitwise_not", numpy_name="invert")
 _folding("logical_not", unary_type(on_numbers(np.logical_not), boolean))
 _folding("conj", same_number)
 for _name in ("sign", "trunc"):
-    _folding(_name)
+    _folding(_name, stepwise=True)
 for _name in ("floor", "ceil"):
-    _folding(_name, unary_type(on_numbers(getattr(np, _name))))
+    _folding(_name, unary_type(on_numbers(getattr(np, _name))), stepwise=True)
 for _name in ("isnan", "isinf", "isfinite"):
     _folding(_name, unary_type(dtype=boolean))
 for _name in ("real", "imag"):
@@ -102,7 +102,7 @@ def abs_(x: Array) -> Array:
     return magnitude(x) if is_float(x.dtype) else xp.abs(x)
 
 
-@op(elementwise=True, types=like_first)
+@op(elementwise=True, stepwise=True, types=like_first)
 def round_(x: Array, *, ties: Literal["even", "away"] = "even") -> Array:
     if not is_float(x.dtype):
         return x

@@ -106,7 +106,7 @@ def last_updates(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     """Where an index repeats, a CPU keeps the last update and a GPU any one. So all but the last are dropped."""
     if not index:
         return x.at[index].set(updates)
-    index = xp.broadcast_arrays(*index)
+    index = tuple(xp.broadcast_arrays(*index))
     turns = xp.arange(index[0].size, dtype=np.int32).reshape(index[0].shape)
     last = xp.zeros(x.shape[: len(index)], np.int32).at[*index].max(turns)
     return x.at[xp.where(last[*index] == turns, index[0], len(x)), *index[1:]].set(updates, mode="drop")

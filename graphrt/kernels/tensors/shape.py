@@ -243,7 +243,7 @@ def _transpose_lanes(x: Fact, *, perm: Ints | None) -> list[Lane]:
     return [Lane({0: axes[own]}, axis) for axis, own in enumerate(axes[::-1] if perm is None else perm)]
 
 
-@op(folds=True, moves=True, types=_transpose_type, batch=_transpose_lanes)
+@op(folds=True, moves=True, shows=True, types=_transpose_type, batch=_transpose_lanes)
 def transpose(x: Array, *, perm: Ints | None = None) -> Array:
     return x.transpose(perm)
 
@@ -271,7 +271,7 @@ def _expand_lanes(x: Fact, shape: Fact) -> Iterator[Lane]:
             yield Lane({0: own}, own + max(extra, 0), restates=(1, own + extra))
 
 
-@op(folds=True, moves=True, types=_expand_type, batch=_expand_lanes)
+@op(folds=True, moves=True, shows=True, types=_expand_type, batch=_expand_lanes)
 def expand(x: Array, shape: Static, *, keep_negative: bool = False) -> Array:
     """Broadcast `x` and `shape` against each other. With `keep_negative`, a negative size keeps that of `x`."""
     wanted = ints(shape)

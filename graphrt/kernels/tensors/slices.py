@@ -62,7 +62,7 @@ def _slice_lanes(x: Fact, starts: Fact, ends: Fact, axes: Fact | None, steps: Fa
     return apart(x, [axis for axis, start, end, step in bounds if (start, step) != (0, 1) or end not in _TO_THE_END])
 
 
-@op(folds=True, moves=True, types=_slice_type, batch=_slice_lanes)
+@op(folds=True, moves=True, shows=True, types=_slice_type, batch=_slice_lanes)
 def slice_(x: Array, starts: Static, ends: Static, axes: Static | None = None, steps: Static | None = None) -> Array:
     return x[slices(x.shape, starts, ends, axes, steps)]
 
