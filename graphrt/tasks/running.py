@@ -52,6 +52,7 @@ def train(
     size = batch_size_for(needed, options.batch_size, int(defaults.pop("batch_size")), len(job.batches))
     usual_rate = defaults.pop("learning_rate")
     usual_rate = LORA_RATE if schedule.lora and not defaults.get("lora") else usual_rate
+    usual_rate = DEFAULTS["learning_rate"] if schedule.lora == 0 and defaults.get("lora") else usual_rate
     schedule = replace(Schedule(**defaults), **fields.changed(schedule))
     epoch = job.batches.batches_per_epoch(size)
     total, saving = (schedule.epochs or 1) * epoch, None
