@@ -132,6 +132,15 @@ def test_sizes_that_depend_on_the_data_stay_inside_the_loop():
     assert [op.kind for op in free.program.ops].count("scan") == 1
 
 
+def test_texts_of_any_number_of_words():
+    b = graphrt.Builder()
+    words = b.op("tokenize", b.op("normalize_strings", b.input("x", [1], "string"), case="lower"), pattern="[a-z]+")
+    terms = {"words": np.array(["bad", "good"]), "lengths": np.array([1, 1]), "columns": np.array([0, 1])}
+    b.output("y", b.op("count_terms", words, width=2, **terms))
+    free = free_batch(graphrt.Model(b.build()))
+    assert run(free, x=["Good, so good", "bad", ""]).tolist() == [[0, 2], [1, 0], [0, 0]]
+
+
 def test_each_sample_draws_its_own_noise():
     free = free_batch(graphrt.load(parsed("g (float[1, 8] x) => (y) { y = RandomNormalLike(x) }")))
     assert len(np.unique(run(free, x=normal(3, 8)))) == 24

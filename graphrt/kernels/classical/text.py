@@ -80,7 +80,14 @@ def full_match(x: Host, *, pattern: str) -> np.ndarray:
     return np.array([bool(matches(text.encode())) for text in _texts(x)], bool).reshape(x.shape)
 
 
-@op(types=lambda x: Fact("string", with_dim(x.shape, -1, None)))
+def _normalized_type(x: Fact, *, stop_words: tuple[str, ...]) -> Fact:
+    """One string is always left."""
+    count = x.dim(-1)
+    is_known = type(count) is int and (count <= 1 or not stop_words)
+    return Fact("string", with_dim(x.shape, -1, max(count, 1) if is_known else None))
+
+
+@op(types=_normalized_type)
 def normalize_strings(
     x: Host,
     *,
