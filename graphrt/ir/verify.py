@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 
 from graphrt.errors import GraphrtError
-from graphrt.ir.dtypes import dtype_name, is_inexact
+from graphrt.ir.dtypes import DTYPES, dtype_name, is_inexact
 from graphrt.ir.program import Op, Program, TensorType
 from graphrt.ir.schema import signature_of
 
@@ -75,7 +75,7 @@ def _define(defined: set[str], names: Iterable[str], where: str, *, allow_empty:
 
 def _check_type(name: str, type_: TensorType) -> None:
     if type_.dtype is not None:
-        dtype_name(type_.dtype)
+        DTYPES[dtype_name(type_.dtype)]  # From here on NumPy knows it by its name, as a caller who feeds it expects.
     if type_.keys is not None and (type_.keys not in ("int64", "string") or type_.dtype is None):
         raise GraphrtError(f"{name!r} is a {type_}. A dict has int64 or string keys, and values of one dtype.")
     shape = type_.shape or ()

@@ -197,13 +197,17 @@ def plan_for(
     names = None if fetch is None else names_in(fetch, "fetch")
     kept = {} if kept is None else kept
     if (plan := kept.get(call := (names, fed, training))) is None or not plan.is_current():
-        is_direct = options.executor == "direct" and not training  # Hashing a program pays only if it saves compiling.
-        key = id(program) if is_direct else program.digest, program.is_private, call, options.key
-        while not (plan := _plans.get(key, Plan, program, *call, options)).is_current():
-            _plans.drop(key)
-        kept[call] = plan
+        plan = kept[call] = _shared_plan(program, call, options)
     if not plan.input_names.issuperset(inputs):
         refuse_unknown("input", inputs, [item.name for item in program.inputs + program.overrides])
+    return plan
+
+
+def _shared_plan(program: Program, call: tuple[Any, Any, bool], options: Options) -> Plan:
+    is_direct = options.executor == "direct" and not call[2]  # Hashing a program pays only if it saves compiling.
+    key = id(program) if is_direct else program.digest, program.is_private, call, options.key
+    while not (plan := _plans.get(key, Plan, program, *call, options)).is_current():
+        _plans.drop(key)
     return plan
 
 

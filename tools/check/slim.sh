@@ -6,7 +6,7 @@ python=$1 wheel=${2:-$(echo dist/graphrt-*manylinux*.whl)}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-install() { "$python" -m pip install --quiet --target "$scratch/$1" "${@:2}"; }
+install() { "$python" -m pip install --quiet --no-warn-conflicts --target "$scratch/$1" "${@:2}"; }
 install graphrt --no-deps "$wheel" numpy msgpack xxhash ml_dtypes
 install onnxruntime onnxruntime
 

@@ -128,7 +128,7 @@ class _Reader:
         else:
             step = 1 + items.itemsize
             rows = rest[: len(rest) // step * step].reshape(-1, step)
-            tags, values, ends = rows[:, 0], rows[:, 1:], range(step, len(rest) + 1, step)
+            tags, values, ends = rows[:, 0], rows[:, 1:], np.arange(step, len(rest) + 1, step)
         count = int(np.append(tags != tag, True).argmax())
         items.frombytes(values[:count].tobytes())
         return at + int(ends[count - 1]) if count else at
