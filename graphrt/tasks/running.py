@@ -25,6 +25,7 @@ from graphrt.tasks.source import variant
 from graphrt.tasks.task import Figures, Job, Report
 from graphrt.training.history import HELD_OUT
 from graphrt.training.loop import Epochs, Loop, Saving, matches_paths
+from graphrt.training.lora import with_factors
 from graphrt.training.origin import follows
 from graphrt.training.tuning import Choice, Tuning
 
@@ -69,12 +70,17 @@ def train(
             return job.figures(variant(job.trained, tuning.program, params), job.held_out, size, tuning.front)
         return _spaced(judge.report(with_weights(job.model, params)).figures)
 
+    def validate(weights: Mapping[str, Any]) -> Figures:
+        if not job.scores_factors:
+            return score(tuning.results(weights)[0])
+        return _spaced(judge.report(variant(job.model, with_factors(job.model.program, weights), weights)).figures)
+
     first = score(tuning.params) if job.figures else _spaced(before.figures)
     monitor, better = _monitor(schedule.monitor, first, job, before)
     _describe(tuning, job, options)
     epochs = Epochs(
         epoch,
-        lambda weights: score(tuning.results(weights)[0]),
+        validate,
         monitor,
         schedule.patience or None,
         lambda figures: _report(figures, options),

@@ -94,6 +94,7 @@ class Job:
     # (`trained` or what follows its front, `held_out`, the batch size, that front). So the front runs only once.
     held_out: Dataset | None = None
     figures: Callable[[Model, Dataset, int, Any], Figures] | None = None
+    scores_factors: bool = False  # Whether `report` can take LoRA's factors unmerged, which spares a copy of the model.
     solvable: bool = False  # Whether the loss is convex in its one value, so that a linear head can be solved for.
     scales: Mapping[str, Any] = field(default_factory=dict)  # The units of parameters whose size is far from 1.
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import GraphrtError
+from graphrt.formats.shelf import let_go
 from graphrt.ir import Program
 from graphrt.ir.graph import Graph, Node
 from graphrt.training.paths import is_product, stored_in
@@ -73,6 +74,7 @@ def merged(weights: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, A
         wide = np.float32 if weight.dtype.itemsize < 4 else weight.dtype
         change = (left.astype(wide) @ right.astype(wide)).reshape(weight.shape)
         result[name] = np.add(weight, change, out=change).astype(weight.dtype, copy=False)
+        let_go(weight)
     return result
 
 

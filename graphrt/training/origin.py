@@ -15,6 +15,7 @@ from graphrt.errors import GraphrtError
 from graphrt.extras import require
 from graphrt.formats.checkpoint import read_header
 from graphrt.formats.reading import PathLike, damaged
+from graphrt.formats.shelf import let_go
 from graphrt.ir import Program, is_inexact
 from graphrt.passes.prune import prune
 from graphrt.runtime.devices import to_host
@@ -94,6 +95,7 @@ def digest(tensors: Mapping[str, Any]) -> str:
     for name in sorted(tensors):
         hasher.update(os.fsencode(name))
         hasher.update(np.ascontiguousarray(to_host(tensors[name])).reshape(-1).view(np.uint8).data)
+        let_go(tensors[name])
     return hasher.hexdigest()
 
 

@@ -4,6 +4,7 @@ import io
 import json
 from collections import Counter
 
+import jax
 import numpy as np
 import onnx
 import onnx.parser
@@ -19,6 +20,7 @@ from graphrt.tasks.language import decoder
 from graphrt.tasks.language.choosing import TextStream, chosen
 from graphrt.tasks.language.generation import Talk
 from graphrt.tasks.language.template import Template
+from graphrt.tasks.language.tuning import _loss
 from graphrt.tasks.options import Options
 from tests.test_decoders import WORDS, normal, tiny_decoder
 
@@ -276,6 +278,20 @@ def test_quantising_is_steered_by_the_perplexity(tmp_path, source, kind, drop):
     before, after = (graphrt.evaluate(file, data)["perplexity"] for file in (path, out))
     assert reports[0].figure == "perplexity" and reports[0].sizes[1] < 0.4 * reports[0].sizes[0]
     assert before != after < (1 + 2 * drop) * before and generated(out, "the sea", 3) == greedy(out, "the sea", 3)
+
+
+def test_the_loss_in_parts_has_the_gradient_of_the_whole():
+    b = graphrt.Builder()
+    b.output("logits", b.op("matmul", b.input("h"), b.param("w", [4, 9], "float32")))
+    head, hidden = graphrt.Model(b.build(), {"w": (w := normal(4, 9))}), normal(3, 50, 4)
+    targets = np.random.default_rng(0).integers(-1, 3, (3, 50))
+    loss, gradient = jax.jit(jax.value_and_grad(lambda h: _loss(head, {"h": h, "w": w}, jax.numpy.asarray(targets))))(
+        hidden
+    )
+    chances, counts = np.exp(hidden @ w) / np.exp(hidden @ w).sum(2, keepdims=True), targets >= 0
+    assert float(loss) == pytest.approx(-np.log(chances[counts, targets[counts]]).mean(), rel=1e-5)
+    expected = ((chances - np.eye(9)[targets]) * counts[..., None]) @ w.T / counts.sum()
+    np.testing.assert_allclose(gradient, expected, atol=1e-6)
 
 
 def test_a_written_decoder_keeps_its_attention_nodes(tmp_path):

@@ -54,6 +54,7 @@ def job_for(source: Source, training: Examples, _: Examples, options: Options) -
         data,
         "A language model",
         frozen=tuple(head.params),
+        scores_factors=True,
         defaults=defaults | {"recompute": size * longest > USUAL_LENGTH or longest > USUAL_LENGTH // 2},
     )
 
@@ -81,23 +82,30 @@ def _dataset(language: Language, layout: Layout, examples: Examples, longest: in
 
 
 def _loss(head: Model, outputs: dict[str, Any], targets: Any) -> Any:
-    """The mean cross entropy of the tokens that count. Those are put first, and a part without any is passed over.
-
-    Each part's logits are computed again for the gradient, so that none are kept.
-    """
-    (name, _), weights = head.program.inputs[0], {name: outputs[name] for name in head.params}
-    labels, hidden = targets.ravel(), outputs[name].reshape(targets.size, -1)
+    """The mean cross entropy of the tokens that count, which are put first."""
+    labels, hidden = targets.ravel(), outputs[head.program.inputs[0].name].reshape(targets.size, -1)
     order = jnp.pad(jnp.argsort(labels == _IGNORED), (0, -len(labels) % AT_ONCE))
     labels = jnp.where(jnp.arange(len(order)) < len(labels), labels[order], _IGNORED)
-
-    def summed(rows: Any, labels: Any) -> Any:
-        logits = head.apply(weights, {name: rows[None]})["logits"][0].astype(jnp.float32)
-        own = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
-        return jnp.where(labels == _IGNORED, 0, jax.nn.logsumexp(logits, 1) - own).sum()
-
-    @jax.checkpoint
-    def part(pair: tuple[Any, Any]) -> Any:
-        return jax.lax.cond(pair[1][0] == _IGNORED, lambda *_: jnp.float32(0), summed, *pair)
-
     parts = hidden[order].reshape(-1, AT_ONCE, hidden.shape[1]), labels.reshape(-1, AT_ONCE)
-    return jax.lax.map(part, parts).sum() / (labels != _IGNORED).sum().astype(jnp.float32)
+    total = _summed(head, *parts, {name: outputs[name] for name in head.params})
+    return total / (labels != _IGNORED).sum().astype(jnp.float32)
+
+
+def _with_gradient(head: Model, rows: Any, labels: Any, weights: dict[str, Any]) -> tuple[Any, Any]:
+    """The summed loss and its gradient by `rows`, part by part, so that no logits are kept or computed twice."""
+
+    def logits_of(part: Any) -> Any:
+        return head.apply(weights, {head.program.inputs[0].name: part[None]})["logits"][0].astype(jnp.float32)
+
+    def add_part(index: Any, sums: tuple[Any, Any]) -> tuple[Any, Any]:
+        (logits, pull_back), wanted = jax.vjp(logits_of, rows[index]), labels[index][:, None]
+        logs, counts = jax.nn.logsumexp(logits, 1, keepdims=True), wanted != _IGNORED
+        losses = jnp.where(counts, logs - jnp.take_along_axis(logits, wanted, 1), 0)
+        slopes = jnp.where(counts, jnp.exp(logits - logs) - (jnp.arange(logits.shape[1]) == wanted), 0)
+        return sums[0] + losses.sum(), sums[1].at[index].set(*pull_back(slopes))
+
+    return jax.lax.fori_loop(0, (labels[:, 0] != _IGNORED).sum(), add_part, (jnp.float32(0), jnp.zeros_like(rows)))
+
+
+_summed = jax.custom_vjp(lambda head, rows, labels, weights: _with_gradient(head, rows, labels, weights)[0], (0,))
+_summed.defvjp(_with_gradient, lambda _, gradient, scale: ((scale * gradient).astype(gradient.dtype), None, None))
