@@ -21,8 +21,10 @@ from graphrt.tasks.dataset import Dataset, batch_size_for
 from graphrt.tasks.examples import Example, Examples
 from graphrt.tasks.fields import FLAG, checked, holding, number, one_of, text
 from graphrt.tasks.fits import Fit, fit_for
+from graphrt.tasks.labelled import names_of
 from graphrt.tasks.options import LABEL_OPTIONS, Options
 from graphrt.tasks.outputs import head_behind
+from graphrt.tasks.overlaps import confusion_of, overlap_report
 from graphrt.tasks.recipe import Recipe
 from graphrt.tasks.source import Source
 from graphrt.tasks.task import Job, Pipeline, Report, Task
@@ -117,7 +119,21 @@ def report(predictor: "Predictor", examples: Examples) -> Report:
     figures = fit.figures(model, table.dataset(examples.rows), size)
     if fit.kind == "regression":
         return Report(dict(zip(("mse", "mae"), figures.values(), strict=True)), "mae", better="lower")
+    if fit.kind == "classes" and sum(side > 1 for side in table.targets.shape[1:]) > 1:  # A class for each pixel.
+        found = overlap_report(
+            _pixel_counts(model, fit, table.dataset(examples.rows), size), names_of(predictor.recipe, fit.classes)
+        )
+        return replace(found, figures=figures | found.figures)
     return Report(figures, "accuracy")
+
+
+def _pixel_counts(model: Model, fit: Fit, data: Dataset, size: int) -> np.ndarray:
+    counts = np.zeros((fit.classes,) * 2, np.int64)
+    for (inputs, targets), count in data.in_order(size):
+        found = model.run(inputs, [fit.output], seed=0)[fit.output][:count].argmax(fit.axis)
+        true = np.where(targets == fit.ignored, -1, targets.astype(np.int64))[:count].reshape(found.shape)
+        counts += confusion_of(true, found, fit.classes)
+    return counts
 
 
 def table_of(program: Program, arrays: Mapping[str, np.ndarray], output: str | None, target: str | None) -> Table:

@@ -84,20 +84,19 @@ def resized(model: Model, output: str, old: int, keep: Sequence[int | None]) -> 
     return Headed(new, output, head_weights(new, output), not known, remark)
 
 
-def with_head(model: Model, output: str, sample: np.ndarray, classes: int, pooling: Pooling) -> Headed:
-    """A model whose only output, "logits", is a new linear layer on the pooled `output`."""
+def with_head(model: Model, output: str, sample: np.ndarray, classes: int, pooling: Pooling | None) -> Headed:
+    """A model whose only output, "logits", is a new linear layer on the pooled `output`, or on each of its tokens."""
     g, features = _pooled(model, output, sample, pooling)
-    width = (
-        sample[0].size if is_vector(sample) else sample.shape[-1 if sample.ndim == 3 or pooling.channels_last else 1]
-    )
+    axis = -1 if sample.ndim == 3 or (pooling and pooling.channels_last) else 1
+    width = sample[0].size if is_vector(sample) else sample.shape[axis]
     matrix = np.random.default_rng(0).normal(0, 0.1 / math.sqrt(width), (width, classes)).astype(sample.dtype)
     g.origin = "/head/MatMul"
     weight = g.store("head.weight", matrix, trainable=True)
     product = g.op("matmul", features, weight)
     g.origin = "/head/Add"
     bias = g.store("head.bias", np.zeros(classes, sample.dtype), trainable=True)
-    new, name = _giving(g, "logits", g.op("add", product, bias), classes, sample)
-    pooled = "" if is_vector(sample) else f"{pooling.kind} pooling and "
+    new, name = _giving(g, "logits", g.op("add", product, bias), (classes,) if pooling else (None, classes), sample)
+    pooled = "" if is_vector(sample) or not pooling else f"{pooling.kind} pooling and "
     return Headed(new, name, (weight, bias), True, f"{output!r} gets {pooled}a new head, whose output is {name!r}.")
 
 
@@ -106,7 +105,7 @@ def with_pooling(model: Model, output: str, sample: np.ndarray, pooling: Pooling
     if is_vector(sample):
         return model, output
     g, features = _pooled(model, output, sample, pooling)
-    return _giving(g, f"{pooling.kind} of {output}", features, None, sample)
+    return _giving(g, f"{pooling.kind} of {output}", features, (None,), sample)
 
 
 def with_ending(model: Model, output: str, kind: str, axis: int = 1) -> Model:
@@ -156,8 +155,10 @@ def _replacing(g: ModelGraph, output: str, value: str) -> Model:
     return g.to_model()
 
 
-def _pooled(model: Model, output: str, sample: np.ndarray, pooling: Pooling) -> tuple[ModelGraph, str]:
+def _pooled(model: Model, output: str, sample: np.ndarray, pooling: Pooling | None) -> tuple[ModelGraph, str]:
     g, states = ModelGraph(model), fetching(model.program, [output]).outputs[0].value
+    if pooling is None:
+        return g, states
     g.origin, reduce = "/pooling/Pool", "reduce_max" if pooling.kind == "max" else "reduce_mean"
     if is_vector(sample):
         return g, states if sample.ndim == 2 else g.op("reshape", states, [0, -1])
@@ -181,8 +182,8 @@ def _pooled(model: Model, output: str, sample: np.ndarray, pooling: Pooling) -> 
     return g, g.op("div", total, g.op("maximum", count, np.ones((), sample.dtype)))
 
 
-def _giving(g: ModelGraph, wanted: str, value: str, width: int | None, sample: np.ndarray) -> tuple[Model, str]:
+def _giving(g: ModelGraph, wanted: str, value: str, dims: tuple[Any, ...], sample: np.ndarray) -> tuple[Model, str]:
     name = unused_name(wanted, {output.value for output in named_values(g.model.program).values()})
     batch = (g.model.program.inputs[0].type.shape or (None,))[0]
-    g.outputs = [Output(name, value, TensorType((batch, width), sample.dtype.name))]
+    g.outputs = [Output(name, value, TensorType((batch, *dims), sample.dtype.name))]
     return g.to_model(), name

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 TASKS = (
     "arrays",
+    "segmentation",
     "detection",
     "language_model",
+    "tagging",
     "recognition",
     "embeddings",
     "multilabel",

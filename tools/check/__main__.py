@@ -23,6 +23,7 @@ PARTS = {
     "sanitize": "native/sanitize.sh",
     "slim": "slim.sh",
     "threads": "native/threads.sh",
+    "tagging": "tagging",
     "writer": "writer.cases",
 }
 

@@ -1,15 +1,17 @@
 """COCO's JSON: pictures, categories, and annotations that join the two."""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphrt.errors import GraphrtError
 from graphrt.formats.reading import reading
-from graphrt.tasks.data.folders import PictureFinder
+from graphrt.tasks.data.folders import PictureFinder, with_own_splits
+from graphrt.tasks.data.pictures import files_under
 
 
 class Annotation(NamedTuple):
@@ -32,6 +34,13 @@ def is_coco(path: Path) -> bool:
     with reading(path) as file:
         content = file.read()
     return all(key in content for key in (b'"images"', b'"categories"'))
+
+
+def coco_files(root: Path, files: Iterable[str] | None = None) -> list[tuple[str, bool]]:
+    """Those to read in a folder, and whether each is held out."""
+    files = files_under(root) if files is None else files
+    found = [file for file in files if is_coco(Path(file)) and not re.search("caption|keypoint", Path(file).name)]
+    return with_own_splits(root, found)
 
 
 def read_coco(path: Path) -> tuple[tuple[str, ...], list[CocoPicture]]:

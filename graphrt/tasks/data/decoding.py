@@ -70,6 +70,17 @@ def decoded(item: Any, mode: str, side: int | None = None) -> Any:
         raise GraphrtError(f"{name} cannot be decoded: {error}.") from error
 
 
+def as_stored(path: str) -> Any:
+    """A picture with the very values of its file, as a mask needs. It is only turned upright."""
+    with reading(path) as file:
+        try:
+            (picture := _opened(file)).load()
+            require("PIL.ImageOps", extra="pictures").exif_transpose(picture, in_place=True)
+        except Exception as error:  # Pillow's plugins raise many kinds.
+            raise GraphrtError(f"{path} cannot be decoded: {error}.") from error
+    return picture
+
+
 def _opened(file: Any) -> Any:
     pillow = require("PIL.Image", extra="pictures")
     pillow.init()

@@ -34,6 +34,12 @@ def with_splits(splits: dict[str, str | None]) -> Iterator[tuple[str, bool]]:
             yield path, split == held and bool(kinds - {"val", "test"})
 
 
+def with_own_splits(root: Path, files: Iterable[str]) -> list[tuple[str, bool]]:
+    """`with_splits` for files of labels. One's own name may tell its split, as that of instances_val2017.json does."""
+    splits = {file: split_of(file, root) or split_named(re.split("[_.-]", Path(file).stem)) for file in files}
+    return list(with_splits(splits))
+
+
 class PictureFinder:
     """Finds the pictures that a file of labels names: beside it, or else anywhere in its data set."""
 

@@ -1,6 +1,5 @@
 """Pictures with boxes, in any of the four formats. Every picture is decoded, and every box checked, before training."""
 
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -11,9 +10,9 @@ import xxhash
 
 from graphrt.errors import GraphrtError
 from graphrt.tasks.ahead import ahead
-from graphrt.tasks.data.coco import Annotation, is_coco, read_coco
+from graphrt.tasks.data.coco import Annotation, coco_files, is_coco, read_coco
 from graphrt.tasks.data.decoding import decoded, has_picture_suffix
-from graphrt.tasks.data.folders import split_named, split_of, with_splits
+from graphrt.tasks.data.folders import with_own_splits
 from graphrt.tasks.data.pictures import files_under
 from graphrt.tasks.detection import table, voc, yolo
 from graphrt.tasks.detection.boxes import Labelled, Truth, Written
@@ -67,17 +66,15 @@ def reader_for(path: Path) -> Reader | None:
         return partial(yolo.read_folder, path, files)
     if found := [file for file in files if file.lower().endswith(".xml")]:
         return partial(voc.read_voc, path, found)
-    if found := [file for file in files if is_coco(Path(file)) and not re.search("caption|keypoint", Path(file).name)]:
-        return partial(_read_each, _read_coco, path, found)
+    if sets := coco_files(path, files):
+        return partial(_read_each, _read_coco, sets)
     if found := [file for file in files if file.lower().endswith((".csv", ".tsv")) and table.has_boxes(Path(file))]:
-        return partial(_read_each, table.read_boxes, path, found)
+        return partial(_read_each, table.read_boxes, with_own_splits(path, found))
     return None
 
 
-def _read_each(read: Callable[[Path], Iterable[Labelled]], root: Path, files: list[str]) -> Iterator[Labelled]:
-    """A file's own name may tell its split, as that of instances_val2017.json does."""
-    splits = {file: split_of(file, root) or split_named(re.split("[_.-]", Path(file).stem)) for file in files}
-    for file, held_out in with_splits(splits):
+def _read_each(read: Callable[[Path], Iterable[Labelled]], files: list[tuple[str, bool]]) -> Iterator[Labelled]:
+    for file, held_out in files:
         yield from (item._replace(held_out=held_out) for item in read(Path(file)))
 
 
