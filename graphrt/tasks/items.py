@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from graphrt.errors import GraphrtError
-from graphrt.formats.durable import refuse_replacing, writing
+from graphrt.formats.durable import writing
 from graphrt.tasks.data.columns import unlabelled_texts
 from graphrt.tasks.data.decoding import decoded, is_picture
 from graphrt.tasks.data.labels import is_number
@@ -51,7 +51,6 @@ def results_file(path: Path, keys: Sequence[str]) -> Iterator[Callable[[Result],
     """A function that adds a row. The file is replaced only once all are written."""
     if (suffix := path.suffix.lower()) not in (".csv", ".jsonl"):
         raise GraphrtError(f"Cannot write {path}: results are written as .csv or .jsonl. End the name in one of those.")
-    refuse_replacing(path, suffix)
     with writing(path) as raw:
         encoding = "utf-8-sig" if suffix == ".csv" else "utf-8"  # Excel needs the mark.
         file = io.TextIOWrapper(raw, encoding, "backslashreplace", newline="")
