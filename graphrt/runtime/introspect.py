@@ -15,7 +15,7 @@ from graphrt.ir.graph import Graph
 from graphrt.ir.inference import infer_types
 from graphrt.kernels.checks import collecting
 from graphrt.kernels.table import Kernel
-from graphrt.passes.pipeline import FUSE_DIRECT, run
+from graphrt.passes.pipeline import Goal, optimize
 from graphrt.passes.prune import feeding
 from graphrt.passes.scalars import scalar_names, with_constants
 from graphrt.runtime.devices import DeviceLike, resolve
@@ -59,7 +59,7 @@ def count_fusions(program: Program, params: Mapping[str, Any], device: DeviceLik
     program, graphs = feeding(program, ()), set[Graph]()
     scalars = {name: Tensor.of(params[name]) for name in scalar_names(program) if name in params}
     held = Claims((kernel.op, *kernel.key[1:]) for kernel in custom_kernels(resolve(device)))
-    run(with_constants(program, scalars), lambda _: FUSE_DIRECT, held, lambda item, g: graphs.add(g))
+    optimize(with_constants(program, scalars), Goal("direct"), held, lambda item, g: graphs.add(g))
     return sum((g.tally for g in graphs), Counter[str]())
 
 

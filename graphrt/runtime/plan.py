@@ -100,8 +100,8 @@ class Plan:
         self.source = feeding(program, fed)
         self.source = prune(self.source if fetch is None else fetching(self.source, fetch))
         custom = custom_kernels(options.device)
-        self._opaque = Claims((kernel.op, *kernel.key[1:]) for kernel in custom)
-        self.program = self.source if self.direct else _optimized(self.source, options, self._opaque, training, False)
+        self._held = Claims((kernel.op, *kernel.key[1:]) for kernel in custom)
+        self.program = self.source if self.direct else _optimized(self.source, options, self._held, training, False)
         self.kinds = {op.kind for version in (self.source, self.program) for op in version.walk()}
         self.custom = [kernel for kernel in custom if kernel.op in self.kinds]
         self.compiler = Compiler(options.device, options.precision, persistent=not (self.custom or program.is_private))
@@ -130,10 +130,10 @@ class Plan:
 
     @functools.cached_property
     def _scalars(self) -> list[str]:
-        return scalar_names(self.source) if self.options.optimize and not self._opaque("constant") else []
+        return scalar_names(self.source) if self.options.optimize and not self._held("constant") else []
 
     def _optimized_for(self, scalars: Mapping[str, Tensor]) -> Program:
-        return _optimized(with_constants(self.source, scalars), self.options, self._opaque, False, True)
+        return _optimized(with_constants(self.source, scalars), self.options, self._held, False, True)
 
     @functools.cached_property
     def watch(self) -> RecompileWatch:
@@ -241,10 +241,10 @@ def custom_kernels(device: Device) -> list[Kernel]:
     return [kernel for kernel in kernels if not kernel.builtin and kernel.key.target in (*device.targets, "any")]
 
 
-def _optimized(program: Program, options: Options, opaque: Any, training: bool, direct: bool) -> Program:
+def _optimized(program: Program, options: Options, held: Claims, training: bool, direct: bool) -> Program:
     targets = options.device.targets
     if len(targets) == 1:  # A device without a fallback has no kernels for what passes add.
         return program
     packs = not training and options.device.batch_sharding is None
     goal = Goal("direct" if direct else "compiled", targets[-2], options.optimize, options.precision, training, packs)
-    return optimize(program, goal, opaque)
+    return optimize(program, goal, held)
