@@ -62,6 +62,14 @@ def mends(goal: Goal, inside: Collection[str]) -> list[Pass]:
     return (_SLOPES if goal.differentiated or "run_program_grad" in inside else []) + _PHASES
 
 
+def preparations(goal: Goal, kinds: set[str], dtypes: set[str]) -> list[Pass]:
+    """What must be done around a sub-program before that is optimised. `kinds` are those of the whole program."""
+    if (goal.executor, goal.target, goal.optimize) != ("direct", "cpu", True):
+        return []
+    loops = [Pass("tidy.tidy"), Pass("captures.free_loops", ("loop",))] * ("loop" in kinds)
+    return loops + [Pass("captures.pass_codes")] * ("int8" in dtypes and not kinds.isdisjoint(("if", "loop", "scan")))
+
+
 def optimisations(goal: Goal, inside: Collection[str], dtypes: set[str]) -> list[Pass]:
     """`dtypes` are those that the program declares or makes."""
     halves = not dtypes.isdisjoint(HALVES)
@@ -93,6 +101,8 @@ def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watc
     result, kinds, dtypes = program, {op.kind for op in program.walk()}, _dtypes(program)
     if any(not kinds.isdisjoint(item.needs) for item in mends(goal, kinds)):  # A user's kernel needs them too.
         result = run(result, lambda g: mends(goal, g.inside), None, watch)
+    if prepare := preparations(goal, kinds, dtypes):
+        result = run(result, lambda _: prepare, held, watch)
     if optimisations(goal, (), dtypes):
         result = run(result, lambda g: optimisations(goal, g.inside, dtypes), held, watch)
     if goal.executor == "compiled" and not watch:  # Verifying takes as long as a pass, so the direct executor does not.

@@ -1,9 +1,12 @@
-"""What the direct executor makes of products: int8 weights, depthwise layers with their neighbours, and einsums."""
+"""The direct executor's products: int8 weights, depthwise layers with their neighbours, einsums, loops."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import graphrt
+from graphrt.ir import Input
 from graphrt.runtime.profile import profile
 from tests.passes.fusing import fuse, kinds
 from tests.passes.test_halves import RNG, model_of, needs_native, normal, steps_of
@@ -106,3 +109,42 @@ def test_an_einsum_that_broadcasts_its_sum_stays():
     b = graphrt.Builder()
     b.output("y", b.op("einsum", b.input("x", [2, 1], "float32"), b.input("w", [3, 4], "float32"), equation="ab,bc"))
     assert kinds(fuse(b.build(), direct=True)) == {"einsum": 1}
+
+
+@needs_native
+@pytest.mark.parametrize("steps", [0, 5])
+def test_a_loop_that_carries_its_weights_multiplies_only_its_state_in_each_step(steps):
+    """As TensorFlow writes a recurrent layer. The carried weights are a result too."""
+    x, weights, inner = normal(5, 2, 6), {"w": normal(6, 4), "r": normal(4, 4)}, graphrt.Builder()
+    _, going, w, time, r, h, rows = map(inner.input, ["step", "going", "w", "time", "r", "h", "rows"])
+    mixed = inner.op("add", inner.op("matmul", inner.op("gather", rows, time), w), inner.op("matmul", h, r))
+    results = going, inner.op("identity", w), inner.op("add", time, np.int32(1)), r, inner.op("tanh", mixed)
+    for at, value in enumerate(results):
+        inner.output(str(at), value)
+
+    def layer(b, x, w, r):
+        state = w, np.int32(0), r, np.zeros((2, 4), np.float32)
+        w, _, _, h = b.ops("loop", np.int64(steps), None, *state, x, outputs=4, body=inner.build(), carried=4)
+        return b.op("concat", h, w)
+
+    model, want = model_of(layer, x, weights), np.zeros((2, 4))
+    for row in x[:steps]:
+        want = np.tanh(row @ weights["w"].astype(float) + want @ weights["r"])
+    np.testing.assert_allclose(model.run({"x": x})["y"], np.concatenate([want, weights["w"]]), atol=1e-5)
+    products = [(op.kind, dtypes) for op, dtypes in steps_of(model, x) if op.kind in ("matmul", "_fused")]
+    assert products == [("matmul", ["float32"]), ("_fused", ["float32"])][: 1 + bool(steps)]
+
+
+@needs_native
+def test_int8_weights_stay_codes_in_a_branch():
+    x, w, scales = normal(3, 250), codes(250, 300), normal(1, 300)
+    branch = model_of(lambda b, x, w: b.op("matmul", x, w), x, {"w": normal(250, 300)}).program
+    branch = replace(branch, inputs=(*branch.inputs, Input("w", branch.params[0].type)), params=())
+
+    def layer(b, x, w, scales):
+        condition = b.op("greater", b.op("reduce_sum", x), np.float32(0))
+        return b.op("if", condition, x, widened(b, w, scales, "mul"), then=branch, otherwise=branch)
+
+    model, want = model_of(layer, x, {"w": w, "scales": scales}), x @ (w * scales).astype(float)
+    np.testing.assert_allclose(model.run({"x": x})["y"], want, atol=1e-6 * np.abs(want).max())
+    assert [op.attrs["weights"] for op, _ in steps_of(model, x) if op.kind == "_fused"] == ["int8"]

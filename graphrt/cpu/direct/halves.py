@@ -37,7 +37,7 @@ class Form(NamedTuple):
         """The weights as they are packed. Those of another dtype are left to be refused."""
         if self.weights == "float32" or dtype_name(w.dtype) != self.weights:
             return w
-        return w.astype(np.float32) if self.weights == "int8" or (wide := _widen(w)) is NotImplemented else wide
+        return w if (wide := _widen(w)) is NotImplemented else wide
 
     def chain(self, chain: Any) -> Any:
         if self.narrows:
@@ -51,6 +51,8 @@ def _caster(half: str, widens: bool) -> Call:
 
 
 def _widen(x: np.ndarray) -> Any:
+    if x.dtype.kind in "biu":
+        return x.astype(np.float32)
     return _caster(name, True)(x) if (name := dtype_name(x.dtype)) in ("float16", "bfloat16") else NotImplemented
 
 

@@ -35,17 +35,17 @@ for _kind in ("squeeze", "unsqueeze", "slice", "split", "unstack", "expand", "sp
 
 @native_kernel("gather", ANY)
 def gather(x: Operand, indices: Operand, *, axis: int) -> Call | None:
-    """One index that is known ahead picks a view."""
-    if indices is LATER or indices.ndim or indices.dtype.kind != "i":
-        return None
-    index = indices.item()
+    """One index picks a view. A loop computes its own in each step."""
 
-    def pick(x: np.ndarray, _: np.ndarray) -> Any:
-        if not (-x.ndim <= axis < x.ndim and -x.shape[axis] <= index < x.shape[axis]):
+    def pick(x: np.ndarray, index: np.ndarray) -> Any:
+        if index.ndim or index.dtype.kind != "i" or not -x.ndim <= axis < x.ndim:
             return NotImplemented
-        return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
+        size, at = x.shape[axis], index.item()
+        return x[(*[slice(None)] * (axis % x.ndim), at, ...)] if -size <= at < size else NotImplemented
 
-    return kernels.Views(pick).run
+    if indices is LATER:
+        return pick if x is LATER else None
+    return kernels.Views(pick).run if not indices.ndim and indices.dtype.kind == "i" else None
 
 
 @native_kernel("pad")

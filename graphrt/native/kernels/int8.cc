@@ -129,11 +129,17 @@ class Block8 {
   // Meanwhile it fetches that part of the result, and of a residual.
   void multiply_panel(Tiles& tiles, const Int8Ending& ending, const Int8Sums& sums, Index first, Index at) const {
     const Index channels = filter_.groups * filter_.outputs, start = sums.row * channels + sums.column + at;
-    const int large = ending.epilogue.large_operand(channels);
-    const auto fetch = [=](const char* matrix, Index size, Index row, Index rows) {
-      if (at * size % 64 == 0)
-        prefetch_rows(matrix + (start + row * channels) * size, channels * size, rows, kPanel * size);
+    const auto to_fetch = [=](const char* matrix, Type type) {
+      const Index size = size_of(type);
+      return [=, first = matrix && at * size % 64 == 0 ? matrix + start * size : nullptr](Index row, Index rows) {
+        if (first) prefetch_rows(first + row * channels * size, channels * size, rows, kPanel * size);
+      };
     };
+    const Epilogue& epilogue = ending.epilogue;
+    const int large = epilogue.large_operand(channels);
+    const auto result = to_fetch(ending.y, ending.type);
+    const auto residual = large < 0 ? to_fetch(nullptr, Type::kUint8)
+                                    : to_fetch(epilogue.operands[large].data, epilogue.steps[large].operand_type);
     const Int8Product product{reinterpret_cast<const int32_t*>(inputs_),
                               filter_.padded_depth / Tiles::kTerms,
                               pitch_ / Tiles::kTerms,
@@ -144,11 +150,8 @@ class Block8 {
                               sums.stride,
                               0,
                               0};
-    tiles.multiply(product, part_.rows, std::min(kPanel, sums.stride - at), [&](Index row, Index rows) {
-      fetch(ending.y, size_of(ending.type), row, rows);
-      if (large >= 0)
-        fetch(ending.epilogue.operands[large].data, size_of(ending.epilogue.steps[large].operand_type), row, rows);
-    });
+    tiles.multiply(product, part_.rows, std::min(kPanel, sums.stride - at),
+                   [=](Index row, Index rows) { result(row, rows), residual(row, rows); });
   }
 
   void start_sums(Index first, Index width) const {
@@ -201,6 +204,16 @@ void convolve_with(const Tensor& x, Type type, int32_t zero, const Window& windo
   });
 }
 
+// Take off the first step, if it has this name and a value for each column. A dynamic scale is known only in a run.
+const float* take_vector(Epilogue& epilogue, std::string_view name) {
+  const Plane operand = epilogue.operands[0];
+  if (epilogue.steps.empty() || epilogue.steps[0].name != name || operand.row_stride || !operand.column_stride)
+    return nullptr;
+  epilogue.steps = epilogue.steps.subspan(1);
+  std::copy(std::begin(epilogue.operands) + 1, std::end(epilogue.operands), epilogue.operands);
+  return reinterpret_cast<const float*>(operand.data);
+}
+
 }  // namespace
 
 void convolve_int8(const Tensor& x, Type type, int32_t zero, const Window& window, const Int8Filter& filter,
@@ -208,7 +221,10 @@ void convolve_int8(const Tensor& x, Type type, int32_t zero, const Window& windo
   using Shorts = std::conditional_t<ShortDot::kExists, ShortTiles, DotTiles<PairDot>>;  // Else no filter has that form.
   constexpr std::array kByForm{convolve_with<DotTiles<PairDot>>, convolve_with<DotTiles<QuadDot>>,
                                convolve_with<Shorts>, convolve_with<MatrixTiles>};
-  kByForm[static_cast<int>(filter.form)](x, type, zero, window, filter, ending);
+  Epilogue rest = ending.epilogue;
+  const float* factors = ending.factors || ending.shifts ? ending.factors : take_vector(rest, "mul");
+  const float* shifts = ending.shifts ? ending.shifts : take_vector(rest, "add");
+  kByForm[static_cast<int>(filter.form)](x, type, zero, window, filter, {ending.type, factors, shifts, rest, ending.y});
 }
 
 }  // namespace graphrt

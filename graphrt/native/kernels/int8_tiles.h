@@ -36,7 +36,7 @@ INLINE UnalignedIntVec& words_at(const int32_t* at) {
   return *reinterpret_cast<UnalignedIntVec*>(const_cast<int32_t*>(at));
 }
 
-// A micro-kernel whose tile of sums stays in vector registers. `meanwhile(row, rows)` is called before each tile.
+// A micro-kernel whose tile of sums stays in vector registers. `meanwhile(row, rows)` comes before each whole one.
 template <class Tiles>
 struct InRegisters {
   template <class Meanwhile>
@@ -49,7 +49,7 @@ struct InRegisters {
     tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * Tiles::kTerms, ceil_div(rows, kRows)));
     for (Index row = 0; row < rows; row += kRows) {
       const Index some = std::min(kRows, rows - row);
-      meanwhile(row, some);
+      if (some == kRows) meanwhile(row, kRows);
       kFunctions[(some - 1) * kTileVectors + width / kLanes - 1](tile);
       tile.x += kRows * tile.pitch, tile.sums += kRows * tile.stride, tile.ahead += tile.ahead_step * tile.words;
     }
