@@ -51,9 +51,11 @@ bool works(Unit unit) {
   return product_in(Format::kTiles) == expected && int8_product_on_tiles() == expected;
 }
 
+// Their operands are rounded by an instruction of AVX512-BF16, which a virtual machine may hide.
 bool has_tiles() {
   const char* setting = std::getenv("GRAPHRT_AMX");
-  return kHasTileInstructions && !(setting && std::string_view(setting) == "off") && may_use_tiles();
+  if (setting && std::string_view(setting) == "off") return false;
+  return kHasTileInstructions && BFloatDot::available() && may_use_tiles();
 }
 
 // On Intel's cores, the dot product of pairs takes longer than two multiply-adds.
