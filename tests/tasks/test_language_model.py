@@ -3,6 +3,7 @@
 import io
 import json
 from collections import Counter
+from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -126,6 +127,36 @@ def test_greedy_text_alone_and_in_a_batch(tmp_path, kind):
     cut = [result["text"] for result in graphrt.predict(model, prompts, max_tokens=14, stop=stop)]
     assert cut == [text.partition(stop)[0] for text in expected]
     assert Talk(model).speaker.decoder.can_batch == (kind != "copied")
+
+
+def test_a_float16_cache_grows_in_place_too(tmp_path):
+    text = SPELT_OUT.replace("float[", "float16[").replace(",\n   float far = {-1e9}, float near = {0}", "")
+    model = onnx.parser.parse_model(text)
+    rounded = onnx.load_from_string(spelt_out())
+    for tensor in rounded.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            half = numpy_helper.to_array(tensor).clip(-6e4).astype("float16")
+            model.graph.initializer.append(numpy_helper.from_array(half, tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(half.astype("float32"), tensor.name))
+    onnx.save(model, path := written(tmp_path))
+    onnx.save(rounded, tmp_path / "wide.onnx")
+    assert generated(path, "the sea", 12) == greedy(tmp_path / "wide.onnx", "the sea", 12)
+    assert Talk(path).speaker.decoder.can_batch
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_model_without_a_cache_reads_its_text_again(tmp_path, causal):
+    expected, b = greedy(written(tmp_path, "spelt out"), "the sea", 9), graphrt.Builder()
+    params = graphrt.load(tmp_path / "model.onnx").params
+    w = {name: b.param(name, array.shape, "float32") for name, array in params.items() if array.ndim == 2}
+    ids, places = (b.input(name, ["B", "T"], "int64") for name in ("input_ids", "position_ids"))
+    x = b.op("add", b.op("gather", w["words"], ids), b.op("gather", w["places"], places))
+    q, k, v = (b.op("split_heads", b.op("matmul", x, w[f"w{n}"]), heads=1) for n in "qkv")
+    y = b.op("squeeze", b.op("attention", q, k, v, scale=1.0, after=0 if causal else None), [1])
+    b.output("logits", b.op("matmul", b.op("add", x, y), w["head"]))
+    graphrt.Model(b.build(), {name: params[name] for name in w}).save(path := tmp_path / "bare.grt")
+    with nullcontext() if causal else pytest.raises(GraphrtError, match="it is an encoder"):
+        assert generated(path, "the sea", 9) == expected
 
 
 def test_the_files_end_token_ends_and_the_context_is_kept(tmp_path):

@@ -127,7 +127,8 @@ class Decoder:
         return logits
 
     def _require_causal(self) -> None:
-        first, second = (self.step(self.start(), np.array([[1, 2, last]]), np.array([1])) for last in (3, 4))
+        texts = (np.array([[1, 2, 3, 4, *range(start, start + 4)]]) for start in (5, 9))
+        first, second = (self.step(self.start(), ids, np.arange(4)) for ids in texts)
         if not np.allclose(first, second, atol=0.02 * float(np.std(first))):
             raise GraphrtError("The model's tokens see later ones, so it is an encoder and cannot continue a text.")
 
