@@ -6,37 +6,22 @@ The model comes from huggingface.co, and PyTorch exports it for pictures of 320 
 """
 
 import json
-import shutil
+import runpy
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
-import transformers
 from detecting import as_coco, map50_on_new_pictures, saved, stretched
 from finetuning import conclude, enter_folder, run
-from huggingface_hub import hf_hub_download
 
-SOURCE, SIDE = "facebook/detr-resnet-50", 320
-
-
-class Exported(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model = transformers.DetrForObjectDetection.from_pretrained(SOURCE)
-
-    def forward(self, pixel_values):
-        outputs = self.model(pixel_values=pixel_values)
-        return outputs.logits, outputs.pred_boxes
+SIDE, HERE = 320, Path(__file__).resolve().parent
 
 
 def export_detr():
-    names = {"input_names": ["pixel_values"], "output_names": ["logits", "pred_boxes"]}
-    dynamic = {name: {0: "batch"} for listed in names.values() for name in listed}
-    sample = (torch.zeros(2, 3, SIDE, SIDE),)
-    torch.onnx.export(Exported().eval(), sample, "detr.onnx", dynamic_axes=dynamic, dynamo=False, **names)
-    for name in ("config.json", "preprocessor_config.json"):
-        shutil.copyfile(hf_hub_download(SOURCE, name), name)
+    """timm needs torchvision, which gets an environment of its own."""
+    python = runpy.run_path(str(HERE.parent / "tools/peers.py"))["python"]("vision")
+    subprocess.run([python, HERE / "export_detr.py", ".", str(SIDE)], check=True)
 
 
 def main():

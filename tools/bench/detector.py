@@ -1,14 +1,13 @@
 """A training step of YOLOv8n, with its loss, clipping and Adam, beside eager PyTorch with Ultralytics' loss.
 
-usage: python -m tools.bench detector [--python PYTHON] [--side 320] [--rounds 5]
+usage: python -m tools.bench detector [--side 320] [--rounds 5]
 
-PYTHON must have ultralytics and onnx. The step is that of `graphrt finetune`, on 8 pictures with 4 objects each.
+The step is that of `graphrt finetune`, on 8 pictures with 4 objects each.
 """
 
 import argparse
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -23,6 +22,7 @@ from graphrt.tasks.examples import gathered
 from graphrt.tasks.options import Options
 from graphrt.tasks.running import optimizer_for
 from graphrt.tasks.source import open_source
+from tools import peers
 
 BATCH, OBJECTS, STEPS, PAUSE = 8, 4, 3, 0.3
 
@@ -71,15 +71,14 @@ def compare(peer, folder, side, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--side", type=int, default=320)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        command = [args.python, Path(__file__).with_name("detector_peer.py"), folder, str(args.side)]
+        command = [peers.python("vision"), Path(__file__).with_name("detector_peer.py"), folder, str(args.side)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
             if "ready\n" not in peer.stdout:
-                raise SystemExit("The PyTorch side did not start. Give a Python that has ultralytics, with --python.")
+                raise SystemExit("The PyTorch side did not start.")
             compare(peer, Path(folder), args.side, args.rounds)
 
 
