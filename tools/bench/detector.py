@@ -6,7 +6,6 @@ The step is that of `graphrt finetune`, on 8 pictures with 4 objects each.
 """
 
 import argparse
-import statistics
 import subprocess
 import tempfile
 import time
@@ -61,12 +60,14 @@ def compare(peer, folder, side, rounds):
             ours = (time.perf_counter() - start) / STEPS
             time.sleep(PAUSE)
             print(STEPS, file=peer.stdin, flush=True)
-            times.append((ours, float(peer.stdout.readline())))
+            times.append([ours, *map(float, peer.stdout.readline().split())])
 
     optimizer = optimizer_for(1e-5, 1000)
     graphrt.train(job.trained, job.loss, batches(), optimizer, fetch=job.fetch, freeze=job.frozen, progress=False)
-    (ours, theirs), ratio = np.median(times, 0) * 1e3, statistics.median(ours / theirs for ours, theirs in times)
-    print(f"YOLOv8n, {BATCH} x {side} x {side}: graphrt {ours:.0f} ms, PyTorch {theirs:.0f} ms, ratio {ratio:.2f}")
+    ours, *others = np.transpose(times) * 1e3
+    print(f"YOLOv8n, {BATCH} x {side} x {side}: graphrt {np.median(ours):.0f} ms")
+    for name, theirs in zip(("folded as in the export", "as Ultralytics trains them"), others, strict=True):
+        print(f"PyTorch, with batch norms {name}: {np.median(theirs):.0f} ms, ratio {np.median(ours / theirs):.2f}")
 
 
 def main():

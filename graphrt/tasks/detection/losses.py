@@ -79,7 +79,8 @@ def _aligned(found: Candidates, allowed: Any, labels: Any, boxes: Any) -> tuple[
     """Each cell's object, and the score that it should have. That is 0 for a cell without one."""
     fit = jnp.maximum(overlap(found.boxes[:, None], boxes[:, :, None]), 1e-6)
     merit = jnp.where(allowed, _log(_scores_of(found.confidences, labels)) / 2 + 6 * jnp.log(fit), -1e4)
-    answers = allowed & (merit >= jax.lax.top_k(merit, min(_ANSWERING, merit.shape[2]))[0][..., -1:])
+    best, _ = jax.lax.top_k(merit, min(_ANSWERING, merit.shape[2]))
+    answers = allowed & (merit >= best.min(2, keepdims=True))  # For a slice of `best`, XLA would sort all.
     chosen = jnp.where(answers, fit, 0).argmax(1)
     answers &= chosen[:, None] == jnp.arange(labels.shape[1])[:, None]
     merit = jnp.where(answers, merit, -1e4)
