@@ -28,6 +28,7 @@ MAX_DROP = 0.01
 MAX_ERRORS = {"int8": 0.1, "int4": 0.3, "float16": 0.1}
 """The bound on the outputs' error, where there is no figure."""
 _ERROR_AT_MAX_DROP = 0.2  # A figure from few or easy samples hides harm, so the search starts where the error is this.
+_STEPS_BACK = 3  # Only by the error. A figure is noisy, so going back by it would pick a lucky model.
 
 Stay = Callable[[Weight, str], None]
 
@@ -161,17 +162,19 @@ def _search(
 ) -> None:
     reference, bound = Reference.of(model, checks, watched), max(found.bound or 0, 1e-30)
 
-    def error_over(limit: float) -> Callable[[Model], float]:
-        def excess(small: Model) -> float:
-            found.error = reference.error_of(small, checks)
-            return (found.error / limit) ** 2
+    errors: dict[int, float] = {}
 
-        return excess
+    def error_of(small: Model) -> float:
+        if search.given_up not in errors:
+            errors[search.given_up] = reference.error_of(small, checks)
+        return errors[search.given_up]
+
+    def error_over(limit: float) -> Callable[[Model], float]:
+        return lambda small: (error_of(small) / limit) ** 2
 
     if score is None:
-        if search.meets(error_over(bound)):
-            return
-        last = f"the outputs' error is {found.error:.2g}"
+        is_met = search.meets(error_over(bound), _STEPS_BACK)
+        last = f"the outputs' error is {error_of(search.model):.2g}"
     else:
         before = float(score(model))
         if not math.isfinite(before):
@@ -182,12 +185,14 @@ def _search(
             drop = before - after if better == "higher" else (after - before) / max(abs(before), 1e-30)
             return (drop - 1e-9) / bound
 
-        if not search.meets(error_over(_ERROR_AT_MAX_DROP * math.sqrt(max(bound, MAX_DROP) / MAX_DROP))):
-            search.restart()
-        if search.meets(drop_over_bound):
-            found.error = reference.error_of(search.model, checks)
-            return
+        start = _ERROR_AT_MAX_DROP * math.sqrt(max(bound, MAX_DROP) / MAX_DROP)
+        if not search.meets(error_over(start), _STEPS_BACK):
+            search.give_up(0)
+        is_met = search.meets(drop_over_bound)
         last = f"the figure goes from {before:.4g} to {(found.figures or (0, 0))[1]:.4g}"
+    if is_met:
+        found.error = error_of(search.model)
+        return
     raise GraphrtError(
         f"No choice of roundings is within {found.bound:g}: with only the least harmful one, {last}. "
         "Allow more with --max-drop (`max_drop` in Python), try float16, or keep the float model."

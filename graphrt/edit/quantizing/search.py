@@ -14,6 +14,7 @@ Excess = Callable[[Model], float]
 """How many times its bound a model's loss is. A loss is taken to grow as the squared error of the outputs."""
 
 _AIM = 0.85  # Of the bound, so that the next model is seldom just outside.
+_CLOSE = 0.7  # Of the bound: near enough to stop.
 _LONGEST_STRIDE = 0.1  # The least share of the harm that one round leaves.
 
 
@@ -22,31 +23,41 @@ class Search:
 
     def __init__(self, measured: Measured, held_out: Sequence[Values]) -> None:
         self._measured, self._held_out = measured, held_out
-        self.given_up = 0
-        self._take(measured.roundings)
+        self.give_up(0)
 
-    def meets(self, excess: Excess) -> bool:
-        """Go on from the present model to the first whose excess is at most 1, if there is one."""
+    def meets(self, excess: Excess, steps_back: int = 0) -> bool:
+        """Go on from the present model to one whose excess is at most 1, if there is one.
+
+        Where that overshoots by far, halve the way back to the last model that failed, up to `steps_back` times.
+        """
+        failed = self.given_up
         while not (found := excess(self.model)) <= 1:
             roundings, harms = zip(*self._ranked, strict=True)
-            left = np.cumsum(harms[::-1])[::-1]
+            left, failed = np.cumsum(harms[::-1])[::-1], self.given_up
             last = max(index for index, item in enumerate(roundings) if item.what == "weight")
-            if self.given_up >= last:
+            if failed >= last:
                 return False
-            aim = left[self.given_up] * max(_AIM / found if np.isfinite(found) else 0, _LONGEST_STRIDE)
-            self.given_up = min(max(int((left > aim).sum()), self.given_up + 1), last)
-            self._take(roundings[self.given_up :])
+            aim = left[failed] * max(_AIM / found if np.isfinite(found) else 0, _LONGEST_STRIDE)
+            self.give_up(min(max(int((left > aim).sum()), failed + 1), last))
+        passed = self.given_up
+        while steps_back and passed - failed > 1 and found < _CLOSE:
+            steps_back -= 1
+            self.give_up(middle := (failed + passed) // 2)
+            if (tried := excess(self.model)) <= 1:
+                passed, found = middle, tried
+            else:
+                failed = middle
+        if self.given_up != passed:
+            self.give_up(passed)
         return True
 
-    def restart(self) -> None:
-        self.given_up = 0
-        self._take(self._measured.roundings)
+    def give_up(self, count: int) -> None:
+        """Take the model without the `count` worst roundings."""
+        roundings = [item for item, _ in self._ranked[count:]] if count else self._measured.roundings
+        self.given_up, self.roundings = count, set(roundings)
+        self.choice: Choice = self._measured.choice(roundings)
+        self.model = written(self._measured.model, self.choice)
 
     @cached_property
     def _ranked(self) -> list[tuple[Rounding, float]]:
         return self._measured.ranked(self._held_out)
-
-    def _take(self, roundings: Sequence[Rounding]) -> None:
-        self.roundings = set(roundings)
-        self.choice: Choice = self._measured.choice(roundings)
-        self.model = written(self._measured.model, self.choice)

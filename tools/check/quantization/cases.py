@@ -41,17 +41,22 @@ def session(path):
     return onnxruntime.InferenceSession(path, options)
 
 
-def crops(count, seed, size=224):
+def crops(count, seed, size=224, sides=(0.2, 0.6)):
     """Grey squares from the photographs, normalised as for ImageNet, and the number of each one's photograph."""
     rng, folder = np.random.default_rng(seed), files("skimage") / "data"
     photographs = [Image.open(folder / name).convert("L").convert("RGB") for name in PHOTOGRAPHS]
     labels, pictures = np.arange(count) % len(photographs), []
     for photograph in (photographs[label] for label in labels):
-        side = rng.uniform(0.2, 0.6) * min(photograph.size)
+        side = rng.uniform(*sides) * min(photograph.size)
         left, top = (rng.uniform(0, length - side) for length in photograph.size)
         pictures.append(photograph.resize((size, size), Image.BICUBIC, (left, top, left + side, top + side)))
     pixels = (np.stack(pictures).astype(np.float32) / 255 - np.float32([0.485, 0.456, 0.406])) / 0.226
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)), labels
+
+
+def details(count, seed):
+    """So small that the float model gets many wrong, as on a hard data set."""
+    return crops(count, seed, sides=(0.04, 0.15))
 
 
 def outputs(opened, arrays):
@@ -68,9 +73,9 @@ def from_peers(name, file):
 
 def classifier(name):
     """With a head that tells which photograph a square is from, fitted to 240 squares by ridge regression."""
-    if not (path := MODELS / f"photographs-{name}.onnx").exists():
+    if not (path := MODELS / f"details-{name}.onnx").exists():
         model = onnx.load(from_peers(name, f"timm-{name}.onnx"))
-        head, (pixels, labels) = model.graph.node[-1], crops(240, seed=1)
+        head, (pixels, labels) = model.graph.node[-1], details(240, seed=1)
         model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(head.input[0], onnx.TensorProto.FLOAT, None))
         features = outputs(session(model.SerializeToString()), pixels)
         centred = features - features.mean(0)
@@ -82,8 +87,8 @@ def classifier(name):
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.float32(fitted[tensor.name]), tensor.name))
         model.graph.output[0].name = head.output[0]
         onnx.save(model, path)
-    unseen, truth = crops(300, seed=3)
-    return Case(path, [{"pixels": crops(60, seed=2)[0]}], lambda s: np.mean(outputs(s, unseen).argmax(1) == truth))
+    unseen, truth = details(300, seed=3)
+    return Case(path, [{"pixels": details(60, seed=2)[0]}], lambda s: np.mean(outputs(s, unseen).argmax(1) == truth))
 
 
 def resnet50():
