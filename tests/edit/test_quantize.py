@@ -166,6 +166,21 @@ def test_a_kept_layer_stays_floats_in_onnxruntime_and_the_head_is_not_rounded(ju
     assert kernels_in(tmp_path / "small.onnx")["QLinearConv"] == 2
 
 
+def test_a_mean_that_channels_share_adds_little_error(judged):
+    w = normal(16, 256, 1, 1)
+    proto = parsed("g (float[n, 256, 2, 2] x) => (y) { y = Conv(x, w) }", w=w - w.mean(1, keepdims=True))
+    _, got, want = judged(proto, {"x": normal(4, 256, 2, 2) + 10})
+    assert error(got, want) < 0.015
+
+
+def test_inputs_that_died_in_training_do_not_keep_a_layer_in_floats(judged):
+    dead = np.float32(10.0 ** np.random.default_rng(0).uniform(-38, -5, (32, 32, 3, 3)))
+    report, got, want = judged(
+        chain(1, w0=np.where(np.arange(32)[:, None, None] < 8, dead, normal(32, 32, 3, 3))), PICTURES
+    )
+    assert not report.stayed and error(got, want) < 0.015
+
+
 def test_wide_channels_are_evened_out(judged):
     widths = np.float32([60] * 2 + [1] * 30)
     w0, w1 = normal(32, 32, 3, 3) / 12 * widths[:, None, None, None], normal(32, 32, 3, 3) / 12 / widths[:, None, None]

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrt.edit.quantizing.weights import Weight
+from graphrt.edit.quantizing.weights import Weight, is_convolution
 
 TINY = 1e-30  # The scale of weights that are all zero.
 SAFE_ERROR = 0.1
 """The largest `own_error` in 8 or 16 bits. Trained weights have about 0.01."""
-_DEAD = 1e-15  # Weight decay leaves such shares of a row's largest weight on inputs that are of no use.
+_WORTHWHILE = 0.75  # Of the error without scales for the inputs.
+_LEAST_FILL = 20
+_DEAD = 1e-12  # Weight decay leaves such shares of a row's largest weight on inputs that are of no use.
 
 
 class Scaled(NamedTuple):
@@ -31,21 +33,44 @@ def symmetric(array: np.ndarray, summed: tuple[int, ...], at_least: Any = 0.0) -
     return Scaled(np.ascontiguousarray(np.rint(array / scales), np.int8), (scales,))
 
 
+def _balanced(kernel: np.ndarray, summed: tuple[int, ...]) -> Scaled:
+    """`symmetric`, but the closest calls go the other way until each output's errors cancel.
+
+    The channels after an activation tend to share a mean, which then adds no error.
+    """
+    codes, (scales,) = symmetric(kernel, summed)
+    (outputs,) = set(range(kernel.ndim)) - set(summed)
+    errors = np.moveaxis(kernel / scales - codes, outputs, 0)
+    rows = errors.reshape(len(errors), -1)
+    excess = np.rint(rows.sum(1, keepdims=True))
+    turned = np.sign(excess) * (np.argsort(np.argsort(-rows * np.sign(excess), 1), 1) < np.abs(excess))
+    codes = np.clip(codes + np.moveaxis(turned.reshape(errors.shape), 0, outputs), -127, 127)
+    return Scaled(np.ascontiguousarray(codes, np.int8), (scales,))
+
+
 @np.errstate(over="ignore", invalid="ignore")
 def in_bytes(weight: Weight) -> tuple[Scaled, float]:
-    """The codes with their own error. Each output has a scale, and each input too if the error would else be large."""
+    """The codes with their own error. Each output has a scale, and each input too if that lessens the error much.
+
+    A matrix gets those only in need, since products read it fastest without.
+    """
     array, summed = weight.array, weight.summed
-    plain = symmetric(array, summed)
-    if (error := own_error(weight, plain.restored())) <= SAFE_ERROR or weight.is_table:
+    rounded = _balanced if is_convolution(weight.uses[0]) else symmetric
+    plain = rounded(array, summed)
+    error = own_error(weight, plain.restored())
+    if weight.is_table or (error <= SAFE_ERROR and array.ndim == 2):
         return plain, error
-    sizes, inputs = np.abs(array), np.ones((), np.float32)
-    for _ in range(3):  # The rows' and the inputs' mean sizes, each without the other's.
-        rows = np.maximum((sizes / inputs).mean(summed, keepdims=True), TINY)
-        inputs = np.maximum((sizes / rows).mean(_across_inputs(weight), keepdims=True), _DEAD)
-    codes, scales = symmetric(array / inputs, summed)
-    evened = Scaled(codes, (*scales, inputs))
-    less = own_error(weight, evened.restored())
-    return (evened, less) if less < 0.75 * error else (plain, error)
+    best, sizes, across = (plain, error), np.abs(array), _across_inputs(weight)
+    # Within the rows' own ranges no step gets coarser. Only if that fails do the inputs set the rows' ranges.
+    for first in (np.ones((), np.float32), np.maximum(sizes.max(across, keepdims=True), _DEAD)):
+        rows = _floored((sizes / first).max(summed, keepdims=True))
+        inputs = np.maximum((sizes / rows).max(across, keepdims=True), _DEAD * 1e-3 * min(first.max(), 1))
+        codes, scales = rounded(array / inputs, summed)
+        if (less := own_error(weight, (evened := Scaled(codes, (*scales, inputs))).restored())) < _WORTHWHILE * best[1]:
+            best = evened, less
+        if best[1] <= SAFE_ERROR:
+            break
+    return best
 
 
 @np.errstate(over="ignore")
@@ -54,25 +79,31 @@ def in_halves(weight: Weight) -> tuple[Scaled, float]:
     return halves, own_error(weight, halves.restored())
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def own_error(weight: Weight, restored: np.ndarray) -> float:
     """The relative error that some input could meet.
 
     That is the larger of two: of the weights of the worst input, which may be far larger than the others; and of the
-    rows without their largest elements, which may be the fill of a mask. In a table the worst row counts.
+    rest of a row that has the fill of a mask. Any row of a table may have one.
     """
-    summed, peaks = weight.summed, np.maximum(np.abs(weight.array).max(weight.summed, keepdims=True), TINY)
-    sizes, errors = np.square(weight.array / peaks), np.square((restored - weight.array) / peaks)
-    if not np.isfinite(errors).all():
+    array, summed, across = weight.array, weight.summed, _across_inputs(weight)
+    if not np.isfinite(misses := restored - array).all():
         return np.inf
-    columns = errors.sum(_across_inputs(weight)) / np.maximum(sizes.sum(_across_inputs(weight)), TINY)
-    columns[sizes.max(_across_inputs(weight)) < _DEAD**2] = 0
-    ordinary = sizes < 0.8
-    if (fills := peaks > 1 / _DEAD).any():  # Beside such a fill, the squares of the others are 0 in float32.
-        ordinary_peaks = np.abs(weight.array * ordinary).max(summed, keepdims=True)
-        if (fills & (ordinary_peaks > 0) & (ordinary_peaks < peaks * _DEAD)).any():
-            return 1.0
-    rows = (errors * ordinary).sum(summed) / np.maximum((sizes * ordinary).sum(summed), TINY)
-    return float(np.sqrt(max(columns.max(), rows.max() if weight.is_table else rows.mean())))
+    peaks = np.abs(array).max(summed, keepdims=True)
+    sizes, errors = (np.square(x / _floored(peaks)) for x in (array, misses))
+    columns = (errors.sum(across) / np.maximum(sizes.sum(across), TINY))[sizes.max(across) > _DEAD**2]
+    worst = columns.max(initial=0)
+    if (filled := peaks >= (0 if weight.is_table else _LEAST_FILL)).any():
+        rest = filled & (np.abs(array) < 0.9 * peaks)
+        sizes, errors = (np.square(np.where(rest, x, 0)).sum(summed) for x in (array, misses))
+        rows = errors / np.maximum(sizes, TINY)
+        worst = max(worst, rows.max() if weight.is_table else rows.mean())
+    return float(np.sqrt(worst)) if np.isfinite(worst) else np.inf
+
+
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    """The sizes of the rows, among which one that has died in training counts for little."""
+    return np.maximum(sizes, max(float(np.quantile(sizes, 0.9)) * 1e-3, TINY))
 
 
 def scales_without_saturation(rows: np.ndarray) -> np.ndarray:

@@ -125,7 +125,7 @@ def recogniser():
 
 
 def encoder():
-    """The figure is the share of messages that are found, among all, from their first half."""
+    """The figure is the share of messages that are found, among all, from either half or from every other word."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
@@ -140,10 +140,11 @@ def encoder():
     unseen = [text for index, text in enumerate(texts) if index % 5]
 
     def recall_at_1(opened):
-        halves = [" ".join((words := text.split())[: len(words) // 2 + 1]) for text in unseen]
-        vectors = np.array([opened.run(None, inputs(text))[0][0].mean(0) for text in halves + unseen])
-        queries, targets = np.split(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), 2)
-        return np.mean((queries @ targets.T).argmax(1) == np.arange(len(unseen)))
+        words = [text.split() for text in unseen]
+        parts = [w[: len(w) // 2 + 1] for w in words] + [w[len(w) // 2 :] for w in words] + [w[::2] for w in words]
+        vectors = np.array([opened.run(None, inputs(" ".join(part)))[0][0].mean(0) for part in words + parts])
+        targets, *queries = np.split(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), 4)
+        return np.mean((np.array(queries) @ targets.T).argmax(-1) == np.arange(len(unseen)))
 
     return Case(minilm(), [inputs(text) for text in texts[::5]], recall_at_1)
 
