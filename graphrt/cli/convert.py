@@ -110,7 +110,7 @@ def _with_recipe(program: "Program", path: Path) -> "Program":
 
     try:
         if (found := recipe_around(path, metadata := dict(program.metadata))).refusal:
-            tell(f"The model's preprocessing is not copied. {found.refusal}")
+            tell(f"Some of what the files beside the model say is not copied. {found.refusal}")
         recipe = replace(found.recipe, picture=None, text=None, task=None) if found.refusal else found.recipe
         return program if recipe == read_recipe(metadata) else program.with_metadata(with_recipe(metadata, recipe))
     except GraphrtError as error:

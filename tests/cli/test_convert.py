@@ -157,7 +157,7 @@ def test_any_model_becomes_onnx_that_onnxruntime_verifies(cli):
 
 def test_onnx_that_onnxruntime_cannot_run_is_not_written(cli):
     onnx.save(parsed("g (double[2] x) => (double[2] y) { y = Atanh(x) }"), "double.onnx")
-    cli("convert double.onnx -o out.onnx --verify", error="onnxruntime fails")
+    cli("convert double.onnx -o out.onnx --verify", error="onnxruntime cannot load")
     assert not Path("out.onnx").exists()
 
 
@@ -171,4 +171,4 @@ def test_a_paddle_models_classes_become_metadata(cli):
     cli("convert m --classes 3 -o m.onnx")
     assert graphrt.load("m.onnx").metadata == {}
     Path("m/inference.yml").write_text("[")
-    assert "classes are not copied" in cli("convert m -o m.onnx").err
+    assert "is not copied" in cli("convert m -o m.onnx").err

@@ -41,7 +41,7 @@ def test_a_reader_that_leaves_early_gets_no_complaint():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_every_option(cli, command):
-    manual = (ROOT / "docs/cli.md").read_text() + (ROOT / "docs/finetune.md").read_text()
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
     for short, flag in re.findall(r"^  (?:(-\w)[^\n]*?, )?(--[\w-]+)", cli(f"{command} --help").out, re.MULTILINE):
         assert f"{flag} " in manual or f"{flag}`" in manual or (short and f"`{short}" in manual)
 

@@ -167,7 +167,7 @@ def test_an_encoder_gets_pooling_and_a_head(encoder):
 
 
 def test_pairs_train_an_encoder_that_keeps_its_outputs(encoder):
-    pairs = np.random.default_rng(0).integers(0, 8, (200, 2))
+    pairs = np.sort(np.random.default_rng(0).integers(0, 8, (200, 2)))
     Path("pairs.jsonl").write_text(
         "\n".join(json.dumps({"query": f"q{m} q{n}", "answer": f"a{n} a{m}"}) for m, n in pairs)
     )

@@ -74,7 +74,8 @@ def read_table(path: Path, find: Finder, several: bool = False, gaps: bool = Fal
         return names, (_checked(where, values, names, several, gaps) for where, values in rows)
     start, delimiter, header, match = _header(path, top, find)
     names = [header[position] if match.named else f"column {position + 1}" for position in match.positions]
-    return names, (_checked(*row, names, several, gaps) for row in _rows(path, start, delimiter, header, match))
+    chosen = _rows(path, start, delimiter, header, match)
+    return names, (_checked(where, values, names, several, gaps) for where, values in chosen)
 
 
 def read_tabbed(path: Path) -> Iterator[Row]:
