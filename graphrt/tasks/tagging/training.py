@@ -26,6 +26,7 @@ from graphrt.tasks.task import Job
 from graphrt.training.spool import Spool
 
 _LEAST_STEPS, _BATCH = 150, 16
+_HIDDEN_INSIDE, _HIDDEN_OUTSIDE = 0.3, 0.05  # The shares of words that are hidden, in entities and elsewhere.
 
 
 def job(source: Source, training: Examples, held_out: Examples, options: Options) -> Job:
@@ -70,18 +71,26 @@ def _dataset(splitter: Splitter, examples: Examples, numbers: Mapping[str, int])
         split = splitter.split(example.item if isinstance(example.item, str) else " ".join(example.item))
         tags = _tags(split.words, example.truth, numbers)
         for window in split.windows:
-            spool.append((window.tokens, window.places, tags[window.words]))
+            spool.append((window.tokens, window.places, tags[window.words], window.owners))
             lengths.append(window.tokens.shape[1])
     padded = np.full(len(lengths), encoder.fixed) if encoder.fixed else bucketed(np.array(lengths), encoder.longest)
 
-    def read(rows: np.ndarray, _: Any) -> Batch:
-        windows, length = [spool[row] for row in rows], padded[rows].max()
+    def varied(row: int, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+        """With some words hidden, the model cannot just learn the names by heart, and must read what is around them."""
+        tokens, places, tags, owners = spool[row]
+        if rng and splitter.hidden is not None:
+            hidden = rng.random(len(tags)) < np.where(tags == numbers[OUTSIDE], _HIDDEN_OUTSIDE, _HIDDEN_INSIDE)
+            tokens = np.stack([np.where(np.append(hidden, False)[owners], splitter.hidden, tokens[0]), tokens[1]])
+        return tokens, places, tags
+
+    def read(rows: np.ndarray, rng: np.random.Generator | None) -> Batch:
+        windows, length = [varied(row, rng) for row in rows], padded[rows].max()
         targets = np.full((len(rows), length), -1, np.int32)
         for row, (tokens, places, tags) in zip(targets, windows, strict=True):
             row[encoder.place(tokens.shape[1], length)][places] = tags
         return encoder.padded([tokens for tokens, _, _ in windows], length), targets
 
-    return Dataset(read, len(lengths), padded)
+    return Dataset(read, len(lengths), padded, augmented=splitter.hidden is not None)
 
 
 def _tags(words: np.ndarray, entities: Sequence[Entity], numbers: Mapping[str, int]) -> np.ndarray:

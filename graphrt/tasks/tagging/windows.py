@@ -25,6 +25,7 @@ class Window(NamedTuple):
     words: np.ndarray  # Those whose first token it has,
     places: np.ndarray  # and where that is.
     decides: np.ndarray  # A mask of those that no other window shows with more around them.
+    owners: np.ndarray  # For each token, which of `words` it belongs to, or -1.
 
 
 class Split(NamedTuple):
@@ -55,6 +56,8 @@ class Splitter:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = True  # In a user's text they are text.
+        stand_ins = map(self._tokenizer.token_to_id, ("[MASK]", "<mask>", "[UNK]", "<unk>"))
+        self.hidden: int | None = next((number for number in stand_ins if number is not None), None)
 
     def split(self, item: Any) -> Split:
         """`item` is a text, or a list of words."""
@@ -85,7 +88,9 @@ class Splitter:
             high = min(low + room, end)
             words = np.arange(*np.searchsorted(firsts, [low, high]))
             shown = np.concatenate([tokens[:, :start], tokens[:, low:high], tokens[:, end:]], 1)
-            yield Window(shown, words, firsts[words] - low + start, (firsts[words] >= first) & (firsts[words] < last))
+            places, owners = firsts[words] - low + start, np.full(shown.shape[1], -1)
+            owners[start : start + high - low] = np.searchsorted(firsts[words], np.arange(low, high), "right") - 1
+            yield Window(shown, words, places, (firsts[words] >= first) & (firsts[words] < last), owners)
 
 
 Piece = tuple[int, int, int]  # A token's place, and its start and end in the text. A word is its first token's.
