@@ -46,6 +46,8 @@ def _runs(g: Graph) -> Runs:
 
 
 def _is_step(g: Graph, node: Node) -> bool:
+    if node.kind == "dequantize" and (reader := g.only_reader(node.outputs[0], "conv")) and reader.attr("groups") > 1:
+        return g.facts[node.inputs[0]].dtype == "int32"  # A depthwise layer reads 8-bit codes itself.
     if node.kind == "pow" and (g.facts[node.inputs[1]].shape, g.facts[node.inputs[1]].values) != ((), (2,)):
         return False
     return g.fixed.issuperset(node.inputs[1:]) if node.kind in STEPS_WITH_CONSTANTS else is_step(node)

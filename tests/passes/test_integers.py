@@ -63,7 +63,8 @@ def test_a_quantised_network(source, tmp_path, form, codes, per_channel):
     if native.kernels:
         kinds = [row.kind for row in profile(model.program, model.params, model._options, {"x": x}, 1).rows]
         products = [kind for kind in kinds if kind.startswith("integer_")]
-        assert len(products) == (5 if form == "dynamic" else 4) and not any("NumPy" in kind for kind in products)
+        assert len(products) == 4 and not any("NumPy" in kind for kind in products)
+        assert form == "dynamic" or any(kind.startswith("dequantize+conv") for kind in kinds)  # The depthwise layer.
 
 
 def layer(x_scale=0.5, w_scale=(1, 2, 4), w_axis=1, dtype="int8", **attrs):

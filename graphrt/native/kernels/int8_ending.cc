@@ -69,10 +69,11 @@ class Requantizing {
     const Range first = first_, last = last_;
     const float own = own_, other = other_, offset = offset_;
     const uint8_t zero = zero_;
+    const char* const codes = residual_.data;
     for (Index row = 0; row < sums.rows; row++, y += stride) {
       const int32_t* from = sums.data + row * sums.stride;
       const Index start = (sums.row + row) * residual_.row_stride + sums.column;
-      for_vectors(sums.columns, [=, this, codes = residual_.data](Index i, Index lanes) __attribute__((always_inline)) {
+      for_vectors(sums.columns, [=, this](Index i, Index lanes) __attribute__((always_inline)) {
         Vec x = exact_sums(from + i) * load(factors_ + i) + load(shifts_ + i);
         if constexpr (kResidual != Type::kFloat32) {
           x = (clamp(x, first.low, first.high) + kRounder) - kRounder;

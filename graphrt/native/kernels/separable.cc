@@ -137,13 +137,13 @@ void convolve_band(const Separable& layers, Index first_line, Index last_line, c
 }  // namespace
 
 // A product before it must fill its tiles from one row, and not repeat too many rows at the ends of the bands.
-bool Separable::pays(Index batch, const Window& window, Index channels, bool has_before, bool has_neighbours) {
+bool Separable::pays(Index batch, const Window& window, Index channels, bool before, bool after, bool codes) {
   const Index threads = thread_count(), lines = Line::count(window, batch);
   const Index rows_each = lines / threads * window[1].stride, repeated = threads > 1 ? overlap(window[1]) : 0;
   if (lines < 2 * threads) return false;
-  if (has_before && (window[2].size < 4 * kTileRows || rows_each < 6 * repeated)) return false;
-  const bool is_large = 1.0 * rows_each * window[2].size * channels >= kCachedFloats;
-  return has_neighbours ? is_large : crowds(window, channels) && rows_each >= repeated;
+  if (before && (window[2].size < 4 * kTileRows || rows_each < 6 * repeated)) return false;
+  if (before || after) return 1.0 * rows_each * window[2].size * channels >= kCachedFloats;
+  return (codes || crowds(window, channels)) && rows_each >= repeated;
 }
 
 void Separable::convolve(char* y) const {

@@ -24,8 +24,8 @@ struct Separable {
   const Pointwise* after;
   Type result;  // Codes only without `after`, and if the last step gives them.
 
-  // Whether this is faster than one layer at a time.
-  static bool pays(Index batch, const Window& window, Index channels, bool has_before, bool has_neighbours);
+  // Whether this is faster than one layer at a time, with those products, and with codes at either end.
+  static bool pays(Index batch, const Window& window, Index channels, bool before, bool after, bool codes);
 
   // A pitch for so many channels at which neighbouring pixels, or taps, do not crowd a few sets of the cache.
   static Index pitch_for(Index channels) { return channels % 64 ? channels : channels + 16; }

@@ -29,6 +29,7 @@ class Chain {
   // The steps for a value of `rank` dims that never leaves the cache, if they need no operand and give floats.
   std::optional<Epilogue> in_passing(int rank) const;
   Type input() const { return input_; }
+  Type output() const { return output_; }
 
   // What a kernel can write besides float32.
   enum class Writes { kNothingElse, kBFloat16, kAnyType };

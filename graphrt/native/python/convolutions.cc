@@ -74,8 +74,8 @@ class Conv {
     if (filter_ || !x || x->rank() != 4 || (before && first_steps)) return declined();
     const Index channels = geometry.outputs();
     const auto window = geometry.place({x->shape[0], channels, x->shape[2], x->shape[3]});
-    if (!window || !Separable::pays(x->shape[0], *window, channels, before, before || first_steps || after))
-      return declined();
+    const bool codes = first_steps || layer_.chain.output() != Type::kFloat32;
+    if (!window || !Separable::pays(x->shape[0], *window, channels, before, after, codes)) return declined();
     if (before ? !before->is_product(x->shape[1], channels, x->shape) : x->shape[1] != channels) return declined();
     Dims shape = geometry.result_shape(x->shape[0], *window);
     if (after && !after->is_product(channels, after->layer_.geometry.outputs(), shape)) return declined();

@@ -25,6 +25,7 @@ def use_integer_products(g: Graph) -> None:
     g.tally["int8 product"] += apply(_matmul, "matmul")
     apply(_scaled_sums, "integer_matmul")
     apply(_depthwise, "dequantize")
+    apply(_depthwise_sums, "cast")
     apply(_explicit, "dequantize")
     apply(_rows_of_table, "gather")
     apply(_max_pool, "max_pool")
@@ -73,8 +74,17 @@ def _scaled_sums(g: Graph, node: Node) -> str | None:
 
 
 def _depthwise(g: Graph, node: Node) -> str | None:
+    scale, is_plain = node.inputs[1], not any(node.inputs[2:]) and not node.attr("block_size")
+    if not (is_plain and g.facts[scale].dtype == "float32" and (sums := _depthwise_sums(g, node))):
+        return None
+    per_channel = g.rank(scale) == 1 and g.facts[scale].dim(0) == g.facts[sums].dim(1) and node.attr("axis") == 1
+    return g.op("mul", sums, scale, axis=1) if per_channel or _is_one(g, scale) else None
+
+
+def _depthwise_sums(g: Graph, node: Node) -> str | None:
     """The sums of a depthwise `integer_conv` are exact in float32 too, where there is a fast kernel."""
-    if not (sums := g.sole(node.inputs[0], "integer_conv")) or sums.attr("groups") < 2:
+    sums = g.sole(node.inputs[0], "integer_conv")
+    if not sums or sums.attr("groups") < 2 or g.facts[node.outputs[0]].dtype != "float32":
         return None
     x, w, x_zero, w_zero, bias = (*sums.inputs, "", "", "")[:5]
     shape = g.facts[w].shape
@@ -82,16 +92,12 @@ def _depthwise(g: Graph, node: Node) -> str | None:
         return None
     if g.facts[x].dtype not in _CODES or g.facts[w].dtype not in _CODES or (x_zero and not _is_one(g, x_zero)):
         return None
-    scale, is_plain = node.inputs[1], not any(node.inputs[2:]) and not node.attr("block_size")
-    per_channel = g.facts[scale].shape == shape[:1] and node.attr("axis") == 1
-    if not (is_plain and g.facts[node.outputs[0]].dtype == g.facts[scale].dtype == "float32"):
-        return None
-    if not (per_channel or _is_one(g, scale)):
-        return None
     one, window = g.constant(1, "float32"), {name: sums.attr(name) for name in _WINDOW}
-    x, w = g.op("dequantize", x, one, x_zero or _zero(g, x)), g.op("dequantize", w, one, w_zero, axis=0)
-    y = g.op("conv", x, w, bias and g.op("cast", bias, dtype="float32"), **window)
-    return g.op("mul", y, scale, axis=1)
+    x = g.op("dequantize", x, one, x_zero if x_zero and x_zero in g.fixed else _zero(g, x))
+    if x_zero not in g.fixed:  # A chain's step takes only a zero point that is known ahead.
+        x = g.op("sub", x, g.op("cast", x_zero, dtype="float32"))
+    w = g.op("dequantize", w, one, w_zero, axis=0)
+    return g.op("conv", x, w, bias and g.op("cast", bias, dtype="float32"), **window)
 
 
 def _explicit(g: Graph, node: Node) -> str | None:
