@@ -20,11 +20,11 @@ from graphrt.edit.narrowing import Narrowed, Place
 from graphrt.edit.placing import STACKED
 from graphrt.edit.samples import agree, drawn, first_run
 from graphrt.errors import GraphrtError
-from graphrt.ir import Dim, Input, Output, Program, TensorType
-from graphrt.ir.facts import Fact, Shape, to_type
+from graphrt.ir import Dim, Output, Program
+from graphrt.ir.facts import Fact, Shape, to_type, with_dim
 from graphrt.ir.graph import Graph
 from graphrt.ir.inference import infer
-from graphrt.ir.schema import is_random
+from graphrt.ir.schema import is_random, operands_in
 from graphrt.model import Model
 
 Axes = dict[str, int]
@@ -94,9 +94,8 @@ def _is_setting(g: Graph, name: str) -> bool:
     alone = {name}
     for node in g.nodes:
         if not alone.isdisjoint(node.inputs):
-            roles = node.signature.roles(len(node.inputs))
-            steers = [x for x, role in zip(node.inputs, roles, strict=True) if role == "static"]
-            if not alone.isdisjoint([*steers, *node.inputs[: {"if": 1, "loop": 2}.get(node.kind, 0)]]):
+            conditions = node.inputs[: {"if": 1, "loop": 2}.get(node.kind, 0)]
+            if not alone.isdisjoint([*operands_in(node, "static"), *conditions]):
                 return True
             if all(x in alone or x in g.fixed for x in node.inputs):
                 alone.update(node.outputs)
@@ -131,11 +130,8 @@ def _best(model: Model, size: Dim, choices: dict[str, list[int]]) -> _Freed:
 
 
 def _with_batch(program: Program, axes: Axes, size: Dim) -> Program:
-    def typed(name: str, type_: TensorType) -> Input:
-        dims = (size if axis == axes.get(name) else n for axis, n in enumerate(type_.shape or ()))
-        return Input(name, replace(type_, shape=tuple(dims)) if name in axes else type_)
-
-    return replace(program, inputs=tuple(itertools.starmap(typed, program.inputs)))
+    shapes = {name: type_.shape for name, type_ in program.inputs}
+    return program.with_shapes({name: with_dim(shapes[name], axis, size) for name, axis in axes.items()})
 
 
 def _for_one(model: Model, size: Dim, axes: Axes) -> tuple[Program, Axes]:

@@ -16,7 +16,7 @@ from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.facts import to_type
 from graphrt.ir.inference import Inference
 from graphrt.ir.lanes import Lane, lanes_of
-from graphrt.ir.schema import SIGNATURES, has_effects, is_random
+from graphrt.ir.schema import SIGNATURES, has_effects, is_random, operands_in
 from graphrt.ir.sizes import Symbol, differ
 
 # What a way to run an op costs, roughly. Only their order matters.
@@ -64,7 +64,7 @@ class Mapped(Placing):
         return self.at(name, self.places[name]) if name in self.places else name
 
     def _step(self, op: Op) -> None:
-        roles = dict(enumerate(SIGNATURES[op.kind].roles(len(op.inputs))))
+        roles = SIGNATURES[op.kind].roles(len(op.inputs))
         mapped = [at for at, name in enumerate(op.inputs) if name in self.places]
         if not mapped and not is_random(op):
             return self._add(op)
@@ -209,8 +209,7 @@ class Mapped(Placing):
         return Program(tuple(inputs), (), tuple(self._ops), tuple(outputs))
 
     def _wait(self, op: Op) -> None:
-        roles = zip(op.inputs, SIGNATURES[op.kind].roles(len(op.inputs)), strict=True)
-        decides = op.subprograms or any(name in self.places and role in ("static", "host") for name, role in roles)
+        decides = op.subprograms or not self.places.keys().isdisjoint(operands_in(op, "static", "host"))
         cause = next((self.ragged[name] for name in op.inputs if name in self.ragged), op if decides else None)
         self.in_lanes = False
         self._waiting.append(op)

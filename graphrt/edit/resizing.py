@@ -16,7 +16,7 @@ from graphrt.edit.graph import ModelGraph
 from graphrt.edit.names import named_values
 from graphrt.edit.placing import Entry, reshaped, vector
 from graphrt.errors import GraphrtError
-from graphrt.ir import Builder, Input, Op, Output, Program
+from graphrt.ir import Builder, Op, Output, Program
 from graphrt.ir.facts import UNKNOWN, Fact, from_type
 from graphrt.ir.graph import Graph
 from graphrt.ir.inference import infer
@@ -37,15 +37,12 @@ class Resized(Builder):
         super().__init__(named_values(model.program))
         self.source = ModelGraph(model)
         self.program = program = self.source.finish()
-
-        def fixed(item: Input) -> Input:
-            dims = [
-                n if isinstance(n, int) else other if axis else _SOME_BATCH
-                for axis, n in enumerate(item.type.shape or ())
-            ]
-            return Input(item.name, replace(item.type, shape=item.type.shape and tuple(dims)))
-
-        self.inference = infer(replace(program, inputs=tuple(map(fixed, program.inputs))))
+        shapes = {
+            name: [n if isinstance(n, int) else other if axis else _SOME_BATCH for axis, n in enumerate(type_.shape)]
+            for name, type_ in program.inputs
+            if type_.shape
+        }
+        self.inference = infer(program.with_shapes(shapes))
         self.old, self.facts = self.inference.facts, {name: from_type(type_) for name, type_, _ in program.params}
         self.factors: dict[Symbol, Factors] = {}
         self._symbols: dict[Any, Symbol] = {}  # Dims of one kind that are equal in the export count as equal.

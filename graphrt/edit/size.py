@@ -8,7 +8,7 @@ from graphrt.edit.names import dim_names, unused_name, without
 from graphrt.edit.resizing import SIDES, Resized
 from graphrt.edit.samples import agree, drawn, first_run
 from graphrt.errors import GraphrtError
-from graphrt.ir import Dim, Input, Program
+from graphrt.ir import Dim, Program
 from graphrt.ir.schema import is_random
 from graphrt.model import Model
 from graphrt.passes.prune import prune
@@ -49,14 +49,11 @@ def _picture_axes(program: Program) -> dict[str, tuple[int, int]]:
 
 def _declaring(program: Program, axes: dict[str, tuple[int, int]], size: Sequence[Dim], only_fixed: bool) -> Program:
     """The program for pictures of `size`."""
-
-    def resized(item: Input) -> Input:
-        new = dict(zip(axes.get(item.name, ()), size, strict=False))
-        old = enumerate(item.type.shape or ())
-        dims = tuple(new.get(axis, n) if isinstance(n, int) or not only_fixed else n for axis, n in old)
-        return Input(item.name, replace(item.type, shape=dims)) if new else item
-
-    return replace(program, inputs=tuple(map(resized, program.inputs)))
+    shapes = {name: list(type_.shape or ()) for name, type_ in program.inputs if name in axes}
+    for name, dims in shapes.items():
+        for axis, n in zip(axes[name], size, strict=True):
+            dims[axis] = n if isinstance(dims[axis], int) or not only_fixed else dims[axis]
+    return program.with_shapes(shapes)
 
 
 def _check(

@@ -103,8 +103,8 @@ class Graph(Reading, Builder):
 
     def apply(self, rule: Rule, *kinds: str) -> int:
         """Offer `rule` each node of `kinds`, or each but the opaque ones, in order. Returns how many it replaced."""
-        count = 0
-        for node in [n for n in self._flat()[:-1] if (n.kind in kinds if kinds else n.signature is not OPAQUE)]:
+        count, wanted = 0, set(kinds)
+        for node in [n for n in self._flat()[:-1] if (n.kind in wanted if kinds else n.signature is not OPAQUE)]:
             if node.live:
                 self._cursor, self.origin, self._refused = node, node.op.origin, False
                 if values := rule(self, node):
@@ -115,23 +115,25 @@ class Graph(Reading, Builder):
 
     def sweep(self, rule: Rule) -> None:
         """`apply`, for a rule that drops many ops and asks for no readers: those are found again only at the end."""
-        alias, kept = self._alias, []
+        alias, kept = self._alias, []  # An alias made here leads straight to a value that stays.
         for node in [*self.nodes, self.end]:
-            if node.inputs and not alias.keys().isdisjoint(node.inputs):
-                node.inputs = tuple(map(self._current, node.inputs))
+            if (inputs := node.inputs) and not alias.keys().isdisjoint(inputs):
+                node.inputs = tuple(map(alias.get, inputs, inputs))
             self._cursor, self.origin, self._refused = node, node.op.origin, False
             values = node.signature is not OPAQUE and rule(self, node)
-            drafts, node.before = node.before, None
-            for draft in drafts or ():
-                draft.inputs = tuple(map(self._current, draft.inputs))
-                kept.append(draft)
+            if drafts := node.before:
+                node.before = None
+                for draft in drafts:
+                    draft.inputs = tuple(map(self._current, draft.inputs))
+                kept += drafts
             if not values or self._refused:
                 kept.append(node)
             elif drafts and drafts[-1].outputs == values:
                 for old, new in zip(node.outputs, values, strict=True):
                     self._rename(drafts[-1], new, old)
             else:
-                alias.update(zip(node.outputs, (values,) if type(values) is str else values, strict=True))
+                for old, new in zip(node.outputs, (values,) if type(values) is str else values, strict=True):
+                    alias[old] = self._current(new) if new in alias else new
         self._order, self._inserted, self._fixed = kept, False, set()
         self.memo.clear()
         self._index()

@@ -57,7 +57,7 @@ def is_held(held: Held, op: Op, args: Sequence[Fact | None]) -> bool:
 
 class Inference:
     def __init__(self, program: Program, arguments: Sequence[Fact], held: Held | None, depth: int) -> None:
-        self.program, self._held, self._depth = program, held, depth
+        self.program, self._held, self._depth = program, held or None, depth
         if len(arguments) != len(program.arguments):
             arguments = [UNKNOWN] * len(program.arguments)
         self.facts: dict[str, Fact] = dict(zip(program.arguments, map(settled, arguments), strict=True))
@@ -93,10 +93,13 @@ class Inference:
         facts.update((name, settled(either(facts[name], overrides[name]))) for name in overrides.keys() & facts.keys())
         constants: dict[Any, Sequence[Fact]] = {}  # A third of an export's ops are a few constants, over and over.
         for op in self.program.ops:
-            if op.kind != "constant":
+            if op.kind == "constant":
+                if not (results := constants.get(key := op.attrs["value"].key, ())):
+                    results = constants[key] = self.results(op, [])
+            elif self._held or op.subprograms:
                 results = self.results(op, [*map(facts.get, op.inputs)])
-            elif not (results := constants.get(key := op.attrs["value"].key, ())):
-                results = constants[key] = self.results(op, [])
+            else:
+                results = results_of(op.kind, op.attrs, [*map(facts.get, op.inputs)])
             if len(op.outputs) == len(results) == 1 and not overrides and op.outputs[0]:
                 facts[op.outputs[0]] = settled(results[0])
                 continue

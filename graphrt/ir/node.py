@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphrt.ir.program import Op
-from graphrt.ir.schema import Signature
+from graphrt.ir.schema import Signature, operands_in
 
 
 class Node:
@@ -37,8 +37,7 @@ class Node:
 
     def data_inputs(self) -> list[str]:
         """The operands whose elements it reads, without those that only give it a shape."""
-        roles = self.signature.roles(len(self.inputs))
-        return [name for name, role in zip(self.inputs, roles, strict=True) if name and role in ("array", "host")]
+        return operands_in(self, "array", "host")
 
     def finish(self) -> Op:
         op = self.op

@@ -223,6 +223,11 @@ class Program:
         pairs = tuple((str(key), str(value)) for key, value in metadata.items())
         return self if pairs == self.metadata else replace(self, metadata=pairs)
 
+    def with_shapes(self, shapes: Mapping[str, Iterable[Dim]]) -> Program:
+        """This program with these shapes declared for some of its inputs."""
+        inputs = (Input(n, replace(t, shape=tuple(shapes[n])) if n in shapes else t) for n, t in self.inputs)
+        return replace(self, inputs=tuple(inputs))
+
     def walk(self) -> Iterator[Op]:
         """Every op, those of sub-programs included."""
         for op in self.ops:

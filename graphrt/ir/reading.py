@@ -61,8 +61,10 @@ class Reading:
 
     def sole(self, name: str, *kinds: str) -> Node | None:
         """`producer`, if `name` has one reader and the node's other results have none."""
-        node = self.producer(name, *kinds) if len(self.readers[name]) == 1 else None
-        return node if node and not any(self.readers[other] for other in node.outputs[1:]) else None
+        node = self.producers.get(name)
+        if not node or (node.kind not in kinds if kinds else node.signature is OPAQUE) or node.outputs[0] != name:
+            return None
+        return node if len(self.readers[name]) == 1 and not any(map(self.readers.get, node.outputs[1:])) else None
 
     def only_reader(self, name: str, *kinds: str) -> Node | None:
         """The node that reads the elements of `name`, if nothing else does and it is of one of `kinds`, or of any."""

@@ -7,7 +7,7 @@ import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from operator import call
 from typing import Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin
@@ -17,12 +17,13 @@ from graphrt.ir.catalogue import FAMILIES
 from graphrt.ir.program import Op, Program
 
 Role = Literal["array", "static", "host", "shaped"]
+READ: tuple[Role, ...] = ("array", "static", "host")
+"""The roles of the operands whose elements an op reads."""
 REQUIRED = inspect.Parameter.empty
 Operands = str | bool
 """Some operands of an op: their names, with spaces between, or True for all that are ordinary arrays."""
 Rule = Callable[..., Any]
 """A function of as many of an op's operands as it takes, and of the attributes that it names."""
-_Takes = tuple[int | None, int, dict[str, Any]]  # How many operands a rule takes, how many there are, and its defaults.
 
 
 class Call(Protocol):
@@ -84,19 +85,19 @@ class Signature:
     batch: Rule | None = None  # From the operands' facts to the op's lanes: see `ir.lanes`.
     stacked: Rule | None = None  # Takes a builder, names and facts; adds the op for arrays with one more first axis.
 
-    @property
+    @cached_property
     def casts(self) -> bool:
         """Whether the result has the first operand's numbers, as well as its dtype holds them."""
         return self.converts and self.elementwise
 
-    @property
+    @cached_property
     def views(self) -> bool:
         """Whether the result is still the first operand, as far as its purpose goes: cast, reshaped, turned or cut."""
         return self.reshapes or self.casts or self.shows
 
     def ask(self, rule: Rule, operands: Sequence[Any], attrs: Mapping[str, Any], *first: Any) -> Any:
         """Call one of this op's rules. An omitted operand is None."""
-        count, needed, defaults = self._takes.get(rule) or self._takes.setdefault(rule, self._read(rule))
+        count, needed, defaults = self._takes(rule)
         if len(operands) < needed:
             operands = (*operands, *(None,) * (needed - len(operands)))
         given = (*first, *operands)[:count] if first else operands[:count]
@@ -106,23 +107,28 @@ class Signature:
             return rule(*given, **{**defaults, **attrs})
         return rule(*given, **{name: attrs.get(name, default) for name, default in defaults.items()})
 
-    def places(self, chosen: Operands, count: int) -> list[int]:
+    @cache  # noqa: B019  A signature lives as long as the process.
+    def places(self, chosen: Operands, count: int) -> tuple[int, ...]:
         """Where those operands are, among `count`."""
         if isinstance(chosen, bool):
-            return [at for at, role in enumerate(self.roles(count)) if role == "array"] if chosen else []
-        return [at for at in range(count) if self.operands[min(at, len(self.operands) - 1)].name in chosen.split()]
+            return self.places_in(("array",), count) if chosen else ()
+        last, names = len(self.operands) - 1, chosen.split()
+        return tuple(at for at in range(count) if self.operands[min(at, last)].name in names)
 
-    def _read(self, rule: Rule) -> _Takes:
+    @cache  # noqa: B019
+    def places_in(self, roles: tuple[Role, ...], count: int) -> tuple[int, ...]:
+        """Where the operands with one of these roles are, among `count`."""
+        return tuple(at for at, role in enumerate(self.roles(count)) if role in roles)
+
+    @cache  # noqa: B019
+    def _takes(self, rule: Rule) -> tuple[int | None, int, dict[str, Any]]:
+        """How many operands a rule takes, how many there are, and its defaults."""
         code = rule.__code__  # `inspect.signature` would take longer than most rules' work on a whole model.
         named = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
         takes_all = code.co_flags & inspect.CO_VARKEYWORDS
         defaults = {name: item.default for name, item in self.attributes.items() if takes_all or name in named}
         count = None if code.co_flags & inspect.CO_VARARGS else code.co_argcount
         return count, sum(not operand.variadic for operand in self.operands), defaults
-
-    @cached_property
-    def _takes(self) -> dict[Rule, _Takes]:
-        return {}
 
     @cached_property
     def has_programs(self) -> bool:
@@ -144,10 +150,6 @@ class Signature:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         return {name: item.default for name, item in self.attributes.items() if item.default is not REQUIRED}
-
-    @cached_property
-    def takes_only_arrays(self) -> bool:
-        return all(role == "array" for role in self._roles)
 
     @cached_property
     def checks(self) -> dict[str, Callable[[Any], bool]]:
@@ -216,6 +218,12 @@ def signature_of(kind: str) -> Signature:
 def attributes_of(op: Call) -> dict[str, Any]:
     """The op's attributes, with the defaults filled in."""
     return {**SIGNATURES[op.kind].defaults, **op.attrs}
+
+
+def operands_in(op: Call, *roles: Role) -> list[str]:
+    """The op's operands in these roles, without omitted ones."""
+    inputs = op.inputs
+    return [inputs[at] for at in SIGNATURES[op.kind].places_in(roles, len(inputs)) if inputs[at]]
 
 
 def moved(op: Call) -> list[int]:

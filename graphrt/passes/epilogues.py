@@ -62,9 +62,9 @@ def _extends(g: Graph, run: list[Node], node: Node) -> bool:
     reads = node.inputs.count(last := run[-1].outputs[0])
     if len(g.readers[last]) != reads or not (reads == 1 or node.kind == "mul"):
         return False
-    steps = sum(3 if item.kind == "batch_norm" else is_step(item) for item in (*run, node))
+    steps = (3 if item.kind == "batch_norm" else is_step(item) for item in (*run, node))
     commutes = node.kind not in ("prelu", "_add_codes") and node.attrs.get("axis", -1) == -1
-    return (node.inputs[0] == last or commutes) and steps <= MOST_STEPS
+    return (node.inputs[0] == last or commutes) and (3 * (len(run) + 1) <= MOST_STEPS or sum(steps) <= MOST_STEPS)
 
 
 def fused(run: list[Op]) -> tuple[list[str], Program]:

@@ -15,13 +15,18 @@ def inner_convolutions(g: Graph) -> set[str]:
 
     Any other op shows its operands, such as one with a sub-program or a user's kernel.
     """
-    nodes = g.nodes
-    if not (results := {node.outputs[0] for node in nodes if node.kind == "conv" and node.outputs}):
-        return results
-    exposed = set(g.end.inputs)
-    for node in reversed(nodes):
-        hidden = _hidden(node, not exposed.isdisjoint(node.outputs), g.fixed)
-        exposed.update(name for index, name in enumerate(node.inputs) if name and index not in hidden)
+    results, noisy, readers = set[str](), set[str](), []
+    for node in g.nodes:
+        if node.kind == "conv":
+            results.update(node.outputs[:1])
+            noisy.update(node.outputs)
+        if not noisy.isdisjoint(node.inputs):
+            readers.append(node)
+            noisy.update(() if node.signature.product else node.outputs)
+    exposed, fixed = set(g.end.inputs), g.fixed
+    for node in reversed(readers):
+        hidden = _hidden(node, not exposed.isdisjoint(node.outputs), fixed)
+        exposed.update([name for index, name in enumerate(node.inputs) if name and index not in hidden])
     return results - exposed
 
 
@@ -29,8 +34,7 @@ def _hidden(node: Node, shown: bool, fixed: Collection[str]) -> Collection[int]:
     """The places of the operands whose noise the op does not show. `shown` says that one of its results is exposed."""
     if node.signature.product:
         return (0, 1)
-    roles = () if node.signature.takes_only_arrays else node.signature.roles(len(node.inputs))
-    shaped = [at for at, role in enumerate(roles) if role == "shaped"]
+    shaped = node.signature.places_in(("shaped",), len(node.inputs))
     if shown or (len(node.outputs) > 1 and not moved(node)):  # A further result may be the place of a maximum.
         return shaped
-    return (0,) if node.kind == "div" and node.inputs[1] in fixed else continuous_in(node) + shaped
+    return (0,) if node.kind == "div" and node.inputs[1] in fixed else (*continuous_in(node), *shaped)

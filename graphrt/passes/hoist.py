@@ -2,6 +2,7 @@
 
 from graphrt.ir import Input, Output, Program, TensorType
 from graphrt.ir.graph import Graph
+from graphrt.ir.schema import READ, operands_in
 from graphrt.passes.prune import prune
 
 
@@ -15,9 +16,8 @@ def hoist(program: Program) -> tuple[Program, Program]:
     weights, main = set(g.weights), []
     hoisted: list[str] = []
     for node in g.nodes:
-        pairs = zip(node.inputs, node.signature.roles(len(node.inputs)), strict=True)
         results = [name for name in node.outputs if name and name in g.fixed]
-        if results and any(name in weights and role != "shaped" for name, role in pairs):
+        if results and not weights.isdisjoint(operands_in(node, *READ)):
             weights.update(results)
             if not (node.signature.reshapes or node.kind == "expand"):  # Those are free, and hoisting would copy.
                 hoisted += results

@@ -71,4 +71,8 @@ def _broadcast_operand(g: Graph, name: str, rank: int, axis: int) -> str:
         return ""
     if own == 0:
         return name
-    return (own == rank and _twin(g, name)) or g.op("_channels_last", name, before=before, after=rank - own - before)
+    if own == rank and (twin := _twin(g, name)):
+        return twin
+    attrs = {"before": before, "after": rank - own - before}  # Many layers may read one mask, which is moved once.
+    earlier = (node for node in reversed(g.readers[name]) if node.kind == "_channels_last" and node.attrs == attrs)
+    return node.outputs[0] if (node := next(earlier, None)) else g.op("_channels_last", name, **attrs)

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import Program, verify
+from graphrt.ir import Op, Program, verify
 from graphrt.ir.claims import Held
 from graphrt.ir.driver import rewrite
 from graphrt.ir.dtypes import HALVES
@@ -98,7 +98,8 @@ def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watc
     """
     if goal.precision == "bfloat16" and goal.target != "cpu":
         raise GraphrtError(f"precision='bfloat16' is for the CPU, not for {goal.target!r}. On a GPU, use 'tf32'.")
-    result, kinds, dtypes = program, {op.kind for op in program.walk()}, _dtypes(program)
+    ops = [*program.walk()]
+    result, kinds, dtypes = program, {op.kind for op in ops}, _dtypes(program, ops)
     if any(not kinds.isdisjoint(item.needs) for item in mends(goal, kinds)):  # A user's kernel needs them too.
         result = run(result, lambda g: mends(goal, g.inside), None, watch)
     if prepare := preparations(goal, kinds, dtypes):
@@ -137,7 +138,7 @@ def verifying(item: Pass, g: Graph) -> None:
         raise GraphrtError(f"The pass {item.name} broke the program, so please report this: {error}") from error
 
 
-def _dtypes(program: Program) -> set[Any]:
+def _dtypes(program: Program, ops: list[Op]) -> set[Any]:
     declared = {item.type.dtype for items in (program.inputs, program.params) for item in items}
-    made = {op.attrs["value"].dtype if op.kind == "constant" else op.attrs.get("dtype") for op in program.walk()}
+    made = {op.attrs["value"].dtype if op.kind == "constant" else op.attrs.get("dtype") for op in ops}
     return declared | made

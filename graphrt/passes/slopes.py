@@ -4,6 +4,7 @@ Exporters take an op apart into steps whose gradients may be 0 or NaN where that
 """
 
 from graphrt.ir.graph import Graph, Node
+from graphrt.ir.schema import operands_in
 
 _LONGEST_BRANCH = 6  # Ops, from a singular one to the `where`.
 
@@ -54,7 +55,6 @@ def _varying(g: Graph) -> set[str]:
     """The values that depend on the data of an input or a parameter."""
     varying = set(g.program.arguments)
     for node in g.nodes:
-        roles = node.signature.roles(len(node.inputs))
-        if any(role == "array" and name in varying for name, role in zip(node.inputs, roles, strict=True)):
+        if not varying.isdisjoint(operands_in(node, "array")):
             varying.update(node.outputs)
     return varying

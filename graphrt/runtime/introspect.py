@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphrt.extras import jax
 from graphrt.forks import claim_jax
-from graphrt.ir import DTYPES, Input, Op, Program, Tensor, TensorType, dtype_name, verify
+from graphrt.ir import DTYPES, Op, Program, Tensor, TensorType, dtype_name, verify
 from graphrt.ir.claims import Claims
 from graphrt.ir.graph import Graph
 from graphrt.ir.inference import infer_types
@@ -39,10 +38,8 @@ def describe(
     Types are inferred. If that leaves one open, as after a user's op, and no input's shape is, the program is traced.
     """
     verify(program)
-    given = {name: tuple(shape) for name, shape in (shapes or {}).items()}
-    refuse_unknown("input", given, [item.name for item in program.inputs])
-    inputs = (Input(name, replace(type_, shape=given.get(name, type_.shape))) for name, type_ in program.inputs)
-    program, targets = feeding(replace(program, inputs=tuple(inputs)), ()), resolve(device).targets
+    refuse_unknown("input", shapes := shapes or {}, [item.name for item in program.inputs])
+    program, targets = feeding(program.with_shapes(shapes), ()), resolve(device).targets
     types = infer_types(program)
     required = [item.type for item in program.inputs if not item.type.optional]
     if all(map(_is_fixed, required)) and not all(map(_is_fixed, types.values())):

@@ -1,11 +1,10 @@
 """What padding the inputs does to a program: which axes of its results grow with it, and whether it spoils a scale."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
-from graphrt.ir import Input, Program, TensorType
+from graphrt.ir import Program, TensorType
 from graphrt.ir.inference import infer
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.schema import READ, operands_in
 from graphrt.ir.sizes import Symbol
 from graphrt.runtime.devices import Device
 from graphrt.runtime.exact import exact
@@ -34,8 +33,7 @@ def unpadded_sizes(program: Program, shapes: Shapes, asked: Sequence[Place], dev
 
     Only what inference leaves open and has no name, as after a user's op, is found by tracing.
     """
-    inputs = (Input(name, replace(type_, shape=shapes.get(name, type_.shape))) for name, type_ in program.inputs)
-    inferred = infer(replace(program, inputs=tuple(inputs))).types
+    inferred = infer(program.with_shapes(shapes)).types
     values = {output.name: output.value for output in program.outputs}
     declared = {output.name: output.type for output in program.outputs}
     sizes: dict[Place, int | str] = {}
@@ -61,9 +59,7 @@ def quantises_by_range(program: Program, padded: Collection[str]) -> bool:
     ranges: set[str] = set()  # Computed from the extremes of data, and from no other data.
     scaled: set[str] = set()  # Data over such a range.
     for op in program.ops:
-        roles = SIGNATURES[op.kind].roles(len(op.inputs))
-        read = {name for name, role in zip(op.inputs, roles, strict=True) if name in data and role != "shaped"}
-        if not read:
+        if not (read := data.intersection(operands_in(op, *READ))):
             continue
         if (
             op.kind == "dynamic_quantize"

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.ir import Input, Op, Program, TensorType
+from graphrt.ir import Input, Program, TensorType
 from graphrt.ir.graph import Graph
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.schema import READ, SIGNATURES, operands_in
 from graphrt.model import Model
 from graphrt.passes.prune import prune
 from graphrt.training.spool import Spool
@@ -52,12 +52,12 @@ def split(program: Program, changing: Collection[str]) -> tuple[list[str], list[
         signature = SIGNATURES[op.kind]
         if signature.context or signature.effects or not varying.isdisjoint(op.inputs + op.outputs):
             varying.update(filter(None, op.outputs))
-        elif not front.isdisjoint(_data_operands(op)):
+        elif not front.isdisjoint(operands_in(op, *READ)):
             front.update(filter(None, op.outputs))
             continue
         rest.append(op)
     ops = prune(replace(program, ops=tuple(rest))).ops
-    read = {name for op in ops for name in _data_operands(op)} | {output.value for output in program.outputs}
+    read = {name for op in ops for name in operands_in(op, *READ)} | {output.value for output in program.outputs}
     values, shaped = sorted(front & read), sorted(front.intersection(n for op in ops for n in op.inputs) - read)
 
     inputs = tuple(Input(name, TensorType()) for name in values + shaped)
@@ -69,11 +69,6 @@ def split(program: Program, changing: Collection[str]) -> tuple[list[str], list[
         for node in dict.fromkeys(g.readers[name]):
             g.rewire(node, [zeros if value == name else value for value in node.inputs])
     return values, shaped, prune(g.finish())
-
-
-def _data_operands(op: Op) -> list[str]:
-    roles = SIGNATURES[op.kind].roles(len(op.inputs))
-    return [name for name, role in zip(op.inputs, roles, strict=True) if name and role != "shaped"]
 
 
 def _stand_in(value: Any) -> np.ndarray | None:

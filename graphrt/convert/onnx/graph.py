@@ -60,9 +60,6 @@ class SourceNode:
         tensor.structural, tensor.fed = True, None
         return tensor.array
 
-    def peek(self, value: str | None) -> np.ndarray | None:
-        return None if (tensor := self.b.model.stored.get(value)) is None else tensor.array
-
     def untrainable(self, *values: str | None) -> None:
         for value in values:
             if (tensor := self.b.model.views.get(value)) is not None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphrt.convert.onnx.types import dropped_dim_names
 from graphrt.ir import Program
@@ -30,8 +29,7 @@ def strings_of(model: onnx.ModelProto) -> dict[str, tuple[tuple[str, str], ...]]
     about["onnx_opsets"] = " ".join(f"{_text(item.domain)}:{item.version}" for item in model.opset_import)
     values = (*model.graph.input, *model.graph.output)
     dims = {_text(value.name): names for value in values if (names := dropped_dim_names(value))}
-    about["onnx_dims"] = json.dumps(dims) if dims else ""
-    about["onnx_layers"] = json.dumps(layers) if (layers := _layers_of(model.graph)) else ""
+    about["onnx_dims"], about["onnx_layers"] = _as_json(dims), _as_json(_layers_of(model.graph))
     metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
     return {"metadata": tuple(metadata.items()), "about": tuple(item for item in about.items() if item[1])}
 
@@ -45,6 +43,15 @@ def _layers_of(graph: onnx.GraphProto) -> dict[str, str]:
             layers |= {_text(name): scopes[-2] for name in node.input[1:2] if any(scopes[-2:-1])}
     weights = {_text(item.name) for item in graph.initializer} if layers else set()
     return {name: path for name, path in layers.items() if name in weights}
+
+
+def _as_json(items: dict[str, Any]) -> str:
+    """Most models have none of these, and then need not wait for the import."""
+    if not items:
+        return ""
+    import json
+
+    return json.dumps(items)
 
 
 def _text(value: str | bytes) -> str:

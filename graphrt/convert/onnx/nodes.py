@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,6 +77,8 @@ class Nodes:
 
 
 def _sorted(nodes: Sequence[PlainNode], sources: Sequence[set[int]]) -> Iterator[PlainNode]:
+    import heapq
+
     readers: list[list[int]] = [[] for _ in nodes]
     for index, makers in enumerate(sources):
         for maker in makers:

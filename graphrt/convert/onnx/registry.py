@@ -34,9 +34,6 @@ class Node(Protocol):
     def known(self, value: str | None) -> np.ndarray | None:
         """The data of `value` if the file stores it, else None. It then belongs to the program, not to the params."""
 
-    def peek(self, value: str | None) -> np.ndarray | None:
-        """As `known`, but the value stays a parameter, and so may change later."""
-
     def untrainable(self, *values: str | None) -> None:
         """Say that stored tensors behind these values are not weights: statistics, masks, scales and the like."""
 

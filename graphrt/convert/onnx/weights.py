@@ -17,7 +17,7 @@ from graphrt.convert.onnx.types import dtype_of
 from graphrt.errors import GraphrtError
 from graphrt.formats.shelf import Shelf
 from graphrt.ir import Op, Tensor, is_inexact
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.schema import READ, SIGNATURES, operands_in
 
 if TYPE_CHECKING:
     import onnx
@@ -133,19 +133,18 @@ def _is_mask(array: np.ndarray) -> bool:
 
 def mark_structural(ops: Sequence[Op], stored: Mapping[str, Stored]) -> None:
     """Flag the tensors from which, with the help of shapes alone, an operand that decides a shape is computed."""
-    fixed = {""}
+    fixed: set[str] = set()
     for name in {name for op in ops for name in op.inputs if name in stored}:
         (tensor := stored[name]).read_type()
         if tensor.size <= MAX_FLOAT_CONSTANT or not is_inexact(tensor.dtype):
             fixed.add(name)
-    read = [_operands(op, ("array", "static", "host")) for op in ops]
+    read = [operands_in(op, *READ) for op in ops]
     for op, names in zip(ops, read, strict=True):
         if fixed.issuperset(names) and not op.subprograms:
             fixed.update(op.outputs)
     needed: set[str] = set()
     for op, names in zip(reversed(ops), reversed(read), strict=True):
-        needed.update(fixed.intersection(_operands(op, ("static", "host")) if needed.isdisjoint(op.outputs) else names))
-        needed.discard("")
+        needed.update(fixed.intersection(operands_in(op, "static", "host") if needed.isdisjoint(op.outputs) else names))
     for name in needed.intersection(stored):
         stored[name].structural = True
 
@@ -158,13 +157,5 @@ def differentiated(ops: Sequence[Op], outputs: Iterable[str]) -> set[str]:
         if op.kind == "mul" and not scales.isdisjoint(op.inputs):  # The other factor is a quantised weight's scale.
             continue
         if not SIGNATURES[op.kind].stepwise and not (op.kind == "cast" and not is_inexact(op.attrs["dtype"])):
-            live.update(_operands(op, ("array",)))
+            live.update(operands_in(op, "array"))
     return live
-
-
-def _operands(op: Op, roles: tuple[str, ...]) -> Sequence[str]:
-    """The op's operands in these roles. An omitted one is the empty name."""
-    signature = SIGNATURES[op.kind]
-    if signature.takes_only_arrays:
-        return op.inputs if "array" in roles else ()
-    return [name for name, role in zip(op.inputs, signature.roles(len(op.inputs)), strict=False) if role in roles]

@@ -62,6 +62,8 @@ class _Reader:
             tag, number = data[at], data[at + 1]
             if tag < 128 and number < 128 and not tag & 5:
                 at += 2
+            elif tag < 128 and not tag & 5 and data[at + 2] < 128:  # A number of two bytes, as most lengths are.
+                number, at = number & 127 | data[at + 2] << 7, at + 3
             else:
                 tag, number, at = _head(data, at)
             start = at

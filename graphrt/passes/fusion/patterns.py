@@ -10,7 +10,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphrt.ir.graph import Graph, Node, Rule
@@ -73,11 +72,11 @@ class Pattern:
     __radd__, __rmul__ = __add__, __mul__
 
 
-@dataclass
 class Value(Pattern):
     """Any value of the result's dtype. The replacement gets its name as `key`."""
 
-    key: str
+    def __init__(self, key: str) -> None:
+        self.key = key
 
     def match(self, name: str, m: Match) -> Iterator[Match]:
         return m.binding(self.key, name) if m.graph.facts[name].dtype == m.dtype else iter(())
