@@ -6,6 +6,7 @@ written anew from the dims that it stood for, or the op is refused.
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -77,7 +78,7 @@ class Resized(Builder):
             self.facts[name] = results[index] if index < len(results) else UNKNOWN
         self.facts.pop("", None)
 
-    def _dims(self, name: str) -> list[Factors]:
+    def dims(self, name: str) -> list[Factors]:
         """Those of an old value. There are none where the export's shape is not known."""
         old, new = self.old[name].shape, self.facts[name].shape
         if old is None or new is None or not all(type(n) is int for n in old):
@@ -109,7 +110,7 @@ class Resized(Builder):
         )
 
     def _step(self, op: Op) -> None:
-        signature, dims = SIGNATURES[op.kind], [self._dims(name) if name else [] for name in op.inputs]
+        signature, dims = SIGNATURES[op.kind], [self.dims(name) if name else [] for name in op.inputs]
         if signature.elementwise:
             self._refuse_stated_size(op)
         if (
@@ -153,7 +154,7 @@ class Resized(Builder):
         groups = regrouped(dims, shape) if shape is not None and all(type(n) is int for n in shape) else None
         if groups is None:
             if op.kind == "reshape" and stated.numbers is not None:
-                raise _refusal(op, "cuts the picture into a fixed number of parts, or it is a single cell there")
+                raise refusal(op, "cuts the picture into a fixed number of parts, or it is a single cell there")
             return False
         if op.kind == "reshape" or (op.kind == "squeeze" and len(op.inputs) == 1):
             reshaped(self, op.inputs[0], [size_in_run(self, factors) for factors in groups], name)
@@ -177,7 +178,7 @@ class Resized(Builder):
         for at, wanted in grids.items():
             name = op.inputs[at]
             if not (grid := name in self.source.fixed and as_grid(self, self.source.data(name), wanted)):
-                raise _refusal(op, f"reads {name!r}, which was made for one size, and is no grid of cells or pixels")
+                raise refusal(op, f"reads {name!r}, which was made for one size, and is no grid of cells or pixels")
             inputs[at], self.facts[grid] = grid, Fact(self.old[name].dtype, tuple(map(self._size, wanted)))
         return replace(op, inputs=tuple(inputs))
 
@@ -215,12 +216,19 @@ class Resized(Builder):
     def _refuse_stated_size(self, op: Op) -> None:
         """Such as the bound that boxes are clipped to, or the factor that turns shares into pixels."""
         sides = [n for side in self.picture.values() for n in (side, side - 1, 1 / side) if side > 16]
-        stored = [name for name in op.inputs if name and name in self.source.fixed]
-        for name in stored if not self.source.fixed.issuperset(op.inputs) else ():
+        for numbers in self.numbers_of(op):
+            if np.isclose(numbers[:, None], sides).any(1).all():
+                raise refusal(op, f"reads {numbers.tolist()}, which may stand for the picture's size")
+
+    def numbers_of(self, op: Op) -> Iterator[np.ndarray]:
+        """The few stored numbers, as for a point or a box, that an elementwise op applies to what varies."""
+        if self.source.fixed.issuperset(op.inputs):
+            return
+        if op.kind == "affine":
+            yield from (np.array([number], float) for number in attributes_of(op).values())
+        for name in (name for name in op.inputs if name and name in self.source.fixed):
             if product(self.old[name].shape or ()) in (1, 2, 4) and self.old[name].dtype not in ("bool", "string"):
-                numbers = self.source.data(name).real.astype(float).reshape(-1, 1)
-                if np.isclose(numbers, sides).any(1).all():
-                    raise _refusal(op, f"reads {numbers.ravel().tolist()}, which may stand for the picture's size")
+                yield self.source.data(name).real.astype(float).ravel()
 
     def _refuse_fixed_part(self, op: Op, dims: list[Factors]) -> None:
         whole = {lane.operands.get(0) for lane in lanes_of(op, [self.old.get(name) for name in op.inputs])}
@@ -234,8 +242,8 @@ class Resized(Builder):
         else:
             is_fixed = op.kind != "pad" and any(op.inputs[1:]) and self.source.fixed.issuperset(op.inputs[1:])
         if is_fixed:
-            raise _refusal(op, "takes a part of the picture at fixed places")
+            raise refusal(op, "takes a part of the picture at fixed places")
 
 
-def _refusal(op: Op, what: str) -> GraphrtError:
+def refusal(op: Op, what: str) -> GraphrtError:
     return GraphrtError(f"The {op.label} {what}. Cut the model before that, or export it again with a dynamic size.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphrt.edit.graph import derived, evaluated, require_model
+from graphrt.edit.growth import refuse_hidden_counts
 from graphrt.edit.names import dim_names, unused_name, without
 from graphrt.edit.resizing import SIDES, Resized
 from graphrt.edit.samples import agree, drawn, first_run
@@ -25,11 +26,14 @@ def free_size(model: Model, size: Sequence[int] | None = None) -> Model:
     try:
         axes = _picture_axes(program)
         run = first_run(program, model.params)
-        new = Resized(model, axes, run[0] if run else 224).finish()
+        resized = Resized(model, axes, run[0] if run else 224)
         names = [unused_name(kind, dim_names(program)) for kind in SIDES]
-        new = _declaring(new, axes, size or names, only_fixed=size is None)
+        new = _declaring(resized.finish(), axes, size or names, only_fixed=size is None)
         if run and not any(map(is_random, program.ops)):
             _check(model, new, axes, *run, size)
+        name, places = next(iter(axes.items()))
+        if any(type(resized.source.facts[name].dim(axis)) is int for axis in places):
+            refuse_hidden_counts(resized)
     except GraphrtError as error:
         raise GraphrtError(f"Cannot free the size. {error}") from error
     return derived(model, without(replace(prune(new), inputs=new.inputs), ["imgsz"]), model.params)

@@ -11,6 +11,7 @@ from tests.edit.models import close, run
 
 W = np.random.default_rng(0).standard_normal((2, 3, 1, 1), np.float32)
 MAPS = """big = Conv <strides=[4, 4]> (x, w) \n small = MaxPool <kernel_shape=[2, 2], strides=[2, 2]> (big) \n"""
+TOKENS, FLAT = "t = Reshape(big, flat)", {"flat": [1, 2, 64]}
 
 
 def cells(h, w, stride):
@@ -43,6 +44,14 @@ def pyramid(h, w):
     return body, {"like": [1, 2, h // 4, w // 4], "whole": [1, 6, h, w]}
 
 
+def sums_that_are_made_up_for(h, w):
+    body = """e = Exp(big) \n total = ReduceSum(e, space) \n shares = Div(e, total) \n weighted = Mul(shares, big)
+        first = ReduceSum(weighted, space) \n sum = ReduceSum(big, space) \n shape = Shape(big)
+        rows = Gather(shape, two) \n columns = Gather(shape, three) \n cells = Mul(rows, columns)
+        count = Cast <to=1> (cells) \n second = Div(sum, count) \n y = Concat <axis=1> (first, second)"""
+    return body, {"space": [2, 3], "two": 2, "three": 3}
+
+
 def export(make, h, w):
     body, stored = make(h, w)
     stored = {name: np.array(x) for name, x in stored.items()}
@@ -50,7 +59,7 @@ def export(make, h, w):
 
 
 @pytest.mark.parametrize("exported", [(32, 32), (24, 40)])
-@pytest.mark.parametrize("make", [anchors, grid_of_pixels, attention, pyramid])
+@pytest.mark.parametrize("make", [anchors, grid_of_pixels, attention, pyramid, sums_that_are_made_up_for])
 def test_it_gives_what_an_export_for_that_size_gives(make, exported, tmp_path):
     free_batch(free_size(graphrt.load(export(make, *exported)))).save(tmp_path / "free.onnx")
     free = graphrt.load(tmp_path / "free.onnx")
@@ -75,6 +84,16 @@ def test_one_other_size():
         ("y = Mul(big, side)", {"side": np.float32(32)}, "may stand for the picture's size"),
         ("y = Reshape(big, s)", {"s": [1, 2, 2, 4, 2, 4]}, "reshape op 'y' cuts the picture"),
         ("y = Slice(big, a, b, axes)", {"a": [0], "b": [6], "axes": [3]}, "at fixed places"),
+        ("s = ReduceSum(big, a) \n y = Div(s, n)", {"a": [2, 3], "n": np.float32(64)}, "div op 'y' reads 64"),
+        ("s = Mul(big, n) \n y = ReduceSum(s, a)", {"a": [3], "n": np.float32(1 / 8)}, "sum op 'y' sums over"),
+        ("s = ReduceSum(big, a) \n y = Conv(s, k)", {"a": [2, 3], "k": normal(2, 2, 1, 1) / 64}, "op 's' sums over"),
+        ("m = ReduceMean(big) \n y = Mul(m, n)", {"n": np.float32(64 / 63)}, "mul op 'y' reads 1.01587"),
+        (f"{TOKENS} \n k = Transpose <perm=[0, 2, 1]> (t) \n g = MatMul(t, k) \n y = Tanh(g)", FLAT, "op 'g' sums"),
+        (
+            f"{TOKENS} \n rest = Slice(t, one, end, a) \n y = ReduceSum(rest, a)",
+            FLAT | {"one": [1], "end": [2**62], "a": [2]},
+            "op 'y' sums over",
+        ),
         ("f = Flatten(small) \n y = MatMul(f, head)", {"head": normal(32, 2)}, "does not run: matmul op 'y'"),
     ],
 )
