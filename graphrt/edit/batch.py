@@ -151,6 +151,8 @@ def _for_one(model: Model, size: Dim, axes: Axes) -> tuple[Program, Axes]:
         places = {name: narrowed.places[value] for name, value, _ in program.outputs if value in narrowed.places}
         if mixed := [name for name, place in places.items() if place.rounds != 1]:
             raise GraphrtError(f"The samples take turns along an axis of output {mixed[0]!r}.")
+        if numbered := [name for name, place in places.items() if place.offset]:
+            raise GraphrtError(f"Output {numbered[0]!r} depends on a sample's place in the batch.")
     except GraphrtError as error:
         first, axis = next(iter(axes.items()))
         raise GraphrtError(

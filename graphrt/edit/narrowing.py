@@ -16,7 +16,7 @@ from graphrt.errors import GraphrtError
 from graphrt.ir import Builder, Op, Program
 from graphrt.ir.inference import Inference
 from graphrt.ir.lanes import Lane, lanes_of
-from graphrt.ir.schema import SIGNATURES
+from graphrt.ir.schema import READ, SIGNATURES
 from graphrt.ir.sizes import Size, product, quotient
 
 
@@ -25,6 +25,7 @@ class Place(NamedTuple):
 
     axis: int
     rounds: Size = 1
+    offset: int = 0  # Each sample's elements, which are indices, are larger by this than they are for the one before.
 
 
 class Narrowed(Builder):
@@ -36,6 +37,7 @@ class Narrowed(Builder):
         super().__init__(named_values(inference.program))
         self.inference, self.facts, self.places = inference, inference.facts, dict(places)
         self.batch, self.data = batch, functools.cache(data)
+        self._indices = {op.inputs[1] for op in inference.program.ops if op.kind == "gather"}
         for op in inference.program.ops:
             self.origin = op.origin
             if not self._step(op):
@@ -46,12 +48,12 @@ class Narrowed(Builder):
 
     def _step(self, op: Op) -> bool:
         signature = SIGNATURES[op.kind]
-        roles = zip(op.inputs, signature.roles(len(op.inputs)), strict=True)
-        read = {
-            at: self.places[name] for at, (name, role) in enumerate(roles) if name in self.places and role != "shaped"
-        }
+        places = signature.places_in(READ, len(op.inputs))
+        read = {at: self.places[op.inputs[at]] for at in places if op.inputs[at] in self.places}
         if not read:
             return self._on_shapes(op)
+        if any(place.offset for place in read.values()):
+            return op.kind == "gather" and self._look_up_own(op, read)
         if op.kind == "if":
             return 0 not in read and self._branches(op)
         if signature.reshapes:
@@ -78,16 +80,28 @@ class Narrowed(Builder):
 
     def _along(self, op: Op, lane: Lane, read: dict[int, Place]) -> bool:
         rounds, *others = {place.rounds for place in read.values()}
+        offset = self._offset(op, lane, read)
         operands = {
-            at: self._first_part(op.inputs[at], Place(axis, rounds))
+            at: self._first_part(op.inputs[at], Place(axis, rounds), offset)
             for at, axis in lane.operands.items()
             if at not in read and not (at in lane.stretches and self.facts[op.inputs[at]].shape[axis] == 1)
         }
         if lane.restates:
             operands[lane.restates[0]] = self._divided(op.inputs[lane.restates[0]], lane.restates[1])
-        places = [Place(lane.result(index), rounds) for index in range(len(op.outputs))]
+        places = [Place(lane.result(index), rounds, offset) for index in range(len(op.outputs))]
         is_ranked = all(self.facts[name].shape is not None or self.facts[name].holder for name in op.outputs if name)
         return not others and is_ranked and self._keep(op, operands, places)
+
+    def _offset(self, op: Op, lane: Lane, read: dict[int, Place]) -> int:
+        """What an add puts between the indices of one sample and the next, to lead each into its own rows."""
+        shared = lane.operands.keys() - read.keys()
+        if op.kind != "add" or op.outputs[0] not in self._indices or not shared:
+            return 0
+        data, axis = self.data(op.inputs[min(shared)]), lane.operands[min(shared)]
+        if data is None or not data.size or data.shape[axis] % self.batch:
+            return 0
+        first, second, *_ = (int(part.flat[0]) for part in np.split(data, self.batch, axis))
+        return second - first
 
     def _reshape(self, op: Op, place: Place) -> bool:
         """As many elements come before a sample's first as did."""
@@ -125,6 +139,13 @@ class Narrowed(Builder):
         stays = ((data >= 0) | (step == 0)).all() and indices.shape is not None
         return stays and self._keep(op, {1: self._first_part(op.inputs[1], Place(0), step)}, [Place(0)])
 
+    def _look_up_own(self, op: Op, read: dict[int, Place]) -> bool:
+        """The same for indices that each sample computes, as a text encoder's for its last token."""
+        if read.get(0) != Place(0) or 1 not in read or op.attrs.get("axis") or self.facts[op.outputs[0]].shape is None:
+            return False
+        rows = quotient(self.facts[op.inputs[0]].shape[:1], [self.batch])
+        return rows == read[1].offset and self._keep(op, {}, [read[1]._replace(offset=0)])
+
     def _branches(self, op: Op) -> bool:
         attrs, places = {}, set()
         for side in ("then", "otherwise"):
@@ -153,7 +174,7 @@ class Narrowed(Builder):
 
     def _first_part(self, name: str, place: Place, step: np.ndarray | int = 0) -> str | None:
         """What a shared value has for the first sample, if it has the same for each, plus `step` for each before it."""
-        (axis, rounds), data = place, self.data(name)
+        axis, rounds, data = place.axis, place.rounds, self.data(name)
         if data is None or type(rounds) is not int or type(size := self.facts[name].shape[axis]) is not int:
             return None
         if size % (rounds * self.batch):

@@ -58,6 +58,12 @@ def flat_lookup(n):
     return "flat = Reshape(x, s) \n y = Gather(flat, indices)", {"s": [-1], "indices": indices}
 
 
+def own_rows(n, rows=4):
+    body = """flat = Flatten <axis=2> (x) \n sums = ReduceSum <keepdims=0> (x, last)
+        best = ArgMax <axis=1, keepdims=0> (sums) \n places = Add(best, starts) \n y = Gather(flat, places)"""
+    return body, {"last": [2], "starts": rows * np.arange(n)}
+
+
 def mean_over_all(n):
     return "mean = ReduceMean(x) \n y = Sub(x, mean)", {}
 
@@ -72,7 +78,7 @@ def fixed(make, n, dim=None):
 
 
 @pytest.mark.parametrize("n", [1, 2, 3])
-@pytest.mark.parametrize("make", [class_token, time_major_attention, first_state, resized, flat_lookup])
+@pytest.mark.parametrize("make", [class_token, time_major_attention, first_state, resized, flat_lookup, own_rows])
 def test_each_sample_gives_what_the_fixed_model_gave(make, n):
     proto, x = fixed(make, n), normal(6, 4, 8)
     want = np.concatenate([onnxruntime_outputs(proto, {"x": x[i : i + n]})[0] for i in range(0, 6, n)])
@@ -122,6 +128,11 @@ def test_each_sample_is_quantised_by_its_own_range():
     assert_apart(
         parsed(text, w=np.arange(24, dtype=np.int8).reshape(8, 3)), x=normal(3, 8) * np.float32([[1], [9], [90]])
     )
+
+
+def test_indices_that_lead_into_another_sample_are_refused():
+    with pytest.raises(GraphrtError, match="gather op 'y' mixes the samples"):
+        free_batch(graphrt.load(fixed(lambda n: own_rows(n, rows=3), 2)))
 
 
 def test_sizes_that_depend_on_the_data_stay_inside_the_loop():

@@ -63,6 +63,17 @@ def test_activations_change_layout_once_each_way_and_weights_are_prepared_apart(
     assert found.keys().isdisjoint({"conv", "batch_norm", "relu", "add", "_pack", "_fold_norm"})
 
 
+def test_a_mask_that_many_layers_read_changes_layout_once():
+    b, rng = graphrt.Builder(), np.random.default_rng(0)
+    y, mask = b.input("x", [1, 4, None], "float32"), b.input("mask", [1, 1, None], "float32")
+    for _ in range(3):
+        y = b.op("mul", b.op("conv", y, rng.standard_normal((4, 4, 1), np.float32)), mask)
+    b.output("y", y)
+    assert kinds(optimize(b.build(), Goal()))["_channels_last"] == 2
+    inputs = {"x": rng.standard_normal((1, 4, 3), np.float32), "mask": np.float32([[[1, 0, 1]]])}
+    assert_same(*(graphrt.run_program(b.build(), inputs, optimize=choice) for choice in (True, False)))
+
+
 @pytest.mark.parametrize("axis", [1, -3, 3])
 def test_codes_between_convolutions_stay_channels_last(axis):
     b, rng = graphrt.Builder(), np.random.default_rng(0)
