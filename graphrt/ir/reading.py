@@ -66,6 +66,11 @@ class Reading:
             return None
         return node if len(self.readers[name]) == 1 and not any(map(self.readers.get, node.outputs[1:])) else None
 
+    def follower(self, node: Node, *kinds: str) -> Node | None:
+        """The node of one of `kinds`, with one result, that makes the only use of this node's first result."""
+        readers = self.readers[node.outputs[0]]
+        return readers[0] if len(readers) == 1 and readers[0].kind in kinds and len(readers[0].outputs) == 1 else None
+
     def only_reader(self, name: str, *kinds: str) -> Node | None:
         """The node that reads the elements of `name`, if nothing else does and it is of one of `kinds`, or of any."""
         nodes = [node for node in self.readers[name] if name in node.data_inputs()]

@@ -84,13 +84,8 @@ def _channels(g: Graph, node: Node) -> int | None:
     return channels if not node.operand(2) or is_vector(g, node.inputs[2], channels) else None
 
 
-def _next(g: Graph, node: Node, *kinds: str) -> Node | None:
-    readers = g.readers[node.outputs[0]]
-    return readers[0] if len(readers) == 1 and readers[0].kind in kinds and len(readers[0].outputs) == 1 else None
-
-
 def _residual(g: Graph, last: Node) -> tuple[Node, str]:
-    if (add := _next(g, last, "add")) and add.attr("axis") == -1 and (rank := g.rank(last.outputs[0])):
+    if (add := g.follower(last, "add")) and add.attr("axis") == -1 and (rank := g.rank(last.outputs[0])):
         other = add.inputs[add.inputs[0] == last.outputs[0]]
         if g.facts[other].dtype == "float32" and g.rank(other) == rank:
             return add, other
@@ -98,7 +93,7 @@ def _residual(g: Graph, last: Node) -> tuple[Node, str]:
 
 
 def _activation(g: Graph, last: Node) -> tuple[Node, dict[str, Any]]:
-    if not (node := _next(g, last, *ACTIVATIONS)) or node.inputs[0] != last.outputs[0]:
+    if not (node := g.follower(last, *ACTIVATIONS)) or node.inputs[0] != last.outputs[0]:
         return last, {}
     if node.kind == "clip":
         low, high = _bound(g, node.operand(1), -math.inf), _bound(g, node.operand(2), math.inf)

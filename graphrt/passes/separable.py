@@ -14,10 +14,10 @@ def join_separable(g: Graph) -> None:
     for node in g.nodes:
         if not (node.live and _convolution(g, node, depthwise=True)):
             continue
-        before, after = g.sole(node.inputs[0], "_fused", "conv", "dequantize"), _only_reader(g, node)
+        before, after = g.sole(node.inputs[0], "_fused", "conv", "dequantize"), g.follower(node, "_fused", "conv")
         if not (before and _has_one_input(g, before) and (before.kind == "dequantize" or _convolution(g, before))):
             before = None
-        if not (after and _has_one_input(g, node) and _convolution(g, after)):
+        if not (after and after.inputs[0] == node.outputs[0] and _has_one_input(g, node) and _convolution(g, after)):
             after = None
         if len(layers := [layer for layer in (before, node, after) if layer]) > 1:
             operands, body = fused([_as_op(layer) for layer in layers])
@@ -35,11 +35,6 @@ def _convolution(g: Graph, node: Node, depthwise: bool = False) -> bool:
     if len(shape) != 4 or not g.fixed.issuperset(node.inputs[1 : len(conv.inputs)]) or node.inputs[0] in g.fixed:
         return False
     return groups > 1 and shape[:2] == (groups, 1) if depthwise else groups == 1 and shape[2:] == (1, 1)
-
-
-def _only_reader(g: Graph, node: Node) -> Node | None:
-    readers = g.readers[node.outputs[0]]
-    return readers[0] if len(readers) == 1 and readers[0].inputs[0] == node.outputs[0] else None
 
 
 def _has_one_input(g: Graph, node: Node) -> bool:

@@ -52,7 +52,7 @@ def _is_stored(g: Graph, name: str, steps: int = 3) -> bool:
 
 def _layer(g: Graph, product: Node) -> _Layer:
     result, width = product.outputs[0], g.facts[product.inputs[1]].shape[not product.attr("transpose_b")]
-    if len(g.readers[result]) == 1 and (add := g.readers[result][0]).kind == "add":
+    if add := g.follower(product, "add"):
         bias = add.inputs[add.inputs[0] == result]
         is_bias = _is_weight(g, bias, 1) and g.facts[bias].shape == (width,)
         if is_bias and g.broadcasts_plainly(add):
