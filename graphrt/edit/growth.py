@@ -44,6 +44,7 @@ class _Growth:
     def visit(self, node: Node) -> None:
         op, read = node.op, operands_in(node, *READ)
         self._refuse_inner_sums(op)
+        self._refuse_tiles(node)
         if (power := self._inherited(node)) is None:
             self.refuse_sums(read)
         sides, count = self._combined(op)
@@ -115,6 +116,18 @@ class _Growth:
             is_one_factor = number not in (0, 1) and (numbers == numbers[0]).all()
             if is_one_factor and any(close_to(max(number, 1 / number), form, dtype) for form in forms):
                 raise refusal(node.op, f"reads {number:g}, which may stand for the number of cells in a map")
+
+    def _refuse_tiles(self, node: Node) -> None:
+        """That is how an adaptive pool is exported. Windows of 2 are those of an ordinary one that halves a map."""
+        kernel = node.attrs.get("kernel", ()) if node.signature.pools else ()
+        if max(kernel, default=0) <= 2 or kernel != node.attr("strides") or any(node.attr("pads")):
+            return
+        first = 2 if node.attr("layout") == "nchw" else 1
+        windows = [
+            (kernel[axis - first], n) for axis, _, n in self._varying(node.inputs[0]) if 0 <= axis - first < len(kernel)
+        ]
+        if any(self._varying(node.outputs[0])) and not any(size % window for window, size in windows):
+            raise refusal(node.op, "tiles the map, so its windows may stand for a fixed number of parts")
 
     def _refuse_inner_sums(self, op: Op) -> None:
         """Sizes are not followed into a branch or a loop, so any sum in there may be over the picture."""

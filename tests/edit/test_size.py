@@ -94,6 +94,7 @@ def test_one_other_size():
             FLAT | {"one": [1], "end": [2**62], "a": [2]},
             "op 'y' sums over",
         ),
+        ("y = AveragePool <kernel_shape=[4, 4], strides=[4, 4]> (big)", {}, "avg_pool op 'y' tiles the map"),
         ("f = Flatten(small) \n y = MatMul(f, head)", {"head": normal(32, 2)}, "does not run: matmul op 'y'"),
     ],
 )

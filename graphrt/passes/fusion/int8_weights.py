@@ -25,7 +25,7 @@ def _product(g: Graph, node: Node) -> str | None:
     if x in g.fixed or w not in g.fixed or {g.facts[x].dtype, g.facts[w].dtype} != {"float32"}:
         return None
     if is_conv:
-        fits = len(shape) > 2 and node.attr("layout") == "nchw" and (shape[1] != 1 or node.attr("groups") == 1)
+        fits = len(shape) > 2 and node.attr("layout") == "nchw" and (shape[1:2] != (1,) or node.attr("groups") == 1)
         fits = fits and (not bias or g.facts[bias].shape == shape[:1])
     else:
         fits = len(shape) == 2 and not node.attr("transpose_a")
