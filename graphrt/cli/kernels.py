@@ -17,5 +17,5 @@ def run(args: Namespace) -> None:
     if args.op is not None:
         show(f"{signature_of(args.op)}\n")
     kinds = sorted(every_signature()) if args.op is None else [args.op]
-    rows = [(kind, *key, kernel.name) for kind in kinds for key, kernel in KERNELS[kind].items()]
+    rows = [(kind, *key, kernel.name) for kind in kinds for key, kernel in sorted(KERNELS[kind].items())]
     show_table([("op", "target", "dtype", "layout", "function"), *rows])

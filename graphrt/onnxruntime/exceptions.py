@@ -92,7 +92,9 @@ def load_failure(source: str | bytes, error: GraphrtError) -> GraphrtError:
             find_model(source)
         except GraphrtError:
             return (InvalidProtobuf if os.path.isfile(source) else NoSuchFile)(str(error))
+    from graphrt.convert.onnx.wire import Malformed
+
     cause: BaseException | None = error
-    while cause is not None and type(cause).__name__ != "DecodeError":  # Protobuf may not be installed.
+    while cause is not None and not isinstance(cause, Malformed):
         cause = cause.__cause__
     return (InvalidProtobuf if cause else ModelRefused)(str(error))

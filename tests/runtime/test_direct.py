@@ -175,8 +175,7 @@ def test_a_process_exits_cleanly_while_a_daemon_thread_runs_a_model(kind):
 def test_helper_threads_keep_subnormal_numbers_though_xla_started_them():
     python("""
         import numpy as np, graphrt
-        from tests.processes import python
-from tests.programs import one_op
+        from tests.programs import one_op
         x, tiny = np.ones((300, 300), np.float32), np.full(2_000_000, 1e-40, np.float32)
         graphrt.run_program(*one_op("matmul", x, x), device="cpu")
         for _ in range(20):

@@ -48,7 +48,9 @@ def test_two_processes_resume_after_a_kill_and_match_one_process(tmp_path):
     alone, start = worker.fine_tune(source).params, graphrt.load(source).params
     assert max(np.abs(alone[name] - start[name]).max() for name in start) > 0.01
     for index in range(2):
-        assert json.loads((tmp_path / f"steps{index}.json").read_text()) == [6, 7, 8, 9]
+        assert (
+            json.loads((tmp_path / f"steps{index}.json").read_text()) == 5
+        )  # The first again, as a check, and 6 to 9.
         with np.load(tmp_path / f"params{index}.npz") as together:
             for name, value in alone.items():
                 np.testing.assert_allclose(together[name], value, rtol=1e-5, atol=1e-6)

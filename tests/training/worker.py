@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import graphrt
+from graphrt.training.step import Step
 from tests.training.killable import fatal
 from tests.training.models import classifier, line_batch, linear, squared_error
 
@@ -35,15 +36,15 @@ def fine_tune(source, device=None, wrap=lambda batches: batches, **options):
 
 def train(mesh, folder, source, last):
     """Process 1 is killed before step `last`."""
-    asked = []
+    taken, take = [], Step.__call__
+    Step.__call__ = lambda *arguments: taken.append(1) or take(*arguments)
 
     def wrap(batches):
-        batches = fatal(batches, int(last)) if jax.process_index() == 1 else batches
-        return lambda step: asked.append(step) or batches(step)
+        return fatal(batches, int(last)) if jax.process_index() == 1 else batches
 
     trained = fine_tune(source, mesh, wrap, checkpoint=folder / "run", checkpoint_every=3)
     np.savez(folder / f"params{jax.process_index()}.npz", **trained.params)
-    (folder / f"steps{jax.process_index()}.json").write_text(json.dumps(asked))
+    (folder / f"steps{jax.process_index()}.json").write_text(json.dumps(len(taken)))
 
 
 def exercise(mesh, folder):

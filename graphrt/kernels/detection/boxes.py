@@ -51,8 +51,8 @@ def yolo_boxes(
     boxes, scores = xp.concatenate([low, high], -1), confidence * nn.sigmoid(cells[..., 5:])
     total = count * height * width
     return (
-        xp.where(confidence < threshold, 0, boxes).reshape(batch, total, 4),
-        xp.where(confidence < threshold, 0, scores).reshape(batch, total, classes),
+        xp.astype(xp.where(confidence < threshold, 0, boxes), x.dtype).reshape(batch, total, 4),
+        xp.astype(xp.where(confidence < threshold, 0, scores), x.dtype).reshape(batch, total, classes),
     )
 
 

@@ -69,9 +69,9 @@ def _before_zeroing_nan(g: Graph, name: str) -> str | None:
 def _masked_scores(g: Graph, name: str) -> tuple[_Scores | None, str, dict[str, Any]]:
     """The scores under a softmax, their mask, and the attributes that say how it applies."""
     if scores := _biased_scores(g, name):
-        if len(scores.terms) > 1 and g.facts[name].dtype in HALVES:  # Their sum would not be taken in float32.
-            return None, "", {}
-        terms = (term if factor == 1 else g.op("affine", term, scale=factor) for term, factor in scores.terms)
+        widens = len(scores.terms) > 1 and g.facts[name].dtype in HALVES  # Their sum could overflow.
+        wide = ((g.op("cast", term, dtype="float32") if widens else term, factor) for term, factor in scores.terms)
+        terms = (term if factor == 1 else g.op("affine", term, scale=factor) for term, factor in wide)
         return scores, functools.reduce(functools.partial(g.op, "add"), terms) if scores.terms else "", {}
     if where := g.sole(name, "where"):
         condition, *choices = where.inputs
