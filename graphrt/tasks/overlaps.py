@@ -24,7 +24,7 @@ def overlap_report(counts: np.ndarray, names: Sequence[str]) -> Report:
     if not counts.any():
         raise GraphrtError("Every pixel of the masks is ignored, so there is nothing to score.")
     shares = ious(counts)
-    present = np.flatnonzero(~np.isnan(shares))
+    present = np.flatnonzero(~np.isnan(shares)).tolist()
     figures = {"mean_iou": float(np.nanmean(shares)), "accuracy": float(counts.trace() / counts.sum())}
     classes = {names[n]: {"iou": float(shares[n]), "pixels": int(counts[n].sum())} for n in present}
     return Report(figures, "mean_iou", classes, (), ([names[n] for n in present], counts[np.ix_(present, present)]))

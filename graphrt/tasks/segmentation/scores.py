@@ -72,9 +72,10 @@ def scores_of(model: Model, picture: Picture, asked: str | None) -> Scores:
     names = [asked] if asked else [item.name for item in model.program.outputs]
     values = [_read_by_argmax(model, name) or name for name in names]
     samples = model.run(how.blank(sample_size(model)), list(dict.fromkeys(values)))
+    axes: dict[int, list[int | None]] = {3: [None], 4: [3, 1] if how.layout == "nhwc" else [1, 3]}  # By rank.
     for name, value in zip(names, values, strict=True):
         if isinstance(sample := samples[value], np.ndarray) and is_float(sample.dtype):
-            for axis in {3: [None], 4: [3, 1] if how.layout == "nhwc" else [1, 3]}.get(sample.ndim, []):
+            for axis in axes.get(sample.ndim, []):
                 height, width = (size for at, size in enumerate(sample.shape) if at not in (0, axis))
                 if min(height, width) > 1 and abs(math.log(height * how.size[1] / (width * how.size[0]))) < 0.2:
                     return Scores(name, value, axis, holds_probabilities(model.program, value, sample), sample)

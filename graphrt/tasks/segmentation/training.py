@@ -89,7 +89,8 @@ def _headed(source: Source, old: Scores, key: legend.Legend, options: Options) -
     """The model with a score for each class, and the old class that each starts from. A single score stays one."""
     model, count, known = source.model, len(key.classes), names_of(source.recipe, old.classes)
     numbers = numbers_by_name(key.classes, known) if known == source.recipe.classes and old.width > 1 else {}
-    keep = list(range(count)) if count == old.classes and not numbers else list(map(numbers.get, key.classes))
+    is_same = count == old.classes and not numbers
+    keep = [number if is_same else numbers.get(name) for number, name in enumerate(key.classes)]
     if keep != list(range(old.classes)):
         is_output = old.output in (item.name for item in model.program.outputs)
         headed = resize_head(model, count, keep, output=old.output) if is_output else None

@@ -152,6 +152,7 @@ def _from_object(where: str, item: dict[str, Any], tags: _Tags, options: Options
 
 
 def _entity(span: Any, text: str, where: str) -> Entity:
+    parts: list[Any]
     if isinstance(span, dict):
         label = next((span[key] for key in _LABEL if key in span), None)
         parts = [span.get("start", span.get("start_offset")), span.get("end", span.get("end_offset")), label]
