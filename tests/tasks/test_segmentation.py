@@ -13,6 +13,7 @@ import graphrt
 from graphrt import cli
 from graphrt.tasks.data.preprocessing import Placement
 from graphrt.tasks.options import Options
+from graphrt.tasks.recipe import Picture
 from graphrt.tasks.segmentation import legend, masks, scores
 
 COLOURS = np.uint8([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]])
@@ -195,3 +196,48 @@ def test_a_single_score_learns_four_classes_and_the_file_says_so(capsys):
     assert graphrt.evaluate("mine.onnx", "data")["mean_iou"] == 1
     assert cli.main(["predict", "mine.onnx", "data/val/images/0.png", "--draw", "seen"]) == 0
     assert Image.open("seen/0.png").size == (32, 32)
+
+
+def coarse(ending):
+    """Its features and an auxiliary head come before its scores, which `ending` gets at half of the picture's size."""
+    b, rng = graphrt.Builder(), np.random.default_rng(0)
+    x = b.input("x", [1, 3, 8, 8], "float32")
+    features = b.op("conv", x, b.param("front", [4, 3, 2, 2], "float32"), strides=(2, 2))
+    b.output("f", features := b.op("tanh", features))
+    b.output("side", b.op("conv", features, b.param("small", [5, 4, 2, 2], "float32"), strides=(2, 2)))
+    b.output("y", ending(b, lambda count: b.op("conv", features, b.param("w", [count, 4, 1, 1], "float32"))))
+    program = b.build()
+    return graphrt.Model(program, {n: rng.normal(0, 1, t.shape).astype("float32") for n, t, _ in program.params})
+
+
+def enlarged(b, x, mode):
+    return b.op("resize", x, np.float32([1, 1, 2, 2]), mode=mode)
+
+
+def enlarged_numbers(b, head):
+    return enlarged(b, b.op("cast", b.op("argmax", head(5), axis=1, keepdims=True), dtype="float32"), "nearest")
+
+
+def enlarged_sigmoid(b, head):
+    return enlarged(b, b.op("sigmoid", head(1)), "linear")
+
+
+@pytest.mark.parametrize("ending", [enlarged_numbers, enlarged_sigmoid])
+def test_onnxruntime_gives_the_figure_of_a_model_with_several_outputs_and_a_resize(ending):
+    truths, said = np.random.default_rng(0).integers(0, 3, (6, 8, 8), np.uint8), []
+    for number, truth in enumerate(truths):
+        save(f"data/images/{number}.png", COLOURS[truth])
+        save(f"data/masks/{number}.png", truth)
+    options = {"validation": "data", "epochs": 1, "checkpoint": "run", "progress": False, "report": said.append}
+    for _ in range(2):
+        graphrt.finetune(coarse(ending), "data", output="mine.onnx", **options)
+    session, pictures = onnxruntime.InferenceSession("mine.onnx"), np.float32(COLOURS[truths] / 255)
+    maps = np.concatenate([session.run(["y"], {"x": each.transpose(2, 0, 1)[None]})[0] for each in pictures])
+    assert ending is enlarged_numbers or np.allclose(maps.sum(1), 1)
+    found = maps[:, 0] if ending is enlarged_numbers else maps.argmax(1)
+    assert said[-2].endswith(f"{jaccard_score(truths.ravel(), found.ravel(), average='macro'):.4g} after.")
+    assert "Do not use the result's 'side'" in "".join(said) and "Resuming from run" in "".join(said)
+
+
+def test_features_are_not_taken_for_scores():
+    assert scores.scores_of(coarse(lambda _, head: head(5)), Picture(), None).output == "y"

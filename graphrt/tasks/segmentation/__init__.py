@@ -14,7 +14,7 @@ from graphrt.tasks.drawing import with_mask
 from graphrt.tasks.examples import Example, Examples
 from graphrt.tasks.labelled import Worst, names_of
 from graphrt.tasks.options import Options
-from graphrt.tasks.outputs import takes_pictures
+from graphrt.tasks.outputs import ending, takes_pictures
 from graphrt.tasks.overlaps import confusion_of, ious, overlap_report
 from graphrt.tasks.recipe import Recipe
 from graphrt.tasks.segmentation import legend, masks, scores
@@ -53,17 +53,21 @@ def pipeline(model: Model, recipe: Recipe, _: Options) -> Pipeline:
     assert recipe.picture
     how = preprocessing_for(model.program.inputs, recipe.picture)
     found = scores.scores_of(model, recipe.picture, recipe.output)
+    # Class numbers that the model itself enlarges are coarser than its interpolated scores, and they are what it gives.
+    numbered = found.value != found.output and getattr(ending(model.program, found.output), "kind", "") == "resize"
 
     def prepare(item: Any) -> tuple[list[Arrays], tuple[Placement, tuple[int, ...]]]:
         pixels, placement = how.placed(how.opened(item))
         return [{how.name: how.normalised(pixels)}], (placement, pixels.shape[:2])
 
     def finish(rows: list[Arrays], context: tuple[Placement, tuple[int, ...]]) -> Result:
-        if np.isnan(planes := found.planes(np, rows[0][found.value][None])[0]).any():
+        if numbered:
+            planes = np.eye(found.classes, dtype=np.float32)[np.rint(rows[0][found.output].squeeze()).astype(int)]
+        elif np.isnan(planes := found.planes(np, rows[0][found.value][None])[0]).any():
             raise GraphrtError(f"The model gives NaN as {found.output!r}.")
         return {"mask": scores.mask_of(planes, *context)}
 
-    return Pipeline(prepare, finish, [found.value], batch_size=1, items_at_once=2)
+    return Pipeline(prepare, finish, [found.output if numbered else found.value], batch_size=1, items_at_once=2)
 
 
 def report(predictor: "Predictor", examples: Examples) -> Report:

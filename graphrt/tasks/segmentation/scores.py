@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrt.errors import GraphrtError
-from graphrt.ir import is_float
+from graphrt.ir import Op, is_float
 from graphrt.ir.inference import infer_types
 from graphrt.model import Model
 from graphrt.tasks.data.preprocessing import Placement, picture_for, preprocessing_for
@@ -67,18 +67,27 @@ def whole_picture(source: Source, options: Options, *, training: bool, usual: Pi
 
 
 def scores_of(model: Model, picture: Picture, asked: str | None) -> Scores:
-    """The first output that is a map of the picture, at any scale. Further ones are for training, as a rule."""
+    """The finest output that is a map of the picture. Among equals it is the first that is not merely features."""
     how = preprocessing_for(model.program.inputs, picture)
     names = [asked] if asked else [item.name for item in model.program.outputs]
     values = [_read_by_argmax(model, name) or name for name in names]
     samples = model.run(how.blank(sample_size(model)), list(dict.fromkeys(values)))
     axes: dict[int, list[int | None]] = {3: [None], 4: [3, 1] if how.layout == "nhwc" else [1, 3]}  # By rank.
+    maps = []
     for name, value in zip(names, values, strict=True):
         if isinstance(sample := samples[value], np.ndarray) and is_float(sample.dtype):
             for axis in axes.get(sample.ndim, []):
                 height, width = (size for at, size in enumerate(sample.shape) if at not in (0, axis))
                 if min(height, width) > 1 and abs(math.log(height * how.size[1] / (width * how.size[0]))) < 0.2:
-                    return Scores(name, value, axis, holds_probabilities(model.program, value, sample), sample)
+                    maps.append(Scores(name, value, axis, holds_probabilities(model.program, value, sample), sample))
+                    break
+
+    def rank(scores: Scores) -> tuple[bool, int, bool]:
+        are_scores = scores.squashed or scores.value != scores.output or head_behind(model, scores.output)
+        return "aux" in scores.output.lower(), -(scores.sample.size // scores.width), not are_scores
+
+    if maps:
+        return min(maps, key=rank) if maps[1:] else maps[0]
     found = ", ".join(f"{name!r} {list(np.shape(samples[value]))}" for name, value in zip(names, values, strict=True))
     raise GraphrtError(
         f"Segmentation needs scores for each pixel, but for pictures of {how.size[0]} by {how.size[1]} the model "
@@ -103,6 +112,13 @@ def mask_of(planes: np.ndarray, placement: Placement, size: tuple[int, ...]) -> 
     return mask
 
 
+def ending_unresized(model: Model, name: str) -> Op | None:
+    """The op that makes the numbers of the map `name`. Any after it only move them, or give them another size."""
+    while (last := ending(model.program, name)) and last.kind == "resize":
+        name = last.inputs[0]
+    return last
+
+
 def _neighbours(places: np.ndarray, side: int, cells: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The two cells around each place in the input, and the second one's share."""
     places = (places * cells / side - 0.5).clip(0, cells - 1)
@@ -111,5 +127,5 @@ def _neighbours(places: np.ndarray, side: int, cells: int) -> tuple[np.ndarray, 
 
 
 def _read_by_argmax(model: Model, name: str) -> str | None:
-    last = ending(model.program, name)
+    last = ending_unresized(model, name)
     return last.inputs[0] if last and last.kind == "argmax" else None

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrt.edit import resize_head
 from graphrt.model import Model
+from graphrt.passes.prune import fetching, prune
 from graphrt.tasks import heads
 from graphrt.tasks.data.preprocessing import Placement, Preprocessing, preprocessing_for
 from graphrt.tasks.dataset import Batch, Dataset
@@ -16,10 +17,10 @@ from graphrt.tasks.examples import Example, Examples
 from graphrt.tasks.fits import giving_logits
 from graphrt.tasks.labelled import names_of, numbers_by_name, shown
 from graphrt.tasks.options import Options
-from graphrt.tasks.outputs import ending
+from graphrt.tasks.outputs import head_behind
 from graphrt.tasks.recipe import Picture
 from graphrt.tasks.segmentation import legend
-from graphrt.tasks.segmentation.scores import Scores, scores_of, whole_picture
+from graphrt.tasks.segmentation.scores import Scores, ending_unresized, scores_of, whole_picture
 from graphrt.tasks.source import Source
 from graphrt.tasks.task import Job
 
@@ -40,6 +41,10 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
         trained, found = logits, found._replace(squashed=False)
     how, grid = preprocessing_for(model.program.inputs, picture), found.planes(np, found.sample).shape[1:3]
     is_resized = found.width != old.width or keep != list(range(old.classes))
+    learnt = {param.name for param in prune(fetching(model.program, [found.value])).params}
+    for name in (item.name for item in model.program.outputs):
+        if not learnt.issuperset(param.name for param in prune(fetching(model.program, [name])).params):
+            options.report(f"Only {found.output!r} learns the classes. Do not use the result's {name!r}.")
 
     def read(rows: np.ndarray, rng: np.random.Generator | None) -> Batch:
         pixels, targets = zip(*(_varied(training[row], how, grid, key, rng, options.flip) for row in rows), strict=True)
@@ -99,8 +104,10 @@ def _headed(source: Source, old: Scores, key: legend.Legend, options: Options) -
         options.report(
             f"The head had {old.width:,} scores and now has {count:,}, of which {kept:,} keep their weights."
         )
-    if (old.width > 1 or count > 2) and getattr(ending(model.program, old.value), "kind", "") == "sigmoid":
-        model = heads.with_ending(model, old.value, "softmax", old.axis or 1)
+    if (old.width > 1 or count > 2) and (last := ending_unresized(model, old.value)) and last.kind == "sigmoid":
+        head, value = head_behind(model, old.output), last.outputs[0]
+        value, axis = (value, head.values[value]) if head and head.values.get(value) else (old.value, old.axis)
+        model = heads.with_ending(model, value, "softmax", axis or 1)
     return model, keep
 
 
