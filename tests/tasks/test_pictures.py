@@ -18,6 +18,8 @@ from graphrt.tasks.ecosystems import recipe_around
 from graphrt.tasks.examples import Example, gathered
 from graphrt.tasks.options import options_from
 from graphrt.tasks.source import Source
+from tests.processes import python
+from tests.tasks.models import colour_classifier, save_colour
 
 GREYS = np.kron([[0, 51, 102], [153, 204, 255]], np.ones((8, 8))).astype("uint8")
 Y, X = np.mgrid[:150, :227]
@@ -222,3 +224,10 @@ def test_the_pictures_of_one_row_and_those_with_equal_pixels_are_copies():
     rows = [Row("", [cell, "x"]) for cell in ('["a.png", "c.png"]', "b.bmp", "c.png")]
     keys = [example.key for example in checked_pictures(listed_in(rows, Path("labels.txt")))]
     assert keys[0] == keys[1] == keys[2] != keys[3]
+
+
+def test_a_table_names_pictures_in_utf8_whatever_the_locale():
+    colour_classifier().save("m.onnx")
+    Path("data.csv").write_text(f"path,label\n{save_colour('é.png', 'red')},red\n", "utf-8")
+    code = "import graphrt; print(graphrt.evaluate('m.onnx', 'data.csv')['accuracy'])"
+    assert float(python(code, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0").stdout) == 1

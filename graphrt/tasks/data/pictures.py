@@ -64,8 +64,9 @@ def located(path: str, table: Path) -> str:
     """A path counts from the table's folder, or else from the current one. It may have been written on Windows."""
     forms = [path, path.replace("\\", "/")]
     forms += [unicodedata.normalize(form, forms[1]) for form in ("NFC", "NFD")]
+    forms += [os.fsdecode(form.encode(errors="replace")) for form in forms]  # Names in UTF-8, in a locale that is not.
     places = (os.path.join(folder, form) for folder in (table.parent, "") for form in forms)
-    return next(filter(os.path.isfile, places), os.path.join(table.parent, path))
+    return next(filter(os.path.isfile, places), os.path.join(table.parent, forms[4]))
 
 
 def listed_in(rows: Iterable[Row], table: Path) -> Iterator[Example]:
