@@ -71,7 +71,7 @@ def recipe(source: Source, options: Options) -> Recipe:
 
 def read(source: Source, path: Path, options: Options) -> Iterator[Example]:
     """An item is the file, and a row in it."""
-    table = _table(source.model, recipe(source, options), path)
+    table = table_at(source.model, recipe(source, options), path)
     for row, target in enumerate(table.targets):
         key = xxhash.xxh3_64_intdigest(b"".join(array.tobytes() for array in table.inputs_of(row).values()))
         yield Example((str(path), row), xxhash.xxh3_64_intdigest(target.tobytes()), f"{path}, row {row}", key)
@@ -81,7 +81,7 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
     from graphrt.tasks import fitting, heads
 
     found, model = recipe(source, options), source.model
-    read = functools.cache(functools.partial(_table, model, found))
+    read = functools.cache(functools.partial(table_at, model, found))
     table, other = (read(examples[0].item[0]) for examples in (training, held_out))
     headed = heads.Headed(model, output := table.program.outputs[0].name)
     if options.classes:
@@ -96,12 +96,13 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
     targets, data = table.targets[training.rows], [table.dataset(training.rows), other.dataset(held_out.rows)]
     kind = "regression" if fit.kind == "regression" else "classification"
     found = replace(found, settings={**found.settings, "kind": kind}, classes=() if options.classes else found.classes)
-    job = fitting.fitted_job(headed, found, fit.weighted(targets, options.class_weights), data, targets, free=False)
+    fit = fit.weighted(targets, options.class_weights)
+    job = fitting.fitted_job(headed, found, fit, data, targets, free=False, scaled=not source.early)
     return replace(job, defaults={"learning_rate": 3e-4})
 
 
 def pipeline(model: Model, recipe: Recipe, _: Options) -> Pipeline:
-    read = functools.lru_cache(1)(functools.partial(_table, model, recipe))
+    read = functools.lru_cache(1)(functools.partial(table_at, model, recipe))
 
     def stacked(rows: list[dict[str, Any]]) -> dict[str, Any]:
         return {name: np.concatenate([row[name] for row in rows]) if v.ndim else v for name, v in rows[0].items()}
@@ -114,7 +115,7 @@ def pipeline(model: Model, recipe: Recipe, _: Options) -> Pipeline:
 
 def report(predictor: "Predictor", examples: Examples) -> Report:
     model = predictor.model
-    fit = _fit(model, predictor.recipe, table := _table(model, predictor.recipe, examples[0].item[0]))
+    fit = _fit(model, predictor.recipe, table := table_at(model, predictor.recipe, examples[0].item[0]))
     size = batch_size_for(table.program, predictor.options.batch_size, 32, len(examples))
     figures = fit.figures(model, table.dataset(examples.rows), size)
     if fit.kind == "regression":
@@ -164,7 +165,7 @@ def _settings(recipe: Recipe) -> Settings:
     return checked(Settings, recipe.settings, "setting of the recipe")
 
 
-def _table(model: Model, recipe: Recipe, path: Path | str) -> Table:
+def table_at(model: Model, recipe: Recipe, path: Path | str) -> Table:
     arrays = read_npz(path)
     try:
         return table_of(model.program, arrays, recipe.output, _settings(recipe).target)

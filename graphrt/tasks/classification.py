@@ -46,7 +46,7 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
     sides[0].refuse_near_twins()
     if len(classes := sides[0].classes()) < 2:
         raise GraphrtError(f"The data has only the label {classes[0]!r}. Classification needs two or more.")
-    if single := seen.scores and seen.sample[0].size == 1 and len(classes) == 2:
+    if single := seen.scores and seen.sample[0].size == 1 and len(classes) == 2 and not source.early:
         classes, keep = _oriented(source, seen, classes, (training, held_out), sides, options), [0]
     else:
         classes, keep = labelled.kept_classes(classes, seen)  # type: ignore[assignment]

@@ -45,6 +45,10 @@ class Examples:
         """Those that a mask, a slice or a list of places chooses."""
         return replace(self, rows=self.rows[chosen])
 
+    def whole(self) -> "Examples":
+        """All of the source's, in its order."""
+        return replace(self, rows=np.arange(len(self._keys)))
+
     def own_split(self) -> tuple["Examples", "Examples"]:
         """Those that the data means for training, and those that it holds out, if any."""
         held = self._held_out[self.rows]
@@ -54,9 +58,9 @@ class Examples:
         """A mask of those that `others` has too."""
         return np.isin(self._keys[self.rows], others._keys[others.rows])
 
-    def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
-        """The training examples, and a random `share` of each stratum to hold out. Copies stay on one side."""
-        keys = self._keys[self.rows]
+    def split(self, share: float, seed: int, by_copies: bool = True) -> tuple["Examples", "Examples"]:
+        """The training examples, and a random `share` of each stratum to hold out. `by_copies` keeps those together."""
+        keys = self._keys[self.rows] if by_copies else self.rows
         order = np.random.default_rng(seed).permutation(len(self))
         firsts = order[np.sort(np.unique(keys[order], return_index=True)[1])]
         held = max(round(len(firsts) * share), 1)

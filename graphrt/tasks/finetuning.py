@@ -55,7 +55,7 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
 
     from graphrt.edit import dequantize, quantize
     from graphrt.edit.schemes import scheme_of
-    from graphrt.tasks import running
+    from graphrt.tasks import migration, running
 
     own = fields.names_of(Schedule)
     options, loading = options_from(given, *own)
@@ -74,10 +74,19 @@ def tune(model: Any, data: Any, **given: Any) -> Tuned:
     if scheme:
         options.report(f"The model is quantised. It is dequantised, trained in floats, and quantised again as {kind}.")
         source = replace(source, model=dequantize(source.model), probes={})
-    task = task_for(source, path := data_path(data), options, training=True)
+    source, path = replace(source, early=migration.is_early(schedule.checkpoint)), data_path(data)
+    options = migration.with_its_task(source, path, options) if source.early else options
+    task = task_for(source, path, options, training=True)
     training, held_out = _examples(source, task, path, options, schedule)
+    if source.early:
+        source, held_out = (
+            migration.with_its_recipe(source, task, training),
+            migration.unseen(held_out, training, options),
+        )
     with jax.enable_x64(True):  # 64-bit inputs and weights stay exact, as in `run`.
         job = task.job(source, training, held_out, options)
+        if source.early and schedule.checkpoint:
+            migration.require_its_data(schedule.checkpoint, task, job, training, held_out, options)
         recipe = _recipe(original, task, job)
         start = variant(job.model, job.model.program.with_metadata(_metadata(original.model, job.model, recipe)))
         writing.require_writable(original, start, schedule.output)
@@ -113,9 +122,11 @@ def _examples(
     if isinstance(schedule.validation, Path):
         held_out = examples_to_score(source, task, data_path(schedule.validation), options)
     elif schedule.validation or not len(held_out):
-        return training.split(schedule.validation or HELD_OUT_SHARE, options.seed)
+        return training.split(schedule.validation or HELD_OUT_SHARE, options.seed, by_copies=not source.early)
     if not len(training):
         raise GraphrtError(f"{path} has only held-out examples, and none to train on.")
+    if source.early:
+        return training, held_out
     copies = training.copies_in(held_out)
     if 2 * copies.sum() > len(training):  # Then it is meant.
         options.report("Most training examples are held-out ones too, so the figures say nothing about new examples.")

@@ -58,16 +58,22 @@ def outputs_on(model: Model, output: str, data: Dataset) -> tuple[np.ndarray, np
 
 
 def fitted_job(
-    headed: heads.Headed, recipe: Recipe, fit: Fit, data: list[Dataset], targets: np.ndarray, free: bool = True
+    headed: heads.Headed,
+    recipe: Recipe,
+    fit: Fit,
+    data: list[Dataset],
+    targets: np.ndarray,
+    free: bool = True,
+    scaled: bool = True,
 ) -> Job:
-    """`targets` are all of those to train on. `free` lets a fixed batch be freed."""
+    """`targets` are all of those to train on. `free` lets a fixed batch be freed, and `scaled` a head be scaled."""
     model, output, scales = headed.model, headed.output, dict[str, Any]()
     sample = model.run(data[0].sample(sample_size(model)), [output])[output]
-    if fit.kind == "regression" and is_vector(sample) and not holds_probabilities(model.program, output, sample):
-        model, fit, scales = _scaled(headed, sample, fit, data[0], targets)
-    elif fit.kind != "regression":
+    if fit.kind != "regression":
         model, fit = _with_trained_ending(model, sample, fit)
         recipe = replace(recipe, settings={**recipe.settings, "probabilities": fit.squashed})
+    elif scaled and is_vector(sample) and not holds_probabilities(model.program, output, sample):
+        model, fit, scales = _scaled(headed, sample, fit, data[0], targets)
     trained = heads.with_free_batch(model) if free else model
     if fit.kind != "regression" and (logits := giving_logits(trained, output)) is not trained:
         trained, fit = logits, replace(fit, squashed=False)

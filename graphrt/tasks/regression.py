@@ -65,7 +65,9 @@ def job(source: Source, training: Examples, held_out: Examples, options: Options
             )
     recipe = replace(seen.recipe, classes=(), characters=(), settings={})
     data = fitting.datasets(source.model, recipe, sides, targets, options)
-    return fitting.fitted_job(headed, recipe, Fit(headed.output, "regression"), data, targets[0])
+    return fitting.fitted_job(
+        headed, recipe, Fit(headed.output, "regression"), data, targets[0], scaled=not source.early
+    )
 
 
 def pipeline(model: Model, recipe: Recipe, _: Options) -> Pipeline:

@@ -14,11 +14,10 @@ from graphrt.errors import GraphrtError
 from graphrt.forks import claim_jax
 from graphrt.model import Model
 from graphrt.passes.prune import fetching, prune
-from graphrt.tasks import fields
+from graphrt.tasks import fields, migration
 from graphrt.tasks.dataset import batch_size_for
 from graphrt.tasks.heads import head_weights
 from graphrt.tasks.options import Options, Schedule
-from graphrt.tasks.recipe import OPENCV_FILTERS
 from graphrt.tasks.samples import Samples
 from graphrt.tasks.solving import solved_head
 from graphrt.tasks.source import variant
@@ -26,7 +25,6 @@ from graphrt.tasks.task import Figures, Job, Report
 from graphrt.training.history import HELD_OUT
 from graphrt.training.loop import Epochs, Loop, Saving, matches_paths
 from graphrt.training.lora import with_factors
-from graphrt.training.origin import follows
 from graphrt.training.tuning import Choice, Tuning
 
 DEFAULTS = {"epochs": 10, "patience": 5, "batch_size": 32, "learning_rate": 1e-4}
@@ -59,7 +57,7 @@ def train(
     total, saving = (schedule.epochs or 1) * epoch, None
     if schedule.checkpoint:
         facts = _facts(judge, digest, size, options, schedule)
-        notes = {"edited": edited, "recipe": follows(schedule.checkpoint, "recipe")}
+        notes = {"edited": edited, "recipe": not migration.is_early(schedule.checkpoint)}
         saving = Saving(schedule.checkpoint, epoch, facts, notes)
     model = job.trained if mesh is None else variant(job.trained, device=mesh, executor="auto")
     tuning = Tuning(model, list(job.fetch), _choice(job, schedule), {}, options.seed)
@@ -87,10 +85,11 @@ def train(
         better,
     )
     loop = Loop(tuning, _optimizer(job, schedule, usual_rate, tuning, total), epochs, saving, options.seed)
-    if done := loop.history.steps:
+    if (done := loop.history.steps) and schedule.checkpoint:
+        migration.score_again(schedule.checkpoint, loop.history, validate)
         options.report(f"Resuming from {schedule.checkpoint}, after epoch {done // epoch} of {schedule.epochs}.")
     batches = job.batches.shuffled(size, options.seed, range(done, total), tuning.front)
-    replays = done and _can_replay(job, schedule.checkpoint)
+    replays = done and schedule.checkpoint and migration.can_replay(schedule.checkpoint, judge.predictor.task)
     opening = next(job.batches.shuffled(size, options.seed, [0], tuning.front)) if replays else None
     trained = loop.run(job.loss, batches, total, schedule.recompute, options.progress, first=opening)
     if len(trained.losses) < total:
@@ -174,12 +173,6 @@ def _facts(judge: Samples, digest: str, size: int, options: Options, schedule: S
         "data to hold out": judge.examples.digest,
         "preprocessing": repr((recipe.picture, recipe.text, options.flip, options.crop)),
     }
-
-
-def _can_replay(job: Job, checkpoint: Path | None) -> bool:
-    """Before there were recipes, crops and filters only came near the libraries', so the first loss was another."""
-    picture = job.recipe.picture
-    return follows(checkpoint, "recipe") or not (picture and (picture.scaled or picture.resample in OPENCV_FILTERS))
 
 
 def _choice(job: Job, schedule: Schedule) -> Choice:

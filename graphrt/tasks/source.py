@@ -20,6 +20,7 @@ class Source:
     found: Found
     given: Any = None  # The name that it was opened by, unless it came as a Model.
     probes: dict[Any, Any] = field(default_factory=dict)  # What `outputs.probe` has seen.
+    early: bool = False  # Whether a run of 0.1.0 goes on with it. See migration.py.
 
     @property
     def recipe(self) -> Recipe:

@@ -1,12 +1,16 @@
 """`graphrt finetune` on folders, label files and tables, judged by onnxruntime on examples that graphrt never saw."""
 
+import itertools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from scipy.special import log_softmax
+from sklearn.metrics.pairwise import cosine_similarity
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import graphrt
@@ -31,6 +35,12 @@ def judged(path, inputs):
     """The output and the metadata, as onnxruntime sees them."""
     session = onnxruntime.InferenceSession(path)
     return session.run(None, inputs)[0], session.get_modelmeta().custom_metadata_map
+
+
+def printed(capsys):
+    """What the table shows for the result, to its four digits."""
+    rows = re.findall(r"(?m)^(\w[\w ]*?) +[\d.e-]+ +([\d.e-]+)$", capsys.readouterr().out)
+    return pytest.approx({name.replace("_", " "): float(value) for name, value in rows}, rel=6e-4)
 
 
 def picture_model(batch="n", labels=("red", "b", "c", "d", "e")):
@@ -78,6 +88,20 @@ def test_a_folder_gets_a_head_for_its_classes_and_a_checkpoint_is_only_for_that_
         assert finetune(f"{command} {change}") and message in capsys.readouterr().err
     assert main(["export", "run", "--source", "m.onnx", "-o", "copy.onnx"]) and "its head" in capsys.readouterr().err
     assert Path("run").read_bytes() == saved
+
+
+def test_onnxruntime_gives_the_printed_figures_of_classes(capsys):
+    picture_model().save("m.onnx")
+    write_folder(seed=1)
+    Path("pictures").rename("test")
+    write_folder()
+    assert not finetune("m.onnx --data pictures --validation test -o out.onnx --epochs 1 --freeze fc --keep-worse")
+    files = sorted(Path("test").glob("*/*.png"))
+    pixels = np.float32([Image.open(file) for file in files]).transpose(0, 3, 1, 2) / 255
+    chances, metadata = judged("out.onnx", {"x": pixels})
+    true = [json.loads(metadata["labels"]).index(file.parent.name) for file in files]
+    figures = {"loss": -np.log(chances[np.arange(30), true]).mean(), "accuracy": np.mean(chances.argmax(1) == true)}
+    assert figures == printed(capsys)
 
 
 def test_a_quantised_model_trains_from_a_csv_of_paths_and_is_quantised_again(capsys):
@@ -139,7 +163,16 @@ def test_a_recogniser_learns_a_new_dictionary(capsys):
     bare.metadata.clear()
     bare.save("rec.onnx")
     Path("rec.character.txt").write_text("Ω\nr\n", "utf-8")
-    assert not finetune(f"{command} --epochs 1") and graphrt.load("out.onnx").metadata["character"] == "Ω\nr"
+    held_out = {"ΩΩ r": "ΩΩ r", "rrΩΩ": "rrΩΩ", "ΩrΩr": "ΩrΩ"}  # What each shows, and its label.
+    for number, text in enumerate(held_out):
+        Image.fromarray(line(text)).save(f"t{number}.png")
+    Path("test.txt").write_text("".join(f"t{n}.png\t{text}\n" for n, text in enumerate(held_out.values())), "utf-8")
+    assert not finetune(f"{command} --epochs 1 --validation test.txt")
+    pixels = np.stack(list(map(line, held_out)))[..., ::-1].transpose(0, 3, 1, 2) / np.float32(127.5) - 1
+    scores, metadata = judged("out.onnx", {"x": pixels})
+    read = ["".join(classes[best] for best, _ in itertools.groupby(row)) for row in scores.argmax(2)]
+    assert metadata["character"] == "Ω\nr" and read == list(held_out)
+    assert printed(capsys) == {"character error rate": 1 / 11, "line accuracy": 2 / 3}
 
 
 @pytest.fixture
@@ -186,6 +219,17 @@ def test_pairs_train_an_encoder_that_keeps_its_outputs(encoder):
         < graphrt.evaluate("out.onnx", "pairs.jsonl")["recall_at_1"]
     )
     np.testing.assert_array_equal(graphrt.load("out.onnx").params["table"], graphrt.load("m.onnx").params["table"])
+
+
+def test_onnxruntime_gives_the_printed_figures_of_pairs(encoder, capsys):
+    for name, step in (("train.csv", 1), ("test.csv", 3)):
+        Path(name).write_text("query,answer\n" + "".join(f"q{n} q{n + step},a{n} q{n}\n" for n in range(12)))
+    assert not finetune("m.onnx --data train.csv --validation test.csv -o out.onnx --epochs 2 --learning-rate 0.002")
+    ids = np.array([*([2 + n, 5 + n] for n in range(12)), *([18 + n, 2 + n] for n in range(12))])
+    vectors = judged("out.onnx", {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0].mean(1)
+    scores = 20 * cosine_similarity(vectors[:12], vectors[12:])
+    loss = -np.mean([log_softmax(scores, axis).diagonal() for axis in (0, 1)])
+    assert printed(capsys) == {"loss": loss, "recall at 1": np.mean(scores.argmax(1) == np.arange(12))}
 
 
 @pytest.mark.parametrize(

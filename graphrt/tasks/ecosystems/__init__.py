@@ -3,7 +3,7 @@
 A reader yields (where it read, fields of `Recipe`), and raises an error that names a setting which we cannot follow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ class Found:
     refusal: GraphrtError | None = None  # Why preprocessing that a file describes is not in the recipe.
 
 
-def recipe_around(path: Path | None, metadata: Mapping[str, str]) -> Found:
+def recipe_around(path: Path | None, metadata: Mapping[str, str], readers: Sequence[Any] = ()) -> Found:
     """The stored recipe, or else what the libraries' files say. The first to give a field wins."""
     from graphrt.tasks.ecosystems import paddle
 
@@ -30,9 +30,8 @@ def recipe_around(path: Path | None, metadata: Mapping[str, str]) -> Found:
         return Found(stored, dict.fromkeys(("picture", "text"), "the model's recipe"))
     from graphrt.tasks.ecosystems import hugging_face, sentence_transformers, timm, ultralytics
 
-    readers = [sentence_transformers, hugging_face, paddle]
-    if "labels" not in metadata:  # Or it was tuned before there were recipes, which went by neither of these.
-        readers = [ultralytics, timm, *readers]
+    first = [] if "labels" in metadata else [ultralytics, timm]  # What was tuned before recipes went by neither.
+    readers = readers or [*first, sentence_transformers, hugging_face, paddle]
     fields: dict[str, Any] = {
         name: getattr(stored, name) for name in ("classes", "characters") if getattr(stored, name)
     }
