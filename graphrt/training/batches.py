@@ -116,7 +116,8 @@ def _spread(batches: Sequence[Batch], count: int) -> set[int]:
 def _classes(targets: Any) -> Counter[int]:
     """The number of examples of each class, where the targets are class numbers."""
     labels = np.asarray(targets) if hasattr(targets, "shape") or _is_list_of_numbers(targets) else np.zeros(0)
-    return Counter(labels.ravel().tolist() if labels.dtype.kind in "iu" and labels.squeeze().ndim < 2 else ())
+    are_classes = labels.dtype.kind in "iu" and labels.squeeze().ndim < 2
+    return Counter(map(int, labels.flat if are_classes else ()))
 
 
 def _plain(value: Any) -> Any:
@@ -146,6 +147,7 @@ def _passes(batches: Iterable[Batch]) -> Iterator[Batch]:
 def _wound(batches: Batches, seen: Sequence[int], steps: int | None) -> tuple[Batch | None, Iterator[Batch]]:
     """Only the first pass over a collection is compared, since the caller may reorder it between epochs."""
     done, first, step = len(seen), None, -1
+    rest: Iterator[tuple[int, Batch]]
     if isinstance(batches, Iterable):
         rest = enumerate(batches if steps is None else itertools.islice(_passes(batches), max(steps, done)))
         past: Iterable[tuple[int, Batch]] = itertools.islice(rest, done)

@@ -91,7 +91,7 @@ def train(
         raise GraphrtError(f"`callback` must be a function of an epoch's figures, but is {callback!r}.")
     path = None if checkpoint is None else as_path(checkpoint)
     batches, held_out = held_apart(batches, validation, spread := follows(path, "spread"))
-    saving = path and Saving(path, checkpoint_every, _facts(batches, held_out), {"spread": spread})
+    saving = Saving(path, checkpoint_every, _facts(batches, held_out), {"spread": spread}) if path else None
     choice = Choice(freeze, train_only, lora, training_mode, by_path=matches_paths(path))
     tuning = Tuning(model, fetch, choice, {} if extra is None else extra, seed)
     count = len(batches) if isinstance(batches, Sized) else 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,7 @@ class Decoder:
         g.outputs = [Output(name, name) for name in (layout.logits.value, *(past.present for past in self._carried))]
         _pick_positions(g, layout)
         program = prune(g.finish(overrides=()))
-        settings = model._settings | {"executor": "direct", "buckets": None, "pad_values": None}
+        settings: dict[str, Any] = model._settings | {"executor": "direct", "buckets": None, "pad_values": None}
         own = Model(program, {name: model.params[name] for name, _, _ in program.params}, "cpu", **settings)
         self._bound = own._current_weights().for_plan(plan_for(program, {}, None, own._options, training=False))
         self._threads = own._threads

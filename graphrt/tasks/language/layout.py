@@ -90,7 +90,7 @@ def _presents(program: Program) -> dict[str, str]:
             places = [0] if op.kind == "extend_cache" or SIGNATURES[op.kind].casts else moved(op)
             if found := {name for at in places for name in sources.get(op.inputs[at], ())}:
                 sources |= dict.fromkeys(filter(None, op.outputs), found)
-    return {min(found): item.value for item in program.outputs if len(found := sources.get(item.value, ())) == 1}
+    return {min(found): item.value for item in program.outputs if len(found := sources.get(item.value, set())) == 1}
 
 
 def _past(program: Program, item: Input, present: str) -> Past:

@@ -32,8 +32,8 @@ class Language:
         self.tokenizer = self._tokenizer()
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = {id_: token.content for id_, token in added.items() if token.special}
-        own = self.settings.eos_token and self.tokenizer.token_to_id(self.settings.eos_token)
-        self.ends = tuple(dict.fromkeys([own] * isinstance(own, int) + list(self.settings.end_tokens)))
+        own = self.tokenizer.token_to_id(self.settings.eos_token or "")
+        self.ends: tuple[int, ...] = tuple(dict.fromkeys([*([] if own is None else [own]), *self.settings.end_tokens]))
         self.stops = frozenset(self.ends or self._special)  # No special token is text, so without files each one ends.
         self.context = min(filter(None, (self.settings.context, layout.context)), default=None)
         words, known = (layout.logits.type.shape or [None])[-1], self.tokenizer.get_vocab_size(with_added_tokens=False)
@@ -74,7 +74,7 @@ class Language:
                 tokens, scored = [*tokens, self.ends[0]], [*scored, True]
         return np.array(tokens, np.int64), np.array(scored, bool) & (np.arange(len(tokens)) > 0)
 
-    def _chat_example(self, given: Messages) -> tuple[list[int], np.ndarray]:
+    def _chat_example(self, given: Messages) -> tuple[list[int], list[bool]]:
         """An answer goes from where the template would let the model speak, up to and with its end token."""
         messages, hidden = self._hiding_special(given)
         whole = self._template.rendered(messages, for_answer=False)
@@ -88,7 +88,7 @@ class Language:
                 end = len(answered) if whole.startswith(answered) else len(whole)
                 inside = (offsets[:, 1] > start) & (offsets[:, 0] < end)
                 scored |= inside & (np.cumsum(inside & is_end) <= is_end)
-        return tokens, scored
+        return tokens, scored.tolist()
 
     def _hiding_special(self, messages: Messages) -> tuple[Messages, dict[int, str]]:
         """A private character stands in for the first of each special token in a message. Gives what each hides."""
