@@ -198,6 +198,7 @@ def test_a_special_token_in_a_message_stays_text(tmp_path):
         "{{ messages.append(1) }}",
         "{{ 'a' * 10**10 }}",
         "{{ 9 ** (9 ** 9) }}",
+        "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
         "{% set r = range(9999) | list %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
         "{{ raise_exception('Roles must alternate') }}",
     ],

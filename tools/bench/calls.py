@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphrt.native import kernels
+from tools import peers
 from tools.bench import decoders, measure, report
 from tools.bench.workloads import ENDURANCE, HEADLINE, INFERENCE, STREAMS, TRAINING
 
@@ -28,12 +30,13 @@ def main() -> None:
     parser.add_argument("--sections", nargs="*", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--skip", nargs="+", choices=["OpenVINO", "compiled", "bfloat16", "control"], default=[])
     parser.add_argument("--rounds", type=int, default=7, help="blocks per engine (default: 7)")
-    parser.add_argument("--paddle", default=".venv-paddle3/bin/python", help="a Python that has paddlepaddle")
     parser.add_argument("--write", action="store_true", help="put these rows into docs/performance.md and its chart")
     parser.add_argument("--quick", action="store_true", help="the twelve headline calls in float32, for 3 rounds")
     args = parser.parse_args()
     if args.quick:
         args.sections, args.rounds, args.skip = ["inference"], 3, [*args.skip, "compiled", "bfloat16", "control"]
+    has_paddle = os.environ.get("GRAPHRT_CORPUS") and "inference" in args.sections and not args.quick
+    args.paddle = str(peers.python("paddle3")) if has_paddle else ""
     skipped = {*args.skip, *([] if find_spec("openvino") else ["OpenVINO"])}
 
     results = {section: {} for section in SECTIONS}
@@ -57,8 +60,8 @@ def _measure(section: str, workload: Any, skipped: set[str], args: argparse.Name
     if section == "decoders":
         return decoders.compare(workload, chosen("onnxruntime", "graphrt", "control"), min(args.rounds, 3))
     model = workload.fetch()
-    if model is None or (model.suffix == ".pdmodel" and not Path(args.paddle).exists()):
-        print(f"Skipped: it needs GRAPHRT_CORPUS and {args.paddle}.", file=sys.stderr)
+    if model is None or (model.suffix == ".pdmodel" and not args.paddle):
+        print("Skipped: it needs GRAPHRT_CORPUS.", file=sys.stderr)
         return None
     if section == "endurance":
         return measure.endurance(workload)
@@ -67,9 +70,9 @@ def _measure(section: str, workload: Any, skipped: set[str], args: argparse.Name
     if section == "training":
         engines = chosen("PyTorch", "graphrt gradient", *["PyTorch bfloat16", "bfloat16 gradient"] * has_unit)
     else:
-        peers = ["Paddle"] if model.suffix == ".pdmodel" else ["onnxruntime", "control"]
+        others = ["Paddle"] if model.suffix == ".pdmodel" else ["onnxruntime", "control"]
         rounded = ["bfloat16", *["OpenVINO bfloat16"] * has_unit] * workload.rounds
-        engines = chosen(*peers, "graphrt", "OpenVINO", "compiled", *rounded)
+        engines = chosen(*others, "graphrt", "OpenVINO", "compiled", *rounded)
     return measure.compare(workload, engines, args.rounds, args.paddle)
 
 

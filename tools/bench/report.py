@@ -187,7 +187,7 @@ def _machine(paddle_python: str) -> str:
             versions.append(f"{package} {version(package)}")
         except PackageNotFoundError:
             continue
-    if Path(paddle_python).exists():
+    if paddle_python:
         ask = "from importlib.metadata import version; print('paddlepaddle', version('paddlepaddle'))"
         versions.append(subprocess.check_output([paddle_python, "-c", ask], text=True).strip())
     return f"Measured on {THREADS} cores of an {cpu}, with {', '.join(versions)}."

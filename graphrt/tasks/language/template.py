@@ -43,12 +43,14 @@ class Template:
     def __init__(self, source: str, names: Mapping[str, str]) -> None:
         """`names` are variables, such as `bos_token`."""
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        sandbox.filters |= {"tojson": _as_json, "counted": _counted}
+        sandbox.filters |= {"tojson": _as_json, "counted": _counted, "short": _short}
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now, **names}  # type: ignore[arg-type]
         try:
             tree = sandbox.parse(_GENERATION.sub(r"\1\2with\3", source))
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None)
+            for joined in list(tree.find_all(nodes.Concat)):
+                joined.nodes = [nodes.Filter(part, "short", [], [], None, None) for part in joined.nodes]
             self._template = sandbox.from_string(tree)
         except Exception as error:  # Jinja hands the code to Python's compiler, whose errors are of any kind.
             raise GraphrtError(f"The model's chat template is not valid Jinja: {error}.") from error
@@ -75,6 +77,11 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _take_turn()
         yield item
+
+
+def _short(part: Any) -> str:
+    _require_short(len(text := str(part)))
+    return text
 
 
 def _require_short(size: float) -> None:
