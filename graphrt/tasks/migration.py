@@ -12,7 +12,7 @@ import xxhash
 
 from graphrt.formats.reading import reading
 from graphrt.tasks import arrays
-from graphrt.tasks.data.dictionary import Transcripts
+from graphrt.tasks.data.dictionary import Transcripts, reordered
 from graphrt.tasks.data.preprocessing import Preprocessing
 from graphrt.tasks.ecosystems import hugging_face, paddle, recipe_around
 from graphrt.tasks.examples import Examples
@@ -116,7 +116,7 @@ def _targets(task: Task, job: Job, examples: Examples) -> np.ndarray:
             classes[: head.classes] if (head := head_behind(job.model, job.fetch[0])) else classes, 2**31
         )
         for example in examples:
-            texts.add(example.truth, example.where)
+            texts.add(reordered(example.truth), example.where)  # This undoes the turn that `add` gives Arabic.
         return texts.padded()
     if task.name == "regression":
         return np.array([example.truth for example in examples], np.float32)

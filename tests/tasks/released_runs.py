@@ -89,15 +89,15 @@ def score(other=False):
     return "m.grt --data train.csv --validation test.csv --learning-rate 0.03"
 
 
-def lines(other=False):
-    b = graphrt.Builder()
+def lines(other=False, letters="ab"):
+    b, (one, two) = graphrt.Builder(), letters
     columns = b.op("transpose", b.op("reduce_mean", b.input("x", ["n", 3, 4, "w"], "float32"), [2]), perm=(0, 2, 1))
     b.output("p", b.op("softmax", _layer(b, columns, 3, 4)))
-    _save(b, character="a\nb")
-    texts = ["a", "b", "ab"] * 3 + ["b" if other else "a"]
+    _save(b, character="\n".join(letters))
+    texts = [one, two, letters] * 3 + [two if other else one]
     for number in range(10):
         _picture(f"{number}.bmp", number, number % 3)
-    Path("lines.txt").write_text("".join(f"{number}.bmp\t{text}\n" for number, text in enumerate(texts)))
+    Path("lines.txt").write_text("".join(f"{number}.bmp\t{text}\n" for number, text in enumerate(texts)), "utf-8")
     return "m.grt --data lines.txt --size 4,6 --learning-rate 0.03"
 
 

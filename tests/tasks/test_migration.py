@@ -65,3 +65,18 @@ def test_export_gives_the_runs_weights(commit):
     stored, x = graphrt.load_combine(path), np.eye(3, dtype="float32")
     (found,) = onnxruntime.InferenceSession("c.onnx").run(None, {"x": x})
     np.testing.assert_allclose(found, stored["w"] + stored["bias"], rtol=1e-6)
+
+
+def test_lines_that_run_from_the_right_are_the_same_data():
+    """They were numbered in the order of typing, so their checkpoint is that of Latin letters."""
+    shutil.copy(FILES / "ed95c04/lines.safetensors", "run")
+    assert not resumed(released_runs.lines(letters="אב"), 1)
+
+
+def test_export_merges_lora_and_sends_a_new_head_back_to_finetune(capsys):
+    released_runs.pairs()
+    (source := graphrt.load("m.grt")).save("m.onnx")
+    command = ["export", "--source", "m.onnx", "-o", "c.onnx"]
+    assert not main([*command, str(FILES / "ed95c04/pairs.safetensors")])
+    assert np.linalg.matrix_rank(graphrt.load("c.onnx").params["mix"] - source.params["mix"], 1e-5) == 1
+    assert main([*command, str(FILES / "ed95c04/lengths.safetensors")]) and "it resumes" in capsys.readouterr().err
