@@ -30,7 +30,7 @@ def cast_type(x: Fact, *, dtype: str | None) -> Fact:
 def cast(x: Array, *, dtype: DType) -> Array:
     """Floats truncate toward zero, integers wrap, and a complex number gives its real part.
 
-    A float beyond an integer's range gives the nearest end of it, or 0 for integers of under 8 bits. NaN gives 0.
+    A float beyond an integer's range gives the nearest end of it, but wraps into one of under 8 bits. NaN gives 0.
     """
     target = dtype_for(dtype)
     if x.dtype == target:
@@ -41,7 +41,8 @@ def cast(x: Array, *, dtype: DType) -> Array:
         x = x.real
     if target.kind == "V" and is_integer(target) and is_float(x.dtype):
         whole, ends = xp.trunc(widened(x)), limits(target)
-        return xp.where((whole >= int(ends.min)) & (whole <= int(ends.max)), whole, 0).astype(target)
+        steps = xp.where(xp.abs(whole) < 2**31, whole, 0).astype(np.int32) - int(ends.min)
+        return ((steps & (int(ends.max) - int(ends.min))) + int(ends.min)).astype(target)
     return xp.astype(x, target) if ON_NUMPY.get() else _cast_in_xla(x, target)
 
 

@@ -254,8 +254,10 @@ def test_packed_blocks_decode_as_in_the_reference(name):
 def test_a_cast_to_a_few_bits_is_the_same_compiled_as_on_the_host(dtype):
     values = np.arange(-20, 20, 0.5, np.float32)
     model, feed = one_node("Cast", [values], opset=25, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-    limits, got = ml_dtypes.iinfo(dtype), graphrt.load(model).run(feed)["out0"]
-    assert got.tolist() == [int(n) if limits.min <= int(n) <= limits.max else 0 for n in values]
+    low, count = int(ml_dtypes.iinfo(dtype).min), 2 ** ml_dtypes.iinfo(dtype).bits
+    for executor in ("direct", "compiled"):
+        got = graphrt.load(model, executor=executor).run(feed)["out0"]
+        assert got.tolist() == [(int(n) - low) % count + low for n in values]
 
 
 def test_faint_bins_of_a_spectrum_are_exact():

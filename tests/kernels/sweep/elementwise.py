@@ -110,7 +110,7 @@ def edges(n):
             with np.errstate(over="ignore"):
                 x = of(source, nan, inf, -inf, 2.0**70, -(2.0**70), float(high + 1), 2.75, -0.75)
             yield row("cast", x, dtype=dtype.__name__, want=of(dtype, 0, high, low, high, low, high, 2, 0))
-    yield row("cast", of("f", nan, 9, -7.5, 3), dtype="int4", want=of(ml_dtypes.int4, 0, 0, -7, 3))
+    yield row("cast", of("f", nan, 9, -7.5, 3), dtype="int4", want=of(ml_dtypes.int4, 0, -7, -7, 3))
     yield row("cast", of("i", 300, -129, -1), dtype="int8", want=of("b", 44, 127, -1))
     yield row("cast", of("f", 1e-40, -0.0, nan), dtype="bool", want=of(bool, 1, 0, 1))
     yield row("left_shift", of("i", 1, -1, 5), of("i", 32, 40, -1), want=of("i", 0))
