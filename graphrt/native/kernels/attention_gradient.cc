@@ -36,9 +36,14 @@ void through_softmax(const Attention& attention, const float* mask, Index mask_s
     total += keep(load(scores + i) * load(gradient + i), lanes, 0);
   });
   const float mean = sum_lanes(total);
+  // A row's slopes sum to 0. What the mean's rounding leaves would add up in the gradient of the keys' bias.
+  total = Vec{};
+  for_vectors(keys,
+              [&](Index i, Index lanes) { total += keep(load(scores + i) * (load(gradient + i) - mean), lanes, 0); });
+  const float rest = sum_lanes(total);
   const bool replaces = mask && attention.replaces;
   for_vectors(keys, [=](Index i, Index lanes) {
-    const Vec slope = load(scores + i) * (load(gradient + i) - mean) * scale;
+    const Vec slope = load(scores + i) * (load(gradient + i) - mean - rest) * scale;
     const Vec replaced = !replaces ? Vec{} : mask_stride ? load(mask + i, lanes) : splat(*mask);
     store(gradient + i, replaced != 0.f ? Vec{} : slope);
   });
