@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from graphrt.formats import shelf
 from graphrt.kernels.arrays import basics
 from tests.convert.paddle.files import DATA
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="It reads Linux's account of memory")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's account of memory")
 needs_native = pytest.mark.skipif(not native.kernels, reason="The native kernels are not built")
 
 IDS = np.array([[0, 8190, -1], [4000, 17, 4000]])

@@ -61,7 +61,10 @@ def unlocked_again(path):
     return array, lambda: (array.setflags(write=True), array.fill(5))
 
 
-@pytest.mark.parametrize("make", [mapped, mapped_checkpoint, mapped_on_a_device, with_an_earlier_view, unlocked_again])
+MAPPINGS = [pytest.param(make, marks=pytest.mark.posix) for make in (mapped, mapped_checkpoint, mapped_on_a_device)]
+
+
+@pytest.mark.parametrize("make", [*MAPPINGS, with_an_earlier_view, unlocked_again])
 def test_a_read_only_array_that_changes_does_not_go_stale(model, make, tmp_path):
     array, change = make(tmp_path / "w.npy")
     model.params["w"] = array

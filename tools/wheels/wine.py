@@ -12,6 +12,8 @@ from tools.wheels import windows
 
 ROOT = Path(__file__).parents[2]
 TESTS = ["tests/formats", "tests/native", "tests/runtime", "tests/test_model.py", "tests/convert/onnx"]
+# The wheel has no C++ source, and onnxruntime, which judges the others, finds no locale under Wine.
+LEFT_OUT = "not (the_source_needs or StringNormalizer or a_text_classifier or the_command_line_takes_strings)"
 # pip judges requirements' markers by the system that it runs on, so those for Windows alone are named here.
 REQUIREMENTS = ["pytest", "hypothesis", "safetensors", "onnxruntime", "scikit-learn", "skl2onnx", "colorama"]
 
@@ -31,9 +33,7 @@ def main() -> int:
         for part in ("tests", "tools", "programs", "examples", "docs"):
             shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        if status := windows.run(
-            "-m", "pytest", "-q", "-k", "not the_source_needs", *(sys.argv[1:] or TESTS), cwd=folder
-        ):
+        if status := windows.run("-m", "pytest", "-q", "-k", LEFT_OUT, *(sys.argv[1:] or TESTS), cwd=folder):
             return status
         return 0 if sys.argv[1:] else windows.run("examples/digits.py", cwd=folder)  # It fine-tunes, and predicts.
 
