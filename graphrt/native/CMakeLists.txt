@@ -56,6 +56,12 @@ if("avx2" IN_LIST usual_builds)
   set(vector_headers <immintrin.h>)
 endif()
 
+# On x86, GCC interleaves independent instructions only on request. `map_vectors` counts on that.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(kernels/elementwise.cc kernels/norm.cc kernels/int8_ending.cc
+                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+endif()
+
 function(configure target)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${target} PRIVATE .)

@@ -82,3 +82,9 @@ def as_fused(node: Node) -> tuple[list[str], dict[str, Any]]:
         return list(node.inputs), dict(node.attrs)
     operands, body = fused([node.finish()])
     return operands, {"body": body}
+
+
+def as_layer(node: Node) -> Op:
+    """The node as a `_fused` op, for the body of another."""
+    operands, attrs = as_fused(node)
+    return Op("_fused", tuple(operands), node.outputs, attrs, node.origin)

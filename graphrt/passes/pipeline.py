@@ -87,8 +87,8 @@ def optimisations(goal: Goal, inside: Collection[str], dtypes: set[str]) -> list
         return [*first, *FUSE]
     codes = [Pass("fusion.int8_weights.factor_out_scales")] * ("int8" in dtypes)
     narrow = [Pass("narrow_weights.narrow_weights", options={"rounds": rounds})] if rounds or halves or codes else []
-    blocks = Pass("separable.join_separable", ("conv", "integer_conv"))
-    return [*first, *FUSE_DIRECT, *codes, Pass("epilogues.attach_epilogues"), *narrow, blocks]
+    joins = [Pass("separable.join_separable", ("conv", "integer_conv")), Pass("concats.join_concats", ("conv",))]
+    return [*first, *FUSE_DIRECT, *codes, Pass("epilogues.attach_epilogues"), *narrow, *joins]
 
 
 def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watch | None = None) -> Program:

@@ -1,9 +1,8 @@
 """Give a depthwise convolution the layers on either side of it, so that their wide tensors can stay in the cache."""
 
 from graphrt.cpu.emitted.epilogue import links_of
-from graphrt.ir import Op
 from graphrt.ir.graph import Graph, Node
-from graphrt.passes.epilogues import as_fused, fused
+from graphrt.passes.epilogues import as_layer, fused
 
 
 def join_separable(g: Graph) -> None:
@@ -20,7 +19,7 @@ def join_separable(g: Graph) -> None:
         if not (after and after.inputs[0] == node.outputs[0] and _has_one_input(g, node) and _convolution(g, after)):
             after = None
         if len(layers := [layer for layer in (before, node, after) if layer]) > 1:
-            operands, body = fused([_as_op(layer) for layer in layers])
+            operands, body = fused([as_layer(layer) for layer in layers])
             g.at(layers[-1], node.origin)
             g.replace(layers[-1], g.op("_fused", *operands, body=body))
     g.at(g.end)
@@ -39,8 +38,3 @@ def _convolution(g: Graph, node: Node, depthwise: bool = False) -> bool:
 
 def _has_one_input(g: Graph, node: Node) -> bool:
     return g.fixed.issuperset(node.inputs[1:])
-
-
-def _as_op(node: Node) -> Op:
-    operands, attrs = as_fused(node)
-    return Op("_fused", tuple(operands), node.outputs, attrs, node.origin)

@@ -113,6 +113,8 @@ def fused(*operands: Operand, body: Program, **form: Any) -> Absorbing | None:
     first, *links = _linked(operands, body)
     if first.kind == "_fused":
         return Absorbing(_separable([first, *links]))
+    if first.kind == "concat":
+        return Absorbing(_joined(len(first.operands), links[0]))
     if first.kind in INTEGER_PRODUCTS:
         call = bind_integer_product(*first, links)
     elif first.kind in HEADS:
@@ -134,18 +136,34 @@ def _steps(links: Sequence[Link]) -> list[Step]:
     return [step for link in links for step in steps_of(*link)]
 
 
+def _layer_of(stage: Link) -> tuple[Link, Any]:
+    """The first link of a `_fused` op in the body of another, and its kernel."""
+    form = dict(stage.attrs)
+    first, *links = _linked([LATER, *stage.operands[1:]], form.pop("body"))
+    if first.kind != "conv":
+        return first, chain_of(start_chain(*first))
+    return first, _conv_layer(first.attrs, _steps(links), Form(**form), *first.operands[1:])
+
+
+def _joined(count: int, stage: Link) -> Call:
+    """A convolution of the concatenation of `count` operands, which is made only if the kernel declines its parts."""
+    _, layer = _layer_of(stage)
+
+    def run(*args: np.ndarray) -> Any:
+        y = layer.run_joined(args[:count], *args[count:])
+        return layer.run(kernels.concat(1, *args[:count]), *args[count:]) if y is NotImplemented else y
+
+    return run
+
+
 def _separable(stages: Sequence[Link]) -> Call:
     """The kernel takes the layers together where that is faster for the shape. Otherwise they run in turn."""
     layers: list[Any] = []
-    for _, (_, *operands), attrs in stages:
-        form = dict(attrs)
-        first, *links = _linked([LATER, *operands], form.pop("body"))
-        if first.kind != "conv":
-            layers.append(chain_of(start_chain(*first)))
-            continue
-        if first.attrs["groups"] > 1:
+    for stage in stages:
+        first, layer = _layer_of(stage)
+        if first.kind == "conv" and first.attrs["groups"] > 1:
             middle = len(layers)
-        layers.append(_conv_layer(first.attrs, _steps(links), Form(**form), *first.operands[1:]))
+        layers.append(layer)
     before, after = layers[0] if middle else None, layers[-1] if middle + 1 < len(layers) else None
     ahead = (None, before) if isinstance(before, kernels.Chain) else (before, None)
     together, (*others, last) = functools.partial(layers[middle].run_between, *ahead, after), [x.run for x in layers]

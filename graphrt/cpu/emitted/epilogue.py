@@ -37,7 +37,8 @@ def _fused(
     things, and demand nothing. With `inner`, a convolution may use Winograd's form. With `rounds`, the product may
     round its operands to bfloat16, and with `narrows` its result, which its readers cast, may be bfloat16 too.
 
-    A body of `_fused` ops is a depthwise convolution with its neighbours.
+    A body of `_fused` ops is a depthwise convolution with its neighbours. One that starts with a `concat` has the
+    convolution that reads it as a `_fused` op.
     """
     return tuple(ctx.call(body, args, None))
 

@@ -6,7 +6,8 @@
 #include <cstring>
 #include <limits>
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))  // For a lambda.
+#define INLINE inline ALWAYS
 
 namespace graphrt {
 

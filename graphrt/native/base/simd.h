@@ -38,6 +38,9 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 
+// Into the second cache. The address need not exist.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
 INLINE IntVec lanes_below(Index count) {
   IntVec lanes;
   UNROLL
@@ -85,6 +88,21 @@ INLINE void for_vectors(Index count, Body body) {
   Index i = 0;
   for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
   if (i < count) body(i, count - i);
+}
+
+// `to[i] = function(from[i])`, where `to` may be `from`. A long function waits for its own steps, and the core cannot
+// look far enough ahead to begin the next. So several vectors are loaded at once, for the compiler to interleave.
+template <class Function>
+INLINE void map_vectors(const float* from, Index count, float* to, Function function) {
+  constexpr int kAtOnce = 4;
+  for (; count >= kAtOnce * kLanes; count -= kAtOnce * kLanes, from += kAtOnce * kLanes, to += kAtOnce * kLanes) {
+    Vec some[kAtOnce];
+    UNROLL
+    for (int i = 0; i < kAtOnce; i++) some[i] = function(load(from + i * kLanes));
+    UNROLL
+    for (int i = 0; i < kAtOnce; i++) store(to + i * kLanes, some[i]);
+  }
+  for (Index i = 0; i < count; i += kLanes) store(to + i, function(load(from + i, count - i)), count - i);
 }
 
 // A NaN in `x` stays, and one in the bound is ignored. That is one instruction on x86, which GCC does not find.

@@ -64,7 +64,7 @@ void attend_queries(const Attention& attention, Index head, Index first, Index c
   check_room(count, kMostBlockRows);
   const Matrix q = matrix_of(attention.q, head), mask = mask_of(attention, head);
   const Index begin = std::min(span_of(attention, head, first).begin, keys - 1) / kPanel * kPanel;
-  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns, false, k.format}, begin,
+  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns, k.format}, begin,
            std::min(columns, round_up(keys, kPanel)), nullptr, scores, pitch);
   for (Index i = 0; i < count; i++) {
     float* row = scores + i * pitch;
@@ -104,7 +104,7 @@ void score(const float* q, const Matrix& k, Span span, float* row) {
     Vec sums[kLanes] = {};
     UNROLL
     for (Index i = 0; i < kLanes; i++) keys[i] = k.data + std::min(key + i, span.end - 1) * k.column_stride;
-    for_vectors(k.rows, [&](Index at, Index lanes) __attribute__((always_inline)) {
+    for_vectors(k.rows, [&](Index at, Index lanes) ALWAYS {
       const Vec part = load(q + at, lanes);
       UNROLL
       for (Index i = 0; i < kLanes; i++) {
@@ -221,9 +221,8 @@ void scale_and_mask(float* scores, Index keys, const Attention& attention, const
   const bool replaces = attention.replaces;
   if (!mask && scale == 1) return;
   if (mask && mask_stride && !replaces) {
-    return for_vectors(keys, [=](Index i, Index lanes) __attribute__((always_inline)) {
-      store(scores + i, load(scores + i) * scale + load(mask + i, lanes));
-    });
+    return for_vectors(keys, [=](Index i, Index lanes)
+                                 ALWAYS { store(scores + i, load(scores + i) * scale + load(mask + i, lanes)); });
   }
   for_vectors(keys, [=](Index i, Index lanes) {
     const Vec scaled = load(scores + i) * scale, shift = !mask         ? Vec{}
@@ -254,8 +253,8 @@ void attend(const Attention& attention, const Tensor& y) {
   const double cycles = 500 + (sharing * queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes);
   parallel_outer(groups, groups * cycles, [&](Index group) {
     thread_local Scratch<float> room;
-    const Panels k{room.reserve(k_size + v_size), width, keys, false, format};
-    const Panels v{k.data + k_size, keys, values, false, format};
+    const Panels k{room.reserve(k_size + v_size), width, keys, format};
+    const Panels v{k.data + k_size, keys, values, format};
     pack(matrix_of(attention.k, group * sharing), nullptr, k);
     pack(matrix_of(attention.v, group * sharing), nullptr, v);
     parallel_for(sharing * blocks, cycles, [&](Index i) {

@@ -62,9 +62,8 @@ void head_gradient(const Attention& attention, Index head, const Matrix& g, cons
   float* next =
       room.reserve(sizes[0] + sizes[1] + sizes[2] + 2 * kQueries * pitch + (tall + kQueries) * (q_pitch + v_pitch));
   auto take = [&](Index count) { return (next += count) - count; };
-  const Panels k_columns{take(sizes[0]), width, keys, false, format},
-      v_columns{take(sizes[1]), values, keys, false, format};
-  const Panels k_rows{take(sizes[2]), keys, width, false, format};
+  const Panels k_columns{take(sizes[0]), width, keys, format}, v_columns{take(sizes[1]), values, keys, format};
+  const Panels k_rows{take(sizes[2]), keys, width, format};
   float *weights = take(kQueries * pitch), *slopes = take(kQueries * pitch);
   float *own_q = take(kQueries * q_pitch), *own_g = take(kQueries * v_pitch);
   float *k_sums = take(tall * q_pitch), *v_sums = take(tall * v_pitch);

@@ -16,12 +16,15 @@ namespace {
 // The windows of one convolution, as Rows.
 class Windows {
  public:
-  Windows(const Image& x, const Window& window, const Filter& filter)
-      : x_(x), window_(window), channels_(x.channels / filter.groups), is_rounded_(channels_ != filter.inputs) {
+  Windows(Images x, const Window& window, const Filter& filter)
+      : x_(x),
+        window_(window),
+        channels_(x[0].channels / filter.groups),
+        is_rounded_(channels_ * std::ssize(x) != filter.inputs) {
     // A run of a few channels would be too short, so it takes in its neighbours along the last axis.
-    const bool adjacent = window[2].dilation == 1 && x.strides[2] == channels_;
+    const bool adjacent = x.size() == 1 && window[2].dilation == 1 && x[0].strides[2] == channels_;
     taps_in_run_ = adjacent && channels_ < 32 && window[2].kernel > 0 ? window[2].kernel : 1;
-    runs_ = window[0].kernel * window[1].kernel * (window[2].kernel / taps_in_run_);
+    runs_ = window[0].kernel * window[1].kernel * (window[2].kernel / taps_in_run_) * x.size();
   }
 
   // `count` outputs from `first` on, counting over the batch and all axes.
@@ -61,20 +64,23 @@ class Windows {
         const Index z = depth.start(line.z) + tap_z * depth.dilation,
                     y = height.start(line.y) + tap_y * height.dilation;
         const bool inside = depth.holds(z) && height.holds(y);
-        for (Index tap = 0; tap < width.kernel; tap += taps_in_run_, starts += pitch) {
-          if (inside) {
-            const float* row = x_.at(line.sample, z, y, 0) + group * channels_;
-            point_at_row(row, width.start(first) + tap * width.dilation, count, starts, edges);
-          } else {
-            std::fill_n(starts, count, edges.zeros());
+        for (Index tap = 0; tap < width.kernel; tap += taps_in_run_) {
+          for (const Image& x : x_) {
+            if (inside) {
+              const float* row = x.at(line.sample, z, y, 0) + group * channels_;
+              point_at_row(row, x.strides[2], width.start(first) + tap * width.dilation, count, starts, edges);
+            } else {
+              std::fill_n(starts, count, edges.zeros());
+            }
+            starts += pitch;
           }
         }
       }
     }
   }
 
-  void point_at_row(const float* row, Index place, Index count, const float** starts, Edges& edges) const {
-    const Index size = window_[2].size, stride = window_[2].stride, step = x_.strides[2], taps = taps_in_run_;
+  void point_at_row(const float* row, Index step, Index place, Index count, const float** starts, Edges& edges) const {
+    const Index size = window_[2].size, stride = window_[2].stride, taps = taps_in_run_;
     if (place >= 0 && place + (count - 1) * stride + taps <= size) {
       for (Index i = 0; i < count; i++) starts[i] = row + (place + i * stride) * step;
       return;
@@ -93,7 +99,7 @@ class Windows {
     }
   }
 
-  Image x_;
+  Images x_;
   Window window_;
   Index channels_, taps_in_run_, runs_;
   bool is_rounded_;
@@ -176,17 +182,17 @@ Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.
   });
 }
 
-void convolve(const Image& x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
+void convolve(Images x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y) {
   const Windows windows(x, window, filter);
-  const Index pixels = Line::count(window, x.batch) * window[2].count;
+  const Index pixels = Line::count(window, x[0].batch) * window[2].count;
   const Tiling tiling(pixels, filter.depth, filter.outputs, filter.groups, filter.format);
   parallel_for(tiling.tasks() * filter.groups, tiling.cycles() * filter.groups, [&](Index task) {
     const FlushSubnormals flush;
     const auto [row, rows, first, last] = tiling.part(task / filter.groups);
     const Index group = task % filter.groups, column = group * filter.outputs;
-    multiply_part(windows.rows(group, row, rows), filter.group(group), first, last, bias ? bias + column : nullptr,
-                  epilogue, y, filter.groups * filter.outputs, row, column);
+    multiply_part(windows.rows(group, row, rows), filter.group(group).for_rows(pixels), first, last,
+                  bias ? bias + column : nullptr, epilogue, y, filter.groups * filter.outputs, row, column);
   });
 }
 
@@ -225,7 +231,7 @@ void TransposedFilter::convolve(const Image& x, const Window& window, const floa
       const Index start = ((line.sample * window[0].count + z) * window[1].count + height) * window[2].count;
       const Index first = ((line.sample * own[0].count + line.z) * own[1].count + line.y) * own[2].count + part.row;
       const Index rows = std::min(part.rows, own[2].count - part.row), place = part.row * along;
-      const Windows windows(x, own, phases_[i]);
+      const Windows windows({&x, 1}, own, phases_[i]);
       for (Index group = 0, column = 0; group < groups; group++, column += outputs) {
         if (rows > 0) {
           const Sums c{y + (start + place + origin[2]) * channels + column, along * channels,

@@ -18,7 +18,7 @@ struct Filter {
 
   Index size() const { return groups * Panels::size(depth, outputs, format); }
   Panels group(Index index) const {
-    return {data + index * Panels::size(depth, outputs, format), depth, outputs, false, format};
+    return {data + index * Panels::size(depth, outputs, format), depth, outputs, format};
   }
 
   Index groups, outputs, inputs, depth;  // Outputs and inputs are those of one group.
@@ -28,8 +28,8 @@ struct Filter {
 };
 
 // `bias` may be null, here and below. For a format that rounds, `x` may hold pairs of bfloat16, and then has half as
-// many channels.
-void convolve(const Image& x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
+// many channels. Only a filter of one group takes several images.
+void convolve(Images x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y);
 
 // A transposed convolution. The outputs that lie alike between the strides, a phase, see the same few taps. So each
@@ -68,23 +68,26 @@ struct DepthwiseLine {
 
   // So many outputs at a time stay in the first cache.
   static Index stretch(Index channels);
-  void convolve(Index first, Index last, float* y) const;
+  void convolve(Index first, Index last, const Finish& finish, float* y) const;
 };
 
 void convolve_depthwise(const Image& x, const Window& window, const Depthwise& layer, float* y);
 
-// Winograd's F(4x4, 3x3): a quarter of the multiplications, for four times the weights. It turns exact zeros into
-// noise and spreads a NaN over a tile, so it is only for inner layers.
+// The forms of winograd.h, for three taps along an axis: fewer multiplications, for more weights. They turn exact zeros
+// into noise and spread a NaN over a tile, so they are only for inner layers.
 class WinogradFilter {
  public:
-  explicit WinogradFilter(const Filter& filter);
+  // Only the kernels and strides of `window` count.
+  WinogradFilter(const Filter& filter, const Window& window);
 
   static bool pays(const Filter& filter, const Window& window, Index batch);
-  void convolve(const Image& x, const Window& window, const float* bias, const Epilogue& epilogue, float* y) const;
+  // Each image has at least 16 channels.
+  void convolve(Images x, const Window& window, const float* bias, const Epilogue& epilogue, float* y) const;
 
  private:
   Panels point(Index index) const {
-    return {buffer_.data() + index * odd_pitch(Panels::size(inputs_, outputs_)), inputs_, outputs_, true};
+    return {buffer_.data() + index * odd_pitch(Panels::size(inputs_, outputs_)), inputs_, outputs_, Format::kFloat32,
+            0};
   }
 
   Index inputs_, outputs_;

@@ -14,7 +14,7 @@ void rotate_row(const float* x, const float* cos, const float* sin, Rotation rot
       y[2 * i] = a * cos[i] - b * sin[i], y[2 * i + 1] = b * cos[second + i] + a * sin[second + i];
     }
   } else {
-    for_vectors(pairs, [=](Index i, Index lanes) __attribute__((always_inline)) {
+    for_vectors(pairs, [=](Index i, Index lanes) ALWAYS {
       const Vec a = load(x + i, lanes), b = load(x + pairs + i, lanes);
       store(y + i, a * load(cos + i, lanes) - b * load(sin + i, lanes), lanes);
       store(y + pairs + i, b * load(cos + second + i, lanes) + a * load(sin + second + i, lanes), lanes);

@@ -2,6 +2,7 @@
 #include "base/simd.h"
 #include "base/threads.h"
 #include "kernels/conv.h"
+#include "kernels/finishing.h"
 
 namespace graphrt {
 namespace {
@@ -33,50 +34,44 @@ INLINE void slide(const Job& job, Index start, Index channel, uint32_t inside, V
 
 // The last vector of channels overlaps the one before it, so there must be at least one whole vector.
 template <int kTaps, int kStride, bool kAtEdge>
-void sliding_outputs(const Job job, Index start, uint32_t inside, Index count, float* y) {
+void sliding_outputs(const Job job, Index start, uint32_t inside, Index count, const Finish& finish, float* y) {
   for (Index next = 0; next < job.channels; next += kLanes) {
     const Index channel = std::min(next, job.channels - kLanes);
-    Vec sums[kOutputs];
+    Vec sums[1][kOutputs];
     UNROLL
-    for (Vec& sum : sums) sum = job.bias ? load(job.bias + channel) : Vec{};
-    slide<kTaps, kStride, kAtEdge>(job, start, channel, inside, sums);
-    UNROLL
-    for (int i = 0; i < kOutputs; i++) {
-      if (!kAtEdge || i < count) store(y + i * job.channels + channel, sums[i]);
-    }
+    for (Vec& sum : sums[0]) sum = job.bias ? load(job.bias + channel) : Vec{};
+    slide<kTaps, kStride, kAtEdge>(job, start, channel, inside, sums[0]);
+    finish_pixels(sums, finish, kAtEdge ? count : kOutputs, channel, kLanes, y, job.channels);
   }
 }
 
 template <int kTaps, int kStride>
-void usual_outputs(const Job& job, Index first, Index count, float* y) {
+void usual_outputs(const Job& job, Index first, Index count, const Finish& finish, float* y) {
   constexpr Index kInputs = (kOutputs - 1) * kStride + kTaps;
   const Index start = job.axis.start(first);
   const Index begin = std::clamp<Index>(-start, 0, kInputs), end = std::clamp(job.axis.size - start, begin, kInputs);
   if (count == kOutputs && end - begin == kInputs)
-    return sliding_outputs<kTaps, kStride, false>(job, start, 0, count, y);
-  sliding_outputs<kTaps, kStride, true>(job, start, (1u << end) - (1u << begin), count, y);
+    return sliding_outputs<kTaps, kStride, false>(job, start, 0, count, finish, y);
+  sliding_outputs<kTaps, kStride, true>(job, start, (1u << end) - (1u << begin), count, finish, y);
 }
 
-void any_outputs(const Job& job, Index first, Index count, float* y) {
+void any_outputs(const Job& job, Index first, Index count, const Finish& finish, float* y) {
   const Axis axis = job.axis;
-  for_vectors(job.channels, [&](Index channel, Index lanes) __attribute__((always_inline)) {
-    Vec sums[kOutputs];
+  for_vectors(job.channels, [&](Index channel, Index lanes) ALWAYS {
+    Vec sums[1][kOutputs];
     UNROLL
-    for (Vec& sum : sums) sum = job.bias ? load(job.bias + channel, lanes) : Vec{};
+    for (Vec& sum : sums[0]) sum = job.bias ? load(job.bias + channel, lanes) : Vec{};
     for (const InputRow& row : job.rows) {
       for (Index tap = 0; tap < axis.kernel; tap++) {
         const Vec weights = load(row.weights + tap * job.pitch + channel, lanes);
         UNROLL
         for (int i = 0; i < kOutputs; i++) {
           const Index place = axis.start(first + i) + tap * axis.dilation;
-          if (axis.holds(place)) sums[i] += load(row.x + place * job.step + channel, lanes) * weights;
+          if (axis.holds(place)) sums[0][i] += load(row.x + place * job.step + channel, lanes) * weights;
         }
       }
     }
-    UNROLL
-    for (int i = 0; i < kOutputs; i++) {
-      if (i < count) store(y + i * job.channels + channel, sums[i], lanes);
-    }
+    finish_pixels(sums, finish, count, channel, lanes, y, job.channels);
   });
 }
 
@@ -94,10 +89,10 @@ auto choose_outputs(const Axis& axis, Index channels) {
 
 Index DepthwiseLine::stretch(Index channels) { return round_up(ceil_div(2048, channels), kOutputs); }
 
-void DepthwiseLine::convolve(Index first, Index last, float* y) const {
+void DepthwiseLine::convolve(Index first, Index last, const Finish& finish, float* y) const {
   const auto outputs = choose_outputs(axis, channels);
   for (Index at = first; at < last; at += kOutputs, y += kOutputs * channels) {
-    outputs(*this, at, std::min(kOutputs, last - at), y);
+    outputs(*this, at, std::min(kOutputs, last - at), finish.below(at - first), y);
   }
 }
 
@@ -118,8 +113,9 @@ void convolve_depthwise(const Image& x, const Window& window, const Depthwise& l
         rows[found++] = {row, layer.weights + tap * axis.kernel * layer.pitch};
       });
       const DepthwiseLine outputs{{rows, found}, axis, channels, x.strides[2], layer.pitch, layer.bias};
-      outputs.convolve(first, last, y + pixel * channels);
-      layer.epilogue.apply(y, channels, pixel, last - first, 0, channels);
+      const Finish finish = layer.epilogue.finish_at(pixel, 0);
+      outputs.convolve(first, last, finish, y + pixel * channels);
+      layer.epilogue.apply(y, channels, pixel, last - first, 0, channels, finish.steps());
     }
   });
 }

@@ -23,16 +23,15 @@ Block flattened(Block block, Plane operand) {
 template <auto function>
 void unary(const Block& given, Plane, float alpha, float beta) {
   const Block block = flattened(given, {});
+  const auto apply = [=](Vec x) ALWAYS {
+    if constexpr (std::is_invocable_v<decltype(function), Vec>) {
+      return function(x);
+    } else {
+      return function(x, alpha, beta);
+    }
+  };
   for (Index row = 0; row < block.rows; row++) {
-    const float* in = block.in + row * block.in_stride;
-    float* out = block.out + row * block.out_stride;
-    for_vectors(block.columns, [&](Index i, Index lanes) __attribute__((always_inline)) {
-      if constexpr (std::is_invocable_v<decltype(function), Vec>) {
-        store(out + i, function(load(in + i, lanes)), lanes);
-      } else {
-        store(out + i, function(load(in + i, lanes), alpha, beta), lanes);
-      }
-    });
+    map_vectors(block.in + row * block.in_stride, block.columns, block.out + row * block.out_stride, apply);
   }
 }
 
@@ -40,7 +39,7 @@ void unary(const Block& given, Plane, float alpha, float beta) {
 template <auto function, Type kType = Type::kFloat32>
 void binary(const Block& given, Plane operand, float alpha, float beta) {
   const Block block = flattened(given, operand);
-  auto read = [=](const char* from, Index lanes) __attribute__((always_inline)) {
+  auto read = [=](const char* from, Index lanes) ALWAYS {
     return kType == Type::kFloat32 ? load_as<kType>(from, lanes) : from_codes(load_as<kType>(from, lanes), alpha, beta);
   };
   for (Index row = 0; row < block.rows; row++) {
@@ -48,13 +47,12 @@ void binary(const Block& given, Plane operand, float alpha, float beta) {
     const float* in = block.in + row * block.in_stride;
     float* out = block.out + row * block.out_stride;
     if (operand.column_stride) {
-      for_vectors(block.columns, [&](Index i, Index lanes) __attribute__((always_inline)) {
+      for_vectors(block.columns, [&](Index i, Index lanes) ALWAYS {
         store(out + i, function(load(in + i, lanes), read(other + i * size_of(kType), lanes)), lanes);
       });
     } else {
-      for_vectors(block.columns,
-                  [&, value = splat(read(other, 1)[0])](Index i, Index lanes)
-                      __attribute__((always_inline)) { store(out + i, function(load(in + i, lanes), value), lanes); });
+      for_vectors(block.columns, [&, value = splat(read(other, 1)[0])](Index i, Index lanes)
+                                     ALWAYS { store(out + i, function(load(in + i, lanes), value), lanes); });
     }
   }
 }
@@ -81,12 +79,9 @@ INLINE Vec neg(Vec x) { return -x; }
 INLINE Vec square(Vec x) { return x * x; }
 INLINE Vec reciprocal(Vec x) { return 1.f / x; }
 INLINE Vec rsqrt(Vec x) { return 1.f / sqrt(x); }
-INLINE Vec relu(Vec x) { return x <= 0.f ? Vec{} : x; }
 INLINE Vec affine(Vec x, float scale, float shift) { return x * scale + shift; }
 INLINE Vec leaky_relu(Vec x, float alpha, float) { return prelu(x, splat(alpha)); }
 INLINE Vec elu(Vec x, float alpha, float) { return x > 0.f ? x : alpha * expm1(at_most(x, Vec{})); }
-INLINE Vec hard_sigmoid(Vec x, float alpha, float beta) { return clamp(x * alpha + beta, 0, 1); }
-INLINE Vec hard_swish(Vec x, float alpha, float beta) { return x * hard_sigmoid(x, alpha, beta); }
 
 template <auto function, Type kType = Type::kFloat32>
 constexpr Step kBinary = {binary<function, kType>, 0, 0, true, 2, kType};
@@ -137,6 +132,12 @@ constexpr std::pair<std::string_view, Step> kSteps[] = {
     {"hard_sigmoid", kUnary<hard_sigmoid, 2>},
     {"hard_swish", kUnary<hard_swish, 2>},
 };
+
+Activation activation_of(const Step& step) {
+  if (step.name == "relu") return Activation::kRelu;
+  if (step.name == "clip") return Activation::kClip;
+  return step.name == "hard_swish" ? Activation::kHardSwish : Activation::kNone;
+}
 
 // `x` broadcast to `y`, with a stride of 0 or 1 along the axis that is innermost in `y`.
 Held spread(const Tensor& x, const Tensor& y, const Order& order) {
@@ -206,16 +207,29 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
   });
 }
 
-void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns) const {
-  apply_at(y + row * stride + column, stride, row, rows, column, columns);
+Finish Epilogue::finish_at(Index row, Index column) const {
+  Finish finish;
+  if (const Plane first = operands[0]; !steps.empty() && steps[0].name == "add" && first.column_stride) {
+    finish.residual = reinterpret_cast<const float*>(first.data) + row * first.row_stride + column;
+    finish.residual_stride = first.row_stride;
+  }
+  if (finish.steps() == steps.size()) return finish;
+  const Step& next = steps[finish.steps()];
+  finish.activation = activation_of(next), finish.alpha = next.alpha, finish.beta = next.beta;
+  return finish;
 }
 
-void Epilogue::apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns) const {
-  const Index at_once = steps.size() > 1 ? ceil_div(kBlock, columns) : rows;
+void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, size_t first) const {
+  apply_at(y + row * stride + column, stride, row, rows, column, columns, first);
+}
+
+void Epilogue::apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns,
+                        size_t first) const {
+  const Index at_once = steps.size() > first + 1 ? ceil_div(kBlock, columns) : rows;
   for (Index done = 0; done < rows; done += at_once) {
     float* start = block + done * stride;
     const Block some{start, stride, start, stride, std::min(at_once, rows - done), columns};
-    for (size_t i = 0; i < steps.size(); i++) {
+    for (size_t i = first; i < steps.size(); i++) {
       Plane operand = operands[i];
       const Index at = (row + done) * operand.row_stride + column * operand.column_stride;
       if (operand.data) operand.data += at * size_of(steps[i].operand_type);

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/tensor.h"
+#include "kernels/finish.h"
 
 namespace graphrt {
 
@@ -52,11 +53,14 @@ struct Epilogue {
   Plane operands[kMostSteps];
   bool rounds = false;  // The result is bfloat16. Only `multiply_part` sees to that.
 
-  // Finish a part of the result, which starts at `y` and has `stride` columns.
-  void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns) const;
+  // The first steps, for a kernel to take in its registers, on the part of the result from `row` and `column` on.
+  Finish finish_at(Index row, Index column) const;
+
+  // The steps from `first` on, for a part of the result, which starts at `y` and has `stride` columns.
+  void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, size_t first = 0) const;
 
   // The same for a block that lies anywhere, and stands for that part of the result.
-  void apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns) const;
+  void apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns, size_t first = 0) const;
 
   // The first step whose operand is as large as the result, such as a residual; or -1.
   int large_operand(Index stride) const;

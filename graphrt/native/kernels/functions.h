@@ -1,9 +1,13 @@
-// Transcendental functions of a vector, to within a few units in the last place. NaN stays NaN.
+// Activations and transcendental functions of a vector, to within a few units in the last place. NaN stays NaN.
 #pragma once
 
 #include "base/simd.h"
 
 namespace graphrt {
+
+INLINE Vec relu(Vec x) { return x <= 0.f ? Vec{} : x; }
+INLINE Vec hard_sigmoid(Vec x, float alpha, float beta) { return clamp(x * alpha + beta, 0, 1); }
+INLINE Vec hard_swish(Vec x, float alpha, float beta) { return x * hard_sigmoid(x, alpha, beta); }
 
 // c0 + c1 x + c2 x^2 + ...
 template <class... Rest>
@@ -45,16 +49,31 @@ INLINE Vec exp(Vec x) {
   return (excess + 1.f) * two_to(power >> 1) * two_to(power - (power >> 1));
 }
 
-// `exp`, but 0 below 1e-38 and infinite above 2e38.
+// Adding this rounds to a whole number, and leaves it in the low bits as a float's exponent has it.
+constexpr float kExponentRounder = kRounder + 127;
+constexpr float kLog2E = 1.44269504f, kLog2ERest = 1.92596299e-8f;
+
+// 2 to that whole number. -127 gives 0, and 128 infinity.
+INLINE Vec two_to_rounded(Vec rounded) { return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(rounded) << 23); }
+
+// exp(sign * x), but 0 below 1e-38 and infinite above 2e38. The short form needs a product that is not rounded.
+template <int kSign = 1>
 INLINE Vec quick_exp(Vec x) {
-  const auto [power, excess] = split_exp(clamp(x, -88.f, 88.8f));
+  x = kSign > 0 ? clamp(x, -88.f, 88.8f) : clamp(x, -88.8f, 88.f);
+#if defined(__FMA__) || defined(__aarch64__)
+  const Vec rounded = x * (kSign * kLog2E) + kExponentRounder;
+  const Vec fraction = (x * (kSign * kLog2E) - (rounded - kExponentRounder)) + x * (kSign * kLog2ERest);
+  return two_to_fraction(fraction) * two_to_rounded(rounded);
+#else
+  const auto [power, excess] = split_exp(kSign > 0 ? x : -x);
   return (excess + 1.f) * two_to(power);
+#endif
 }
 
 // 2 to the power x * factor, which must not be above 0. Beyond -126 it is 0.
 INLINE Vec decay(Vec x, float factor) {
-  const Vec power = at_least(x * factor, splat(-127.f)), rounded = power + kRounder;
-  return two_to_fraction(power - (rounded - kRounder)) * two_to(whole_number(rounded));
+  const Vec power = at_least(x * factor, splat(-127.f)), rounded = power + kExponentRounder;
+  return two_to_fraction(power - (rounded - kExponentRounder)) * two_to_rounded(rounded);
 }
 
 // For x up to 88.
@@ -64,8 +83,8 @@ INLINE Vec expm1(Vec x) {
   return excess * scale + (scale - 1.f);
 }
 
-INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + quick_exp(-x)); }
-INLINE Vec silu(Vec x) { return x / (1.f + quick_exp(-x)); }
+INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + quick_exp<-1>(x)); }
+INLINE Vec silu(Vec x) { return x / (1.f + quick_exp<-1>(x)); }
 
 INLINE Vec tanh(Vec x) {
   const Vec grown = expm1(2.f * at_most(abs(x), splat(10.f)));
@@ -88,9 +107,8 @@ INLINE Vec gelu(Vec x) {
   const Vec even = polynomial(z, -0.999999642f, -0.459099829f, 0.00740078371f, -0.000115698283f, -3.04561081e-06f);
   const Vec odd = polynomial(z, -1.15112114f, -0.0527724586f, -0.000352125615f, 2.98182185e-05f, 1.22003669e-07f);
   const Vec log2 = even + a * odd;
-  const Vec rounded = log2 + kRounder, r = log2 - (rounded - kRounder);
-  const Vec tail = two_to_fraction(r);
-  return (0.5f * x + 0.5f * abs(x)) - (a * two_to(whole_number(rounded))) * tail;
+  const Vec rounded = log2 + kExponentRounder, tail = two_to_fraction(log2 - (rounded - kExponentRounder));
+  return (0.5f * x + 0.5f * abs(x)) - (a * two_to_rounded(rounded)) * tail;
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u).

@@ -14,8 +14,7 @@ const Index vector_width = kLanes, panel_width = kPanel;
 namespace {
 
 // So many rows of a panel are used by all of a block's tiles before the next ones are.
-constexpr Index kDepth = 384;
-constexpr Index kFewWeights = 16384;
+constexpr Index kDepth = 24576 / kPanel;
 
 TileFunction tile_function(Format format, Index rows, Index columns) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
@@ -24,6 +23,8 @@ TileFunction tile_function(Format format, Index rows, Index columns) {
   const Index shape = (rows - 1) * kTileVectors + (columns - 1) / kLanes;
   return format == Format::kFloat32 ? kFunctions[shape * 2 + (columns % kLanes != 0)] : narrow_tile(format, shape);
 }
+
+bool is_widened(Format format) { return format != Format::kFloat32 && !rounds(format); }
 
 double cycles_of(Index rows, Index depth, Index columns) {
   return (rows + 4.0) * (depth + 8) * round_up(columns, kLanes) / (2 * kLanes);
@@ -40,53 +41,95 @@ const float* next_weights(const Panels& b, Index start, Index depth, Index first
   return start + depth < b.depth ? b.at(start + depth, first) : b.at(0, column) + b.column_words() * b.width_at(column);
 }
 
-// Few weights are in the cache already. What is worth fetching then is the rows that follow the block's last run.
-// Narrow weights are widened once for all the tiles, by the first, while that waits for them to arrive.
-void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const Sums& c) {
-  const Index terms = a.is_rounded ? 2 : 1;  // In each word of `a`.
-  const Index start = (stretch.run * a.length + stretch.begin) * terms;
-  const Index depth = stretch.runs * (stretch.end - stretch.begin);
-  const Index tiles = ceil_div(a.count, kTileRows);
-  const bool few_weights = b.depth * b.columns <= kFewWeights && a.count > kTileRows && depth > 0 && !b.is_cold;
-  const bool keeps = tiles > 1 && b.format != Format::kFloat32 && !rounds(b.format), adds = start || c.adds;
-  const Format format = keeps ? Format::kFloat32 : b.format;
-  const float* const soon = start + depth * terms >= b.depth ? c.soon : nullptr;
-  Tile tile{};
-  tile.pitch = a.count, tile.runs = stretch.runs, tile.begin = stretch.begin, tile.end = stretch.end;
-  tile.initial_stride = adds ? c.stride : 0, tile.c_stride = c.stride;
-  tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * terms * 4 >> b.narrowing(), tiles));
-  if (keeps) {
+// The tiles of a product, for one stretch of its depth.
+class Tiles {
+ public:
+  Tiles(const Rows& a, Stretch stretch, const Panels& b, const Sums& c)
+      : a_(a), b_(b), c_(c), run_(stretch.run), words_(stretch.runs * (stretch.end - stretch.begin)) {
+    const Index terms = a.is_rounded ? 2 : 1;  // In each word of `a`.
+    start_ = (stretch.run * a.length + stretch.begin) * terms, depth_ = words_ * terms, adds_ = start_ || c.adds;
+    tile_.pitch = a.count, tile_.runs = stretch.runs, tile_.begin = stretch.begin, tile_.end = stretch.end;
+    tile_.initial_stride = adds_ ? c.stride : 0, tile_.c_stride = c.stride;
+    if (stretch.run + stretch.runs == a.runs && stretch.end == a.length) tile_.finish = c.finish;
+  }
+
+  // Each panel in turn meets all the rows, while the next one is fetched.
+  // Narrow weights are widened once for all the tiles, by the first, while that waits for them to arrive.
+  void down_panels(Index first, Index last) {
+    const Index tiles = ceil_div(a_.count, kTileRows);
+    const bool keeps = tiles > 1 && is_widened(b_.format);
     thread_local Scratch<float> widened;
-    tile.kept = widened.reserve(depth * kPanel);
-  }
-  if (few_weights) {
-    const float* const* rows = a.starts + (stretch.run + stretch.runs - 1) * a.count;
-    const auto end = reinterpret_cast<uintptr_t>(rows[a.count - 1]), span = end - reinterpret_cast<uintptr_t>(rows[0]);
-    tile.ahead = end + a.length * 4;
-    tile.ahead_step = std::min<uintptr_t>(64, span / (tiles * depth * ceil_div(last - first, kPanel)) + 1);
-  }
-  for (Index column = first; column < last; column += kPanel) {
-    const Index columns = std::min(kPanel, last - column);
-    tile.b = b.at(start, column), tile.factors = b.factors(column);
-    tile.last_lanes = (columns - 1) % kLanes + 1;
-    if (!few_weights) {
-      tile.ahead = reinterpret_cast<uintptr_t>(next_weights(b, start, depth * terms, first, column, last));
-    }
-    const TileFunction whole = tile_function(format, kTileRows, columns);
-    for (Index row = 0; row < a.count; row += kTileRows, tile.ahead += tile.ahead_step * depth) {
-      tile.starts = a.starts + stretch.run * a.count + row;
-      const Index rows = std::min(kTileRows, a.count - row), at = row * c.stride + column;
-      tile.c = c.data + at;
-      tile.initial = adds ? tile.c : c.bias ? c.bias + column : nullptr;
-      if (soon) prefetch_rows(soon + at, c.stride * 4, rows, columns * 4);
-      if (keeps && row == 0) {
-        keeping_tile(b.format, ceil_div(columns, kLanes))(tile);
-        tile.b = tile.kept;
-      } else {
-        (rows == kTileRows ? whole : tile_function(format, rows, columns))(tile);
-      }
+    if (keeps) tile_.kept = widened.reserve(words_ * kPanel);
+    tile_.ahead_step = std::min<Index>(64, ceil_div(kPanel * (a_.is_rounded ? 8 : 4) >> b_.narrowing(), tiles));
+    for (Index column = first; column < last; column += kPanel) {
+      tile_.ahead = reinterpret_cast<uintptr_t>(next_weights(b_, start_, depth_, first, column, last));
+      down_panel(column, std::min(kPanel, last - column), keeps);
     }
   }
+
+  // With weights that stay in the cache, a few rows at a time meet all the panels. So the result is written in order,
+  // and what is worth fetching is the input that follows.
+  void along_rows(Index first, Index last) {
+    const Index panels = (last - first) / kPanel, rest = (last - first) % kPanel;
+    const Upcoming upcoming = a_.upcoming.bytes ? a_.upcoming : following_rows();
+    const Index terms = ceil_div(a_.count, kTileRows) * words_ * (panels + (rest > 0));
+    tile_.ahead = upcoming.start, tile_.ahead_step = std::clamp<Index>(upcoming.bytes / terms + 1, 0, 64);
+    if (last - first <= kPanel) return down_panel(first, last - first, false);
+    tile_.step = {0, kPanel * b_.column_words(), kPanel, kPanel, kPanel};
+    for (Index row = 0; row < a_.count; row += kTileRows) {
+      const Index rows = std::min(kTileRows, a_.count - row);
+      place(row, first);
+      run(tile_function(b_.format, rows, kPanel), kPanel, panels);
+      if (rest) place(row, last - rest), run(tile_function(b_.format, rows, rest), rest, 1);
+    }
+  }
+
+ private:
+  // As much as the block's last run spans, after its end.
+  Upcoming following_rows() const {
+    const float* const* rows = a_.starts + (run_ + tile_.runs - 1) * a_.count;
+    const auto end = reinterpret_cast<uintptr_t>(rows[a_.count - 1]);
+    return {end + a_.length * 4, static_cast<Index>(end - reinterpret_cast<uintptr_t>(rows[0]))};
+  }
+
+  void down_panel(Index column, Index columns, bool keeps) {
+    const Index down = kTileRows * c_.stride;
+    tile_.step = {kTileRows, 0, adds_ ? down : 0, kTileRows * tile_.finish.residual_stride, down};
+    place(0, column);
+    if (keeps) run(keeping_tile(b_.format, ceil_div(columns, kLanes)), columns, 1), tile_.at.b = tile_.kept;
+    const Format format = keeps ? Format::kFloat32 : b_.format;
+    run(tile_function(format, kTileRows, columns), columns, a_.count / kTileRows - keeps);
+    if (const Index rest = a_.count % kTileRows) run(tile_function(format, rest, columns), columns, 1);
+  }
+
+  void place(Index row, Index column) {
+    float* const c = c_.data + row * c_.stride + column;
+    const Finish& finish = tile_.finish;
+    tile_.at = {a_.starts + run_ * a_.count + row, b_.at(start_, column),
+                adds_     ? c
+                : c_.bias ? c_.bias + column
+                          : nullptr,
+                finish.residual ? finish.residual + row * finish.residual_stride + column : nullptr, c};
+    tile_.factors = b_.factors(column);
+  }
+
+  void run(TileFunction function, Index columns, Index count) {
+    tile_.count = count, tile_.last_lanes = (columns - 1) % kLanes + 1;
+    function(tile_);
+  }
+
+  const Rows& a_;
+  const Panels& b_;
+  const Sums& c_;
+  Index run_, words_, start_, depth_;
+  bool adds_;
+  Tile tile_{};
+};
+
+void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const Sums& c) {
+  Tiles tiles(a, stretch, b, c);
+  const bool has_rows = a.count > kTileRows && a.runs * a.length > 0;
+  has_rows&& b.is_cached() && !is_widened(b.format) ? tiles.along_rows(first, last) : tiles.down_panels(first, last);
 }
 
 }  // namespace
@@ -120,7 +163,7 @@ void pack_panel(const Matrix& b, const float* factors, const Panels& panels, Ind
 void pack(const Matrix& b, const float* factors, const Panels& panels) { pack_piece(b, factors, panels, 0, 0); }
 
 void pack_piece(const Matrix& piece, const float* factors, const Panels& panels, Index first_row, Index first_column) {
-  const Panels rest{panels.at(0, first_column), panels.depth, panels.columns - first_column, false, panels.format};
+  const Panels rest{panels.at(0, first_column), panels.depth, panels.columns - first_column, panels.format};
   parallel_ranges(ceil_div(piece.columns, kPanel), 0.5 * piece.rows * kPanel, [&](Index first, Index last) {
     for (Index panel = first; panel < last; panel++) pack_panel(piece, factors, rest, first_row, panel * kPanel);
   });
@@ -155,7 +198,7 @@ Tiling::Tiling(Index rows, Index depth, Index columns, Index alike, Format forma
     return;
   }
   const bool few_weights = depth * columns <= kFewWeights;
-  cut(few_weights ? std::clamp<Index>(4096 / (std::min(depth, kDepth) + columns), 24, 192) : 96, 384);
+  cut(few_weights ? std::clamp<Index>(8192 / (std::min<Index>(depth, 384) + columns), 24, 192) : 96, 384);
   share(alike, cycles_ * alike > 4e5 ? 8 : 2, few_weights);
 }
 

@@ -3,10 +3,11 @@
 
 #include "base/memory.h"
 #include "base/tensor.h"
+#include "kernels/finish.h"
 
 namespace graphrt {
 
-constexpr Index kTileRows = 6, kMostBlockRows = 40 * kTileRows;
+constexpr Index kTileRows = 6, kMostBlockRows = 40 * kTileRows, kFewWeights = 16384;
 
 // kLanes and kPanel, for the code that all builds share.
 extern const Index vector_width, panel_width;
@@ -39,12 +40,18 @@ void round_to_bfloat16(const float* from, Index count, uint16_t* to);
 struct Panels {
   float* data = nullptr;
   Index depth = 0, columns = 0;
-  bool is_cold = false;  // One of many matrices that take turns, so that even a small one is not in the cache.
   Format format = Format::kFloat32;
+  Index most_cached = kFewWeights;  // No more than this stay in the cache from one block of A to the next.
+
+  // For a product of so many rows in all. Over many, it matters little that the weights must first arrive.
+  Panels for_rows(Index rows) const {
+    return {data, depth, columns, format, rows >= 1024 ? 4 * kFewWeights : kFewWeights};
+  }
+  bool is_cached() const { return depth * columns <= most_cached; }
 
   // In words of 32 bits.
   static Index size(Index depth, Index columns, Format format = Format::kFloat32) {
-    return Panels{nullptr, depth, columns, false, format}.column_words() * round_up(columns, vector_width);
+    return Panels{nullptr, depth, columns, format}.column_words() * round_up(columns, vector_width);
   }
   Index column_words() const {
     const Index words = (depth + (1 << narrowing()) - 1) >> narrowing();
@@ -65,7 +72,7 @@ struct Panels {
 struct Packed : Panels {
   Packed() = default;
   Packed(Index depth, Index columns, Format format = Format::kFloat32)
-      : Panels{nullptr, depth, columns, false, format}, buffer(size(depth, columns, format)) {
+      : Panels{nullptr, depth, columns, format}, buffer(size(depth, columns, format)) {
     data = buffer.data();
   }
 
@@ -80,12 +87,19 @@ void pack(const Matrix& b, const float* factors, const Panels& panels);
 // The same for a piece of B that starts at `first_row`, and at the panel of `first_column`. `factors` are the piece's.
 void pack_piece(const Matrix& piece, const float* factors, const Panels& panels, Index first_row, Index first_column);
 
+// Memory that is worth fetching while a product runs. It need not exist.
+struct Upcoming {
+  uintptr_t start = 0;
+  Index bytes = 0;
+};
+
 // A block of A. Each row is `runs` stretches of `length` elements that lie anywhere, as a convolution's window does.
 // Run r of row i starts at starts[r * count + i].
 struct Rows {
   const float* const* starts;
   Index count, runs, length;
   bool is_rounded = false;  // Each element is a pair of bfloat16. Only a format that rounds takes that.
+  Upcoming upcoming = {};   // What the caller reads next, if that is not the rows after these.
 };
 
 // Where a product goes. All pointers are to column 0.
@@ -93,8 +107,8 @@ struct Sums {
   float* data;
   Index stride;
   const float* bias = nullptr;
-  bool adds = false;            // To what is there, in place of a bias.
-  const float* soon = nullptr;  // A matrix with the same stride that is read next, and so worth fetching meanwhile.
+  bool adds = false;  // To what is there, in place of a bias.
+  Finish finish = {};
 };
 
 // Columns `first` up to `last` of the product, where `first` starts a panel.

@@ -110,9 +110,8 @@ Format rounded_format() {
 Index tile_rows(Format format) { return format == Format::kTiles ? kBlockSide : kTileRows; }
 
 void round_to_bfloat16(const float* from, Index count, uint16_t* to) {
-  for_vectors(count, [=](Index i, Index lanes) __attribute__((always_inline)) {
-    store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes);
-  });
+  for_vectors(count, [=](Index i, Index lanes)
+                         ALWAYS { store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes); });
 }
 
 Vec vector_at(const Panels& panels, Index row, Index column, Index lane) {
@@ -169,10 +168,14 @@ void multiply_on_tiles(const Rows& a, const Panels& b, Index first, Index last, 
   const Words rows = rounded_rows(a, b.column_words());
   MatrixUnit unit;
   for (Index start = first; start < last; start += kPanel) {
-    const auto take = [=](Index row, Index column, Vec sums) __attribute__((always_inline)) {
+    const auto take = [=](Index row, Index column, Vec sums) ALWAYS {
       const Index at = start + column, left = last - at;
       float* to = c.data + row * c.stride + at;
-      store(to, c.adds ? sums + load(to, left) : c.bias ? sums + load(c.bias + at, left) : sums, left);
+      sums = c.adds ? sums + load(to, left) : c.bias ? sums + load(c.bias + at, left) : sums;
+      if (c.finish.residual) sums += load(c.finish.residual + row * c.finish.residual_stride + at, left);
+      Vec one[1][1] = {{sums}};
+      activate(one, c.finish);
+      store(to, one[0][0], left);
     };
     multiply_on_tiles<false>(unit, rows, {b.at(0, start), b.width_at(start)}, a.count, b.column_words(),
                              std::min(kPanel, last - start), take);

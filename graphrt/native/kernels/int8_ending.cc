@@ -73,7 +73,7 @@ class Requantizing {
     for (Index row = 0; row < sums.rows; row++, y += stride) {
       const int32_t* from = sums.data + row * sums.stride;
       const Index start = (sums.row + row) * residual_.row_stride + sums.column;
-      for_vectors(sums.columns, [=, this](Index i, Index lanes) __attribute__((always_inline)) {
+      for_vectors(sums.columns, [=, this](Index i, Index lanes) ALWAYS {
         Vec x = exact_sums(from + i) * load(factors_ + i) + load(shifts_ + i);
         if constexpr (kResidual != Type::kFloat32) {
           x = (clamp(x, first.low, first.high) + kRounder) - kRounder;
@@ -96,7 +96,7 @@ class Requantizing {
 void to_floats(const Int8Ending& ending, const Int8Sums sums, float* y, Index stride) {
   const float *factors = ending.factors, *shifts = ending.shifts;
   for (Index row = 0; row < sums.rows; row++) {
-    for_vectors(sums.columns, [=](Index i, Index lanes) __attribute__((always_inline)) {
+    for_vectors(sums.columns, [=](Index i, Index lanes) ALWAYS {
       const Vec exact = exact_sums(sums.data + row * sums.stride + i);
       const Vec scaled = factors ? exact * load(factors + sums.column + i, lanes) : exact;
       store(y + row * stride + i, shifts ? scaled + load(shifts + sums.column + i, lanes) : scaled, lanes);
@@ -131,7 +131,7 @@ Quantization quantize_dynamically(const float* x, Index size, char* codes) {
     const float* from = x + part * kPart;
     Vec low{}, high{};
     IntVec odd{};
-    for_vectors(std::min(kPart, size - part * kPart), [&](Index i, Index lanes) __attribute__((always_inline)) {
+    for_vectors(std::min(kPart, size - part * kPart), [&](Index i, Index lanes) ALWAYS {
       const Vec v = load(from + i, lanes);
       low = at_most(low, v), high = at_least(high, v), odd |= v != v;
     });
@@ -143,7 +143,7 @@ Quantization quantize_dynamically(const float* x, Index size, char* codes) {
   const float zero = exact == exact ? std::nearbyint(std::clamp(exact, 0.f, 255.f)) : 0;
   parallel_for(parts.size(), 0.6 * size, [=](Index part) {
     const Index start = part * kPart;
-    for_vectors(std::min(kPart, size - start), [=](Index i, Index lanes) __attribute__((always_inline)) {
+    for_vectors(std::min(kPart, size - start), [=](Index i, Index lanes) ALWAYS {
       store_codes(to_codes<0>(load(x + start + i, lanes), scale, zero), lanes, codes + start + i);
     });
   });

@@ -30,7 +30,7 @@ INLINE void each_sum(Visit visit) {
   for (int i = 0; i < kRows * kVectors; i++) visit(i / kVectors, i % kVectors);
 }
 
-#define EACH_SUM(statement) each_sum<kRows, kVectors>([&](int row, int v) __attribute__((always_inline)) { statement; })
+#define EACH_SUM(statement) each_sum<kRows, kVectors>([&](int row, int v) ALWAYS { statement; })
 
 INLINE UnalignedIntVec& words_at(const int32_t* at) {
   return *reinterpret_cast<UnalignedIntVec*>(const_cast<int32_t*>(at));
@@ -87,7 +87,7 @@ struct ShortTiles : ShortDot, InRegisters<ShortTiles> {
     const uint8_t* is_crowded = tile.crowding->is_crowded.data();
     IntVec sums[kRows][kVectors], shorts[kRows][kVectors];
     EACH_SUM(sums[row][v] = words_at(tile.initial + v * kLanes));
-    const auto take = [&](Index k, bool starts) __attribute__((always_inline)) {
+    const auto take = [&](Index k, bool starts) ALWAYS {
       if (k % 2 == 0) __builtin_prefetch(reinterpret_cast<const void*>(tile.ahead += 2 * tile.ahead_step), 0, 2);
       IntVec weights[kVectors], x;
       UNROLL

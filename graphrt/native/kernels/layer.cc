@@ -81,10 +81,11 @@ void Layer::convolve(const float* x, const float* factors, const float* bias, co
                   epilogue, y);
   }
   const Filter filter = packed ? Filter(w.shape, packed, format) : Filter(w, factors, format);
+  const Image image = source(x);
   if (inner && WinogradFilter::pays(filter, window, batch)) {
-    return WinogradFilter(filter).convolve(source(x), window, bias, epilogue, y);
+    return WinogradFilter(filter, window).convolve({&image, 1}, window, bias, epilogue, y);
   }
-  graphrt::convolve(source(x), window, filter, bias, epilogue, y);
+  graphrt::convolve({&image, 1}, window, filter, bias, epilogue, y);
 }
 
 // Without strides, it is a convolution with the taps in reverse.
@@ -119,7 +120,7 @@ void Layer::weight_gradients(const float* x, const float* y, const float* factor
     }
     const float factor = factors ? factors[output] : 1, *own = w.floats() + output * length;
     Vec total{};
-    for_vectors(length, [&](Index i, Index lanes) __attribute__((always_inline)) {
+    for_vectors(length, [&](Index i, Index lanes) ALWAYS {
       if (for_factors) total += load(sums + i, lanes) * load(own + i, lanes);
       if (for_weights) store(for_weights + output * length + i, load(sums + i, lanes) * factor, lanes);
     });

@@ -52,12 +52,10 @@ void multiply_part(const Rows& a, const Panels& b, Index first, Index last, cons
                    float* y, Index channels, Index row, Index column) {
   thread_local Scratch<float> room;
   const Index at = row * channels + column;
-  Sums c{epilogue.rounds ? room.reserve(a.count * channels) : y + at, channels, bias};
-  if (const int i = epilogue.large_operand(channels); i >= 0 && epilogue.steps[i].operand_type == Type::kFloat32) {
-    c.soon = reinterpret_cast<const float*>(epilogue.operands[i].data) + at;
-  }
+  const Sums c{epilogue.rounds ? room.reserve(a.count * channels) : y + at, channels, bias, false,
+               epilogue.finish_at(row, column)};
   multiply(a, b, first, last, c);
-  epilogue.apply_at(c.data + first, channels, row, a.count, column + first, last - first);
+  epilogue.apply_at(c.data + first, channels, row, a.count, column + first, last - first, c.finish.steps());
   for (Index i = 0; epilogue.rounds && i < a.count; i++) {
     const Index start = i * channels + first;
     round_to_bfloat16(c.data + start, last - first, reinterpret_cast<uint16_t*>(y) + at + start);
@@ -74,7 +72,7 @@ void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue&
       return epilogue.apply(y, b.columns, first_row, 1, first, last - first);
     }
     const EvenRows block(a.data + row * a.row_stride, a.row_stride, rows, a.columns, a.columns != b.depth);
-    multiply_part(block, b, first, last, bias, epilogue, y, b.columns, first_row + row);
+    multiply_part(block, b.for_rows(a.rows), first, last, bias, epilogue, y, b.columns, first_row + row);
   });
 }
 

@@ -10,6 +10,8 @@
 namespace graphrt {
 namespace {
 
+constexpr int kChains = 4;  // Of sums that do not wait for each other.
+
 // The sum of `term(index, lanes)` along a row. A long row is summed in parts, which keeps the error small.
 template <class Term>
 INLINE float sum_along(Index length, Term term) {
@@ -17,11 +19,14 @@ INLINE float sum_along(Index length, Term term) {
   double total = 0;
   for (Index start = 0; start < length; start += kPart) {
     const Index end = std::min(start + kPart, length);
-    Vec even{}, odd{};
+    Vec sums[kChains] = {};
     Index i = start;
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) even += term(i, kLanes), odd += term(i + kLanes, kLanes);
-    for (; i < end; i += kLanes) even += keep(term(i, end - i), end - i, 0);
-    total += sum_lanes(even + odd);
+    for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
+      UNROLL
+      for (int j = 0; j < kChains; j++) sums[j] += term(i + j * kLanes, kLanes);
+    }
+    for (; i < end; i += kLanes) sums[0] += keep(term(i, end - i), end - i, 0);
+    total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
   return static_cast<float>(total);
 }
@@ -62,7 +67,7 @@ void moments(const float* x, Index pixels, Index channels, float* means, float* 
   std::fill_n(means, channels, 0.f), std::fill_n(squares, channels, 0.f);
   const auto add = [=](float* sums, auto term) {
     for (const float* row = x; row < x + pixels * channels; row += channels) {
-      for_vectors(channels, [=](Index i, Index lanes) __attribute__((always_inline)) {
+      for_vectors(channels, [=](Index i, Index lanes) ALWAYS {
         store(sums + i, load(sums + i, lanes) + term(load(row + i, lanes), i, lanes), lanes);
       });
     }
@@ -77,11 +82,8 @@ void moments(const float* x, Index pixels, Index channels, float* means, float* 
 
 float exponentiate_row(const float* x, Index length, float* y, float scale) {
   const float top = largest(x, length), factor = scale * 1.44269504f;
-  return sum_along(length, [&](Index i, Index lanes) __attribute__((always_inline)) {
-    const Vec power = decay(load(x + i, lanes) - top, factor);
-    store(y + i, power, lanes);
-    return power;
-  });
+  map_vectors(x, length, y, [=](Vec v) ALWAYS { return decay(v - top, factor); });
+  return sum_along(length, [=](Index i, Index lanes) { return load(y + i, lanes); });
 }
 
 void softmax(const float* x, Index rows, Index length, float* y) {
@@ -107,7 +109,7 @@ void normalize(const float* x, Index rows, Index length, bool centre, float epsi
       return centred * centred;
     });
     const float inverse = 1 / std::sqrt(squares / length + epsilon);
-    for_vectors(length, [=](Index i, Index lanes) __attribute__((always_inline)) {
+    for_vectors(length, [=](Index i, Index lanes) ALWAYS {
       Vec v = (load(row + i, lanes) - mean) * inverse;
       if (scale) v *= load(scale + i, lanes);
       store(y + at + i, bias ? v + load(bias + i, lanes) : v, lanes);
@@ -151,7 +153,7 @@ void normalize_groups(const float* x, Index batch, Index pixels, Index channels,
   parallel_for(batch * parts, 0.5 * batch * pixels * channels, [&](Index task) {
     const float* own = terms.data() + task / parts * 2 * channels;
     for (Index at = start_of(task), end = at + pixels_of(task) * channels; at < end; at += channels) {
-      for_vectors(channels, [=](Index i, Index lanes) __attribute__((always_inline)) {
+      for_vectors(channels, [=](Index i, Index lanes) ALWAYS {
         const Vec v = (load(x + at + i, lanes) - load(own + i, lanes)) * load(own + channels + i, lanes);
         store(y + at + i, bias ? v + load(bias + i, lanes) : v, lanes);
       });

@@ -56,7 +56,7 @@ Index block_for(Index size, Index most, Index multiple) {
 void rounded_outer_products(const float* a, Index a_pitch, const Matrix& b, Index rows, Format format, Sums c) {
   thread_local Scratch<float> room;
   const Index size = Panels::size(b.rows, b.columns, format), pitch = odd_pitch(b.rows);
-  const Panels panels{room.reserve(size + kBandRows * pitch), b.rows, b.columns, false, format};
+  const Panels panels{room.reserve(size + kBandRows * pitch), b.rows, b.columns, format};
   float* const band = panels.data + size;
   pack(b, nullptr, panels);
   for (Index row = 0; row < rows; row += kBandRows) {

@@ -10,11 +10,10 @@ namespace graphrt {
 constexpr Index kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kTileVectors * kLanes;
 
-// Start to fetch `bytes` of each of a few rows, which are `stride` bytes apart.
-INLINE void prefetch_rows(const void* first, Index stride, Index rows, Index bytes) {
-  for (Index row = 0; row < rows; row++) {
-    for (Index at = 0; at < bytes; at += 64)
-      __builtin_prefetch(static_cast<const char*>(first) + row * stride + at, 0, 2);
+// Start to fetch `bytes` of each of a few rows, which are `stride` bytes apart, after `skipped` ones.
+INLINE void prefetch_rows(const void* first, Index stride, Index rows, Index bytes, Index skipped = 0) {
+  for (Index row = skipped; row < skipped + rows; row++) {
+    for (Index at = 0; at < bytes; at += 64) prefetch(reinterpret_cast<uintptr_t>(first) + row * stride + at);
   }
 }
 

@@ -34,7 +34,7 @@ float reduce_run(const float* x, Index length, Combine combine) {
 
 template <class Combine>
 void reduce_rows(const float* x, Index rows, Index stride, Index columns, float divisor, float* y, Combine combine) {
-  for_vectors(columns, [&](Index i, Index lanes) __attribute__((always_inline)) {
+  for_vectors(columns, [&](Index i, Index lanes) ALWAYS {
     Vec even = splat(Combine::kNeutral), odd = even;
     Index row = 0;
     for (; row + 2 <= rows; row += 2) {
@@ -74,7 +74,7 @@ void reduce_in_parts(const float* x, Folded folded, float divisor, float* y) {
 template <class Combine>
 void pool_output(std::span<const float* const> rows, Index offset, Index taps, Index step, Index channels,
                  float divisor, float* y) {
-  for_vectors(channels, [&](Index channel, Index lanes) __attribute__((always_inline)) {
+  for_vectors(channels, [&](Index channel, Index lanes) ALWAYS {
     Vec total = splat(Combine::kNeutral);
     for (const float* row : rows) {
       for (Index tap = 0; tap < taps; tap++) total = Combine()(total, load(row + offset + tap * step + channel, lanes));

@@ -34,7 +34,7 @@ INLINE Vec through_gelu_tanh(Vec g, Vec x, float, float) {
 
 template <auto through>
 void slope(const float* cotangent, const float* x, Index count, float alpha, float beta, float* y) {
-  for_vectors(count, [=](Index i, Index lanes) __attribute__((always_inline)) {
+  for_vectors(count, [=](Index i, Index lanes) ALWAYS {
     store(y + i, through(load(cotangent + i, lanes), load(x + i, lanes), alpha, beta), lanes);
   });
 }
@@ -123,7 +123,7 @@ void normalize_gradient(const float* cotangent, const float* x, Index rows, Inde
       const float variance = mean_of([&](Index i, Index n) { return centred(i, n) * centred(i, n); });
       const float inverse = 1 / std::sqrt(variance + epsilon), shift = centre ? mean_of(scaled) : 0;
       const float along = mean_of([&](Index i, Index n) { return scaled(i, n) * centred(i, n); }) * inverse;
-      for_vectors(length, [&](Index i, Index lanes) __attribute__((always_inline)) {
+      for_vectors(length, [&](Index i, Index lanes) ALWAYS {
         const Vec normal = centred(i, lanes) * inverse;
         add_to(partial + i, load(g + i, lanes) * normal, lanes);
         add_to(partial + length + i, load(g + i, lanes), lanes);

@@ -54,15 +54,14 @@ class Ring {
  private:
   void make(const char* from, Index pixels, float* to) const {
     const Index stride = layers_.x.strides[3], channels = layers_.channels;
-    const Epilogue* steps = layers_.first_steps;
     if (const Pointwise* product = layers_.before) {
-      multiply(reinterpret_cast<const float*>(from), stride, pixels, product->weights, 0, channels, product->bias, to,
-               step_);
-      steps = &product->epilogue;
-    } else {
-      read_as_floats({from, stride, 1}, layers_.type, to, step_, pixels, channels);
+      const Sums c{to, step_, product->bias, false, product->epilogue.finish_at(0, 0)};
+      multiply(EvenRows(reinterpret_cast<const float*>(from), stride, pixels, product->weights.depth), product->weights,
+               0, channels, c);
+      return product->epilogue.apply_at(to, step_, 0, pixels, 0, channels, c.finish.steps());
     }
-    if (steps) steps->apply_at(to, step_, 0, pixels, 0, channels);
+    read_as_floats({from, stride, 1}, layers_.type, to, step_, pixels, channels);
+    if (layers_.first_steps) layers_.first_steps->apply_at(to, step_, 0, pixels, 0, channels);
   }
 
   const Separable& layers_;
@@ -78,7 +77,7 @@ class Outlet {
   Outlet(const Separable& layers, Index pixel, char* y) : layers_(layers), pixel_(pixel), y_(y) {
     thread_local Scratch<float> room;
     const Panels* next = layers.after ? &layers.after->weights : nullptr;
-    full_ = !next ? 1 : (next->depth * next->columns <= 16384 ? 8 : 16) * kTileRows;
+    full_ = !next ? 1 : (next->is_cached() ? 8 : 16) * kTileRows;
     if (next || layers.result != Type::kFloat32) block_ = room.reserve((full_ + stretch()) * layers.channels);
   }
 
@@ -87,8 +86,10 @@ class Outlet {
   void add(const DepthwiseLine& line, Index first, Index last) {
     const Index channels = layers_.channels;
     float* to = block_ ? block_ + held_ * channels : reinterpret_cast<float*>(y_) + pixel_ * channels;
-    line.convolve(first, last, to);
-    layers_.depthwise.epilogue.apply_at(to, channels, pixel_ + held_, last - first, 0, channels);
+    const Epilogue& epilogue = layers_.depthwise.epilogue;
+    const Finish finish = epilogue.finish_at(pixel_ + held_, 0);
+    line.convolve(first, last, finish, to);
+    epilogue.apply_at(to, channels, pixel_ + held_, last - first, 0, channels, finish.steps());
     if ((held_ += last - first) >= full_) pass_on();
   }
 
@@ -96,7 +97,9 @@ class Outlet {
     const Index channels = layers_.channels;
     if (const Pointwise* next = layers_.after; next && held_) {
       const Index outputs = next->weights.columns;
-      multiply_part(EvenRows(block_, channels, held_, channels), next->weights, 0, outputs, next->bias, next->epilogue,
+      EvenRows rows(block_, channels, held_, channels);
+      if (!layers_.before) rows.upcoming = upcoming();
+      multiply_part(rows, next->weights.for_rows(layers_.pixels()), 0, outputs, next->bias, next->epilogue,
                     reinterpret_cast<float*>(y_), outputs, pixel_);
     } else if (block_) {
       store_codes(block_, held_ * channels, y_ + pixel_ * channels);
@@ -105,6 +108,17 @@ class Outlet {
   }
 
  private:
+  // The depthwise layer waits for its input, and the product does not. So that fetches it, a line ahead.
+  Upcoming upcoming() const {
+    const Tensor& x = layers_.x;
+    const Axis &height = layers_.window[1], &width = layers_.window[2];
+    const Index next = pixel_ + held_, each = height.stride * width.stride * x.strides[3];
+    const Line line(layers_.window, next / width.count);
+    const Index row = line.sample * x.strides[0] + (height.start(line.y) + height.reach() + 1) * x.strides[2];
+    return {reinterpret_cast<uintptr_t>(x.data) + (row + next % width.count * each) * x.itemsize,
+            held_ * each * x.itemsize};
+  }
+
   const Separable& layers_;
   Index pixel_, held_ = 0, full_;
   char* y_;

@@ -30,6 +30,7 @@ struct Separable {
   // A pitch for so many channels at which neighbouring pixels, or taps, do not crowd a few sets of the cache.
   static Index pitch_for(Index channels) { return channels % 64 ? channels : channels + 16; }
 
+  Index pixels() const { return Line::count(window, x.shape[0]) * window[2].count; }
   void convolve(char* y) const;
 };
 

@@ -1,27 +1,17 @@
 // The innermost loop of the matrix product, and what gemm.cc needs of gemm_narrow.cc.
 #pragma once
 
+#include "kernels/finishing.h"
 #include "kernels/panels.h"
+#include "kernels/tile_avx2.h"
 
 namespace graphrt {
 
-struct Tile {
-  const float* const* starts;
-  Index pitch, runs;  // As in Rows, where the pitch is the count.
-  Index begin, end;   // The part of each run that is summed.
-  const float* b;
-  const float* factors;  // As in Panels.
-  float* kept;           // Where a keeping tile leaves the weights that it has widened.
-  const float* initial;  // The bias, or the sums so far.
-  Index initial_stride;
-  float* c;
-  Index c_stride;
-  Index last_lanes;  // Of the last vector.
-  uintptr_t ahead;   // The next panel is fetched meanwhile, a share by each tile.
-  Index ahead_step;
-};
+constexpr int kTermsAtOnce = 4;
+constexpr Index kRowsAhead = 2 * kTileRows;  // Of the result and the residual, for the tiles below.
 
-using TileFunction = void (*)(const Tile&);
+// It leaves `at` and `ahead` as the next tile would need them.
+using TileFunction = void (*)(Tile&);
 
 // How a tile reads its operands, and multiplies them. A vector of B takes so many words of 32 bits.
 struct Floats {
@@ -50,51 +40,76 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const float* const (&a)[kRo
   }
 }
 
-// A small tile keeps several sets of sums, since with one it would wait for each multiply-add to finish.
-template <class Terms, int kRows, int kVectors, bool kPartial, bool kKeeps = false>
-void multiply_tile(const Tile& tile) {
-  constexpr int kSets = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 6 ? 2 : 1;
-  constexpr Index kWidth = kVectors * Terms::kWords;
-  auto lanes_of = [&](int v) { return kPartial && v == kVectors - 1 ? tile.last_lanes : kLanes; };
-  Vec sums[kSets][kRows][kVectors] = {};
-  if (tile.initial) {
+// `visit(sum, offset, lanes)` for each vector of a tile whose rows are `stride` apart.
+template <bool kPartial, int kRows, int kVectors, class Visit>
+INLINE void each_vector(const Tile& tile, Vec (&sums)[kRows][kVectors], Index stride, Visit visit) {
+  Index start = 0;
+  UNROLL
+  for (int row = 0; row < kRows; row++, start += stride) {
     UNROLL
-    for (int row = 0; row < kRows; row++) {
-      UNROLL
-      for (int v = 0; v < kVectors; v++) {
-        sums[0][row][v] = load(tile.initial + row * tile.initial_stride + v * kLanes, lanes_of(v));
-      }
+    for (int v = 0; v < kVectors; v++) {
+      visit(sums[row][v], start + v * kLanes, kPartial && v == kVectors - 1 ? tile.last_lanes : kLanes);
     }
   }
-  const float *b = tile.b, *const factors = tile.factors;
+}
+
+template <class Terms, bool kKeeps, int kSets, int kRows, int kVectors>
+INLINE void sum_terms(Tile& tile, Vec (&sums)[kSets][kRows][kVectors]) {
+  constexpr Index kWidth = kVectors * Terms::kWords;
+  const float *b = tile.at.b, *const factors = tile.factors;
   float* kept = tile.kept;
   uintptr_t ahead = tile.ahead;
   const Index end = tile.end, ahead_step = tile.ahead_step;
   for (Index run = 0; run < tile.runs; run++) {
     const float* a[kRows];
     UNROLL
-    for (int row = 0; row < kRows; row++) a[row] = tile.starts[run * tile.pitch + row];
+    for (int row = 0; row < kRows; row++) a[row] = tile.at.starts[run * tile.pitch + row];
     Index k = tile.begin;
-    for (; k + 4 <= end; k += 4, b += 4 * kWidth) {
+    for (; k + kTermsAtOnce <= end; k += kTermsAtOnce, b += kTermsAtOnce * kWidth) {
       UNROLL
-      for (int i = 0; i < 4; i++) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-        ahead += ahead_step;
+      for (int i = 0; i < kTermsAtOnce; i++, ahead += ahead_step) {
+        prefetch(ahead);
         accumulate<Terms, kKeeps>(sums[i % kSets], a, k + i, b + i * kWidth, factors, kept);
       }
     }
     for (; k < end; k++, b += kWidth) accumulate<Terms, kKeeps>(sums[0], a, k, b, factors, kept);
   }
-  float* const c = tile.c;
-  const Index c_stride = tile.c_stride;
-  UNROLL
-  for (int row = 0; row < kRows; row++) {
-    UNROLL
-    for (int v = 0; v < kVectors; v++) {
-      UNROLL
-      for (int set = 1; set < kSets; set++) sums[0][row][v] += sums[set][row][v];
-      store(c + row * c_stride + v * kLanes, sums[0][row][v], lanes_of(v));
+  tile.ahead = ahead;
+}
+
+// A small tile keeps several sets of sums, since with one it would wait for each multiply-add to finish.
+template <class Terms, int kRows, int kVectors, bool kPartial, bool kKeeps = false>
+void multiply_tile(Tile& tile) {
+  constexpr int kSets = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 6 ? 2 : 1;
+  auto& [starts, b, initial, residual, c] = tile.at;
+  for (Index left = tile.count; left > 0; left--) {
+    Vec sets[kSets][kRows][kVectors] = {};
+    auto& sums = sets[0];
+    prefetch_rows(c, tile.c_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
+    if (residual) prefetch_rows(residual, tile.finish.residual_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
+    if constexpr (kHasAssembly && std::is_same_v<Terms, Floats> && kRows == kTileRows && kVectors == kTileVectors) {
+      sum_terms_in_assembly(tile, sums);
+    } else {
+      sum_terms<Terms, kKeeps>(tile, sets);
     }
+    UNROLL
+    for (int i = kRows * kVectors; i < kSets * kRows * kVectors; i++) {
+      sums[i / kVectors % kRows][i % kVectors] += sets[i / kVectors / kRows][i / kVectors % kRows][i % kVectors];
+    }
+    if (const float* from = initial) {
+      each_vector<kPartial>(tile, sums, tile.initial_stride,
+                            [=](Vec& sum, Index at, Index lanes) ALWAYS { sum += load(from + at, lanes); });
+      initial += tile.step.initial;
+    }
+    if (const float* from = residual) {
+      each_vector<kPartial>(tile, sums, tile.finish.residual_stride,
+                            [=](Vec& sum, Index at, Index lanes) ALWAYS { sum += load(from + at, lanes); });
+      residual += tile.step.residual;
+    }
+    activate(sums, tile.finish);
+    each_vector<kPartial>(tile, sums, tile.c_stride,
+                          [to = c](Vec& sum, Index at, Index lanes) ALWAYS { store(to + at, sum, lanes); });
+    starts += tile.step.starts, b += tile.step.b, c += tile.step.c;
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "base/tensor.h"
 
@@ -48,6 +49,9 @@ struct Image {
   Index batch, channels, batch_stride;
   Index strides[3] = {};
 };
+
+// Images of one size and with equally many channels, which stand for their concatenation along those.
+using Images = std::span<const Image>;
 
 // A line is the outputs along the last axis.
 struct Line {

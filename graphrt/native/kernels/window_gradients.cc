@@ -15,13 +15,13 @@ void add_taps(const float* row, const float* cotangent, const Axis axis, Index t
   // The channels' stride hides the order of reading from the processor, so what follows both rows is fetched by hand.
   uintptr_t next_row = reinterpret_cast<uintptr_t>(row + axis.size * channels);
   uintptr_t next_line = reinterpret_cast<uintptr_t>(cotangent + axis.count * channels);
-  for_vectors(channels, [&](Index channel, Index lanes) __attribute__((always_inline)) {
+  for_vectors(channels, [&](Index channel, Index lanes) ALWAYS {
     Vec totals[kTaps] = {};
     for (Index at = 0, start = tap * axis.dilation - axis.before; at < axis.count; at++, start += axis.stride) {
       const Vec g = load(cotangent + at * channels + channel, lanes);
       __builtin_prefetch(reinterpret_cast<const void*>(next_row += axis.stride * sizeof(Vec)), 0, 2);
       __builtin_prefetch(reinterpret_cast<const void*>(next_line += sizeof(Vec)), 0, 2);
-      auto add = [&](bool at_edge) __attribute__((always_inline)) {
+      auto add = [&](bool at_edge) ALWAYS {
         UNROLL
         for (int t = 0; t < kTaps; t++) {
           const Index place = start + t * axis.dilation;
@@ -56,7 +56,7 @@ std::vector<std::vector<Reader>> readers_along(const Axis& axis) {
 // One window of a pool. `places` are the offsets of its inputs.
 void unpool(std::span<const Index> places, const float* x, const float* y, const float* cotangent, Index channels,
             bool is_max, float* for_x) {
-  for_vectors(channels, [&](Index channel, Index lanes) __attribute__((always_inline)) {
+  for_vectors(channels, [&](Index channel, Index lanes) ALWAYS {
     Vec left = load(cotangent + channel, lanes);
     const Vec top = load(y + channel, lanes);
     for (Index place : places) {
@@ -114,7 +114,7 @@ void spread_depthwise(const Image& y, const Window& window, const float* weights
         for (const auto& [row, taps] : rows) {
           for (const auto [output, tap] : readers[2][at]) {
             const float *from = row + output * channels, *own = taps + tap * channels;
-            for_vectors(channels, [&](Index i, Index n) __attribute__((always_inline)) {
+            for_vectors(channels, [&](Index i, Index n) ALWAYS {
               store(out + i, load(out + i, n) + load(from + i, n) * load(own + i, n), n);
             });
           }

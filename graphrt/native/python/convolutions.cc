@@ -1,6 +1,8 @@
 // Convolutions. Their operands and results have the shape [batch, channels, *space], with the channels innermost.
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "kernels/matmul.h"
 #include "kernels/separable.h"
 #include "python/chain.h"
@@ -52,16 +54,42 @@ class Conv {
     const auto given = items(array), x = operand_for(filter_->format, array, 1);
     const auto window = x ? layer_.geometry.place(given->shape) : std::nullopt;
     if (!window) return declined();
-    const bool winograd = inner_ && given->itemsize == 4 && WinogradFilter::pays(*filter_, *window, x->shape[0]);
-    if (winograd && !winograd_) winograd_.emplace(*filter_);  // Python's lock is still held.
     if (x->shape[1] % filter_->groups) return declined();
-    const auto compute = [&](const Tensor& image, const Epilogue& epilogue, float* y) {
-      const float* bias = layer_.bias.data();
-      if (winograd) return winograd_->convolve(Image(image), *window, bias, epilogue, y);
-      if (const auto rows = as_matrix(image, *window)) return matmul(*rows, filter_->group(0), bias, epilogue, y);
-      convolve(Image(image), *window, *filter_, bias, epilogue, y);
+    const bool winograd = given->itemsize == 4 && prepare_winograd(*window, x->shape[0]);
+    const auto compute = [&](const Tensor& input, const Epilogue& epilogue, float* y) {
+      const Image image(input);
+      const auto rows = as_matrix(input, *window);
+      if (rows) return matmul(*rows, filter_->group(0), layer_.bias.data(), epilogue, y);
+      convolve_images({&image, 1}, *window, winograd, epilogue, y);
     };
     return layer_.run(*x, *window, operands, compute, rounds(filter_->format) && !winograd);
+  }
+
+  // The layer on the concatenation of `arrays` along their channels, which are read where they lie. It declines those
+  // that would make short runs, or are not channels-last.
+  nb::object run_joined(const nb::tuple& arrays, const nb::args& operands) {
+    std::vector<Tensor> parts;
+    Index channels = 0, length = 0;
+    for (nb::handle array : arrays) {
+      const auto part = floats(array);
+      if (!part || part->rank() < 3 || part->strides[1] != 1) return declined();
+      parts.push_back(*part), channels += part->shape[1], length = std::gcd(length, part->shape[1]);
+    }
+    if (!filter_ || filter_->groups > 1 || length < kShortestRun) return declined();
+    Dims shape = parts[0].shape;
+    std::vector<Image> images;
+    for (const Tensor& part : parts) {
+      if (shape[1] = part.shape[1]; part.shape != shape) return declined();
+      for (Index at = 0; at < shape[1]; at += length) images.emplace_back(part.slice(1, at, length));
+    }
+    shape[1] = channels;
+    const auto window = layer_.geometry.place(shape);
+    if (!window) return declined();
+    const bool winograd = prepare_winograd(*window, shape[0]);
+    const auto compute = [&](const Tensor&, const Epilogue& epilogue, float* y) {
+      convolve_images(images, *window, winograd, epilogue, y);
+    };
+    return layer_.run(parts[0], *window, operands, compute, rounds(filter_->format) && !winograd);
   }
 
   // This depthwise layer between its neighbours: a product or steps before it, and a product after it. Any may be null.
@@ -106,6 +134,20 @@ class Conv {
   }
 
  private:
+  static constexpr Index kShortestRun = 16;
+
+  // Whether to use Winograd's form. Python's lock must be held.
+  bool prepare_winograd(const Window& window, Index batch) {
+    const bool pays = inner_ && WinogradFilter::pays(*filter_, window, batch);
+    if (pays && !winograd_) winograd_.emplace(*filter_, window);
+    return pays;
+  }
+
+  void convolve_images(Images x, const Window& window, bool winograd, const Epilogue& epilogue, float* y) const {
+    if (winograd) return winograd_->convolve(x, window, layer_.bias.data(), epilogue, y);
+    convolve(x, window, *filter_, layer_.bias.data(), epilogue, y);
+  }
+
   nb::object run_depthwise(nb::handle array, const nb::args& operands) const {
     if (nb::object y = run_between(nullptr, nullptr, nullptr, array, operands); !y.is(declined())) return y;
     const auto x = floats(array);
@@ -199,6 +241,7 @@ void define_convolutions(nb::module_& module) {
       .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, bool, Format>(), one, any, any, any, one, one,
            one)
       .def("run", &Conv::run)
+      .def("run_joined", &Conv::run_joined)
       .def("run_between", &Conv::run_between, any, any, any, any, nb::arg("operands"));
   nb::class_<ConvTranspose>(module, "ConvTranspose")
       .def(nb::init<const Geometry&, Array, Array, Array, const Chain&, Format>(), one, any, any, any, one, one)

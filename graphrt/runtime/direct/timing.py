@@ -35,7 +35,6 @@ class Timers:
 
     def __call__(self, op: Op, operands: Sequence[Value], call: Call, is_native: bool) -> Call:
         self.all.append(timer := Timer(op, is_native))
-        first = _first(op)
 
         def timed(*args: Value) -> Any:
             start = time.perf_counter()
@@ -47,12 +46,21 @@ class Timers:
             else:
                 given = iter(args)
                 full = args if len(args) == len(operands) else [next(given) if o is LATER else o for o in operands]
-                timer.flops += flops(op, full)
-                arrays = [item for item in full[: min(2, len(first.inputs))] if isinstance(item, np.ndarray)]
+                layer, full = _layer(op, full)
+                timer.flops += flops(layer, full)
+                arrays = [item for item in full[: min(2, len(_first(layer).inputs))] if isinstance(item, np.ndarray)]
                 timer.shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in arrays)
             return result
 
         return timed
+
+
+def _layer(op: Op, args: Sequence[Value]) -> tuple[Op, Sequence[Value]]:
+    """The op with its operands; or the convolution after its concatenation, as if that had been made."""
+    if op.kind != "_fused" or (concat := op.attrs["body"].ops[0]).kind != "concat":
+        return op, args
+    count, (batch, _, *space) = len(concat.inputs), args[0].shape
+    return op.attrs["body"].ops[1], [stand_in((batch, sum(x.shape[1] for x in args[:count]), *space)), *args[count:]]
 
 
 def _first(op: Op) -> Op:
