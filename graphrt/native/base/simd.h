@@ -156,6 +156,14 @@ INLINE float sum_lanes(Vec v) {
   return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
 }
 
+INLINE bool any_lane(IntVec bits) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+  return !_mm256_testz_si256(reinterpret_cast<__m256i>(bits), reinterpret_cast<__m256i>(bits));
+#else
+  return sum_lanes(bits != 0 ? splat(1) : Vec{}) != 0;
+#endif
+}
+
 // While this lives, subnormal numbers count as zero on this thread. Trained weights hold many, and on Intel's cores
 // each one slows a product a hundredfold.
 class FlushSubnormals {

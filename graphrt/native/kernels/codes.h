@@ -40,6 +40,38 @@ INLINE ByteVec narrow(IntVec words) {
 #endif
 }
 
+// The same for four vectors, plus `zero`.
+INLINE void store_low_bytes(const IntVec (&words)[4], uint8_t zero, char* to) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+  const auto low = [&](int i) ALWAYS { return reinterpret_cast<__m256i>(words[i] & 255); };
+  const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)), _mm256_packus_epi32(low(2), low(3)));
+  const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_add_epi8(bytes, _mm256_set1_epi8(zero)));
+#else
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    const ByteVec bytes = narrow(words[i]) + zero;
+    std::memcpy(to + i * kLanes, &bytes, kLanes);
+  }
+#endif
+}
+
+// The low bytes of `words(index, lanes)` along `count` elements, plus `zero`.
+template <class Words>
+INLINE void write_codes(Index count, uint8_t zero, char* to, Words words) {
+  Index i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    IntVec four[4];
+    UNROLL
+    for (int j = 0; j < 4; j++) four[j] = words(i + j * kLanes, kLanes);
+    store_low_bytes(four, zero, to + i);
+  }
+  for_vectors(count - i, [=](Index j, Index lanes) ALWAYS {
+    const ByteVec bytes = narrow(words(i + j, lanes)) + zero;
+    std::memcpy(to + i + j, &bytes, lanes);
+  });
+}
+
 template <Type kType>
 INLINE Vec load_as(const char* from, Index lanes) {
   if constexpr (kType == Type::kFloat32) {
@@ -52,13 +84,9 @@ INLINE Vec load_as(const char* from, Index lanes) {
 }
 
 // `x` holds whole numbers that fit the codes, whether those are signed or not.
-INLINE void store_codes(Vec x, Index lanes, char* to) {
-  const ByteVec bytes = narrow(__builtin_convertvector(x, IntVec));
-  std::memcpy(to, &bytes, lanes);
-}
-
 inline void store_codes(const float* x, Index count, char* to) {
-  for_vectors(count, [&](Index i, Index lanes) { store_codes(load(x + i, lanes), lanes, to + i); });
+  write_codes(count, 0, to,
+              [=](Index i, Index lanes) ALWAYS { return __builtin_convertvector(load(x + i, lanes), IntVec); });
 }
 
 // x / scale, rounded to even, plus zero, as a code from kLowest on. NaN gives 0.

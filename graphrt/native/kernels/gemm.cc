@@ -206,9 +206,9 @@ Tiling Tiling::of_gathered_rows(Index rows, Index depth, Index columns, Index al
   Tiling tiling;
   tiling.rows_ = rows, tiling.columns_ = columns, tiling.tile_rows_ = tile_rows;
   tiling.cycles_ = cycles_of(rows, depth, columns);
-  const Index room = depth * columns <= 2 * kFewWeights ? 4096 : 49152;
-  tiling.cut(std::clamp<Index>(room / (depth + std::min<Index>(columns, 128)), 18, 96), 1024);
-  tiling.share(alike, 2, rows >= columns);
+  const Index room = depth * columns <= 2 * kFewWeights ? 16384 : 49152;
+  tiling.cut(std::clamp<Index>(room / (depth + std::min<Index>(columns, 128)), 18, 72), 1024);
+  tiling.share(alike, 4, rows >= columns);
   return tiling;
 }
 

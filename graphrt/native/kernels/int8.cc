@@ -129,29 +129,24 @@ class Block8 {
   // Meanwhile it fetches that part of the result, and of a residual.
   void multiply_panel(Tiles& tiles, const Int8Ending& ending, const Int8Sums& sums, Index first, Index at) const {
     const Index channels = filter_.groups * filter_.outputs, start = sums.row * channels + sums.column + at;
-    const auto to_fetch = [=](const char* matrix, Type type) {
+    const auto wanted = [=](const char* matrix, Type type) {
       const Index size = size_of(type);
-      return [=, first = matrix && at * size % 64 == 0 ? matrix + start * size : nullptr](Index row, Index rows) {
-        if (first) prefetch_rows(first + row * channels * size, channels * size, rows, kPanel * size);
-      };
+      return at * size % 64 ? Wanted{} : Wanted{matrix + start * size, channels * size, kPanel * size};
     };
     const Epilogue& epilogue = ending.epilogue;
     const int large = epilogue.large_operand(channels);
-    const auto result = to_fetch(ending.y, ending.type);
-    const auto residual = large < 0 ? to_fetch(nullptr, Type::kUint8)
-                                    : to_fetch(epilogue.operands[large].data, epilogue.steps[large].operand_type);
-    const Int8Product product{reinterpret_cast<const int32_t*>(inputs_),
-                              filter_.padded_depth / Tiles::kTerms,
-                              pitch_ / Tiles::kTerms,
-                              filter_.panel(group_, first + at),
-                              &filter_.crowding_of(group_, first + at),
-                              initial() + at,
-                              sums.data + at,
-                              sums.stride,
-                              0,
-                              0};
-    tiles.multiply(product, part_.rows, std::min(kPanel, sums.stride - at),
-                   [=](Index row, Index rows) { result(row, rows), residual(row, rows); });
+    const Int8Product product{
+        reinterpret_cast<const int32_t*>(inputs_),
+        filter_.padded_depth / Tiles::kTerms,
+        pitch_ / Tiles::kTerms,
+        filter_.panel(group_, first + at),
+        &filter_.grouping_of(group_, first + at),
+        initial() + at,
+        sums.data + at,
+        sums.stride,
+        wanted(ending.y, ending.type),
+        large < 0 ? Wanted{} : wanted(epilogue.operands[large].data, epilogue.steps[large].operand_type)};
+    tiles.multiply(product, part_.rows, std::min(kPanel, sums.stride - at));
   }
 
   void start_sums(Index first, Index width) const {

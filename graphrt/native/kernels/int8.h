@@ -5,6 +5,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
+#include "kernels/int8_grouping.h"
 #include "kernels/units.h"
 #include "kernels/window.h"
 
@@ -27,19 +28,9 @@ struct Int8Filter {
   Buffer codes;
   std::vector<int32_t> sums, zeros, bias;  // [groups, padded outputs]. `zeros` is empty if all are 0.
 
-  // For kShorts: where a panel's weights are too large for the sums of 16 bits.
-  struct Spill {
-    int32_t term;
-    int8_t column, weight;
-  };
-  struct Crowding {
-    std::vector<uint8_t> is_crowded;  // For each 16 terms: whether only 8 fit into a sum.
-    std::vector<Spill>
-        spills;  // The few that do not fit even then. They are 0 in `codes`, and are multiplied one by one.
-  };
-  std::vector<Crowding> crowding;  // For each group and panel.
-  const Crowding& crowding_of(Index group, Index column) const {
-    return crowding[group * ceil_div(outputs, panel_width) + column / panel_width];
+  std::vector<Grouping> groupings;  // For each group and panel. They are empty but for kShorts.
+  const Grouping& grouping_of(Index group, Index column) const {
+    return groupings[group * ceil_div(outputs, panel_width) + column / panel_width];
   }
 
  private:

@@ -73,14 +73,13 @@ class Requantizing {
     for (Index row = 0; row < sums.rows; row++, y += stride) {
       const int32_t* from = sums.data + row * sums.stride;
       const Index start = (sums.row + row) * residual_.row_stride + sums.column;
-      for_vectors(sums.columns, [=, this](Index i, Index lanes) ALWAYS {
+      write_codes(sums.columns, zero, y, [=, this](Index i, Index lanes) ALWAYS {
         Vec x = exact_sums(from + i) * load(factors_ + i) + load(shifts_ + i);
         if constexpr (kResidual != Type::kFloat32) {
           x = (clamp(x, first.low, first.high) + kRounder) - kRounder;
           x = x * own + (load_as<kResidual>(codes + start + i, lanes) * other + offset);
         }
-        const ByteVec bytes = narrow(reinterpret_cast<IntVec>(clamp(x, last.low, last.high) + kRounder)) + zero;
-        std::memcpy(y + i, &bytes, lanes);
+        return reinterpret_cast<IntVec>(clamp(x, last.low, last.high) + kRounder);
       });
     }
   }
@@ -143,8 +142,8 @@ Quantization quantize_dynamically(const float* x, Index size, char* codes) {
   const float zero = exact == exact ? std::nearbyint(std::clamp(exact, 0.f, 255.f)) : 0;
   parallel_for(parts.size(), 0.6 * size, [=](Index part) {
     const Index start = part * kPart;
-    for_vectors(std::min(kPart, size - start), [=](Index i, Index lanes) ALWAYS {
-      store_codes(to_codes<0>(load(x + start + i, lanes), scale, zero), lanes, codes + start + i);
+    write_codes(std::min(kPart, size - start), 0, codes + start, [=](Index i, Index lanes) ALWAYS {
+      return __builtin_convertvector(to_codes<0>(load(x + start + i, lanes), scale, zero), IntVec);
     });
   });
   return {scale, zero};

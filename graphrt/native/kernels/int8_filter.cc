@@ -1,6 +1,4 @@
 // Packing 8-bit weights for the dot product that suits the processor, and them.
-#include <utility>
-
 #include "base/threads.h"
 #include "kernels/dot.h"
 #include "kernels/int8.h"
@@ -9,64 +7,13 @@
 namespace graphrt {
 namespace {
 
-using Spills = std::vector<Int8Filter::Spill>;
-
-// Of the four weights of a column that ShortDot sums together at the least, take each that it has no room for.
-void spill_four(int8_t* panel, Index width, Index column, Index first, Spills& spills) {
-  int positive = 0, negative = 0;
-  for (Index term : {first, first + 1, first + 4, first + 5}) {
-    int8_t& weight = panel[(term & ~3) * width + column * 4 + (term & 3)];
-    const int up = std::max<int>(weight, 0), down = up - weight;
-    if (std::max(positive + up, negative + down) <= ShortDot::kRoom) {
-      positive += up, negative += down;
-    } else {
-      spills.push_back({static_cast<int32_t>(term), static_cast<int8_t>(column), std::exchange(weight, 0)});
-    }
-  }
-}
-
-// The positive and the negative sums of such fours, for a vector of columns. `half` is 0 or 2.
-struct Loads {
-  Loads(const int8_t* quads, Index width, int half) {
-    for (const int8_t* word : {quads, quads + 4 * width}) {
-      for (int term : {half, half + 1}) {
-        const IntVec weights = QuadDot::load(word) << (24 - 8 * term) >> 24;
-        positive += weights > 0 ? weights : 0, negative -= weights < 0 ? weights : 0;
-      }
-    }
-  }
-
-  IntVec positive{}, negative{};
-};
-
-bool any_lane(IntVec mask) { return sum_lanes(__builtin_convertvector(mask, Vec)) != 0; }
-
-void find_crowding(int8_t* panel, Index width, Index depth, Int8Filter::Crowding& crowding) {
-  crowding.is_crowded.resize(depth / 16);
-  for (Index start = 0; start < depth; start += 16) {
-    for (Index column = 0; column < width; column += kLanes) {
-      for (int half : {0, 2}) {
-        const int8_t* quads = panel + start * width + 4 * column;
-        const Loads first(quads, width, half), second(quads + 8 * width, width, half);
-        const IntVec over =
-            (first.positive + second.positive > ShortDot::kRoom) | (first.negative + second.negative > ShortDot::kRoom);
-        if (!any_lane(over)) continue;
-        crowding.is_crowded[start / 16] = true;
-        for (Index lane = 0; lane < kLanes; lane++) {
-          for (Index eight = 0; over[lane] && eight < 16; eight += 8) {
-            spill_four(panel, width, column + lane, start + eight + half, crowding.spills);
-          }
-        }
-      }
-    }
-  }
-}
-
 // A layer that would leave most of a tile empty stays on the vector units.
 Int8Filter::Form form_for(Unit unit, Index depth, Index outputs) {
   using Form = Int8Filter::Form;
   if (unit == Unit::kTiles && depth >= 2 * kLanes && outputs >= kLanes / 2) return Form::kTiles;
-  return has_quad_dot() ? Form::kQuads : ShortDot::kExists ? Form::kShorts : Form::kPairs;
+  return has_quad_dot()                                           ? Form::kQuads
+         : ShortDot::kExists && depth <= 4 * Grouping::kMostWords ? Form::kShorts
+                                                                  : Form::kPairs;
 }
 
 // `kTerms` dense rows of a matrix, interleaved. The compiler makes vectors of this.
@@ -113,9 +60,7 @@ Int8Filter::Int8Filter(const Tensor& w, Type type, const int32_t* given_zeros, c
       depth(w.size() / groups / outputs),
       form(form_for(unit, depth, outputs)),
       padded_outputs(round_up(outputs, kLanes)),
-      padded_depth(round_up(depth, form == Form::kTiles    ? 4 * kLanes
-                                   : form == Form::kShorts ? 16
-                                                           : 4)),
+      padded_depth(round_up(depth, form == Form::kTiles ? 4 * kLanes : 4)),
       codes(groups * padded_outputs * padded_depth, 1),
       sums(groups * padded_outputs),
       zeros(sums.size()),
@@ -124,7 +69,7 @@ Int8Filter::Int8Filter(const Tensor& w, Type type, const int32_t* given_zeros, c
   const uint8_t flip = type == Type::kUint8 ? 128 : 0;
   pack(w, flip);
   Index spilled = 0;
-  for (const Crowding& panel : crowding) spilled += panel.spills.size();
+  for (const Grouping& panel : groupings) spilled += panel.spills.size();
   if (spilled * kWeightsForASpill > w.size()) form = Form::kPairs, pack(w, flip);
   for (Index i = 0; i < groups * outputs; i++) {
     const Index at = i / outputs * padded_outputs + i % outputs;
@@ -137,7 +82,7 @@ Int8Filter::Int8Filter(const Tensor& w, Type type, const int32_t* given_zeros, c
 void Int8Filter::pack(const Tensor& w, uint8_t flip) {
   const int terms = form == Form::kPairs ? PairDot::kTerms : QuadDot::kTerms;
   const Index panels = ceil_div(outputs, kPanel);
-  crowding.assign(groups * panels, {});
+  groupings.assign(groups * panels, {});
   parallel_for(groups * panels, 5.0 * w.size(), [&](Index task) {
     const Index group = task / panels, first = task % panels * kPanel, width = std::min(kPanel, padded_outputs - first);
     int8_t* to = const_cast<int8_t*>(panel(group, first));
@@ -145,7 +90,7 @@ void Int8Filter::pack(const Tensor& w, uint8_t flip) {
     const char* from = w.data + group * w.strides[0] + first * w.strides[1];
     pack_panel(w, from, std::min(kPanel, outputs - first), flip, terms, width, to,
                &sums[group * padded_outputs + first]);
-    if (form == Form::kShorts) find_crowding(to, width, padded_depth, crowding[task]);
+    if (form == Form::kShorts) groupings[task] = Grouping(to, width, padded_depth / 4);
   });
 }
 

@@ -12,16 +12,27 @@
 
 namespace graphrt {
 
+// A part of a matrix that is read or written after the product, and is worth fetching meanwhile.
+struct Wanted {
+  const char* first = nullptr;
+  Index stride = 0, bytes = 0;  // Of each row.
+
+  INLINE void fetch(Index row, Index rows) const {
+    if (first) prefetch_rows(first, stride, rows, bytes, row);
+  }
+};
+
 struct Int8Product {
   const int32_t* x;
   Index words, pitch;  // Of each row of `x`.
   const int8_t* w;
-  const Int8Filter::Crowding* crowding;
+  const Grouping* grouping;
   const int32_t* initial;
   int32_t* sums;
   Index stride;
-  uintptr_t ahead;  // The next panel is fetched meanwhile, a share by each tile.
-  Index ahead_step;
+  Wanted result, residual;
+  uintptr_t ahead = 0;  // The next panel is fetched meanwhile, a share by each tile.
+  Index ahead_step = 0;
 };
 
 template <int kRows, int kVectors, class Visit>
@@ -36,21 +47,26 @@ INLINE UnalignedIntVec& words_at(const int32_t* at) {
   return *reinterpret_cast<UnalignedIntVec*>(const_cast<int32_t*>(at));
 }
 
-// A micro-kernel whose tile of sums stays in vector registers. `meanwhile(row, rows)` comes before each whole one.
+// A micro-kernel whose tile of sums stays in vector registers.
 template <class Tiles>
 struct InRegisters {
-  template <class Meanwhile>
-  void multiply(Int8Product tile, Index rows, Index width, Meanwhile meanwhile) const {
+  void multiply(Int8Product tile, Index rows, Index width) const {
     static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
-      return std::array{Tiles::template tile<i / kTileVectors + 1, i % kTileVectors + 1>...};
+      return std::array{down_panel<i / kTileVectors + 1, i % kTileVectors + 1>...};
     }(std::make_index_sequence<Tiles::kMostRows * kTileVectors>());
     constexpr Index kRows = Tiles::kMostRows;
     tile.ahead = reinterpret_cast<uintptr_t>(tile.w + width * tile.words * Tiles::kTerms);
     tile.ahead_step = std::min<Index>(64, ceil_div(kPanel * Tiles::kTerms, ceil_div(rows, kRows)));
+    kFunctions[(kRows - 1) * kTileVectors + width / kLanes - 1](tile, rows - rows % kRows);
+    if (const Index rest = rows % kRows) kFunctions[(rest - 1) * kTileVectors + width / kLanes - 1](tile, rest);
+  }
+
+ private:
+  template <int kRows, int kVectors>
+  static void down_panel(Int8Product& tile, Index rows) {
     for (Index row = 0; row < rows; row += kRows) {
-      const Index some = std::min(kRows, rows - row);
-      if (some == kRows) meanwhile(row, kRows);
-      kFunctions[(some - 1) * kTileVectors + width / kLanes - 1](tile);
+      if (kRows == Tiles::kMostRows) tile.result.fetch(row, kRows), tile.residual.fetch(row, kRows);
+      Tiles::template tile<kRows, kVectors>(tile);
       tile.x += kRows * tile.pitch, tile.sums += kRows * tile.stride, tile.ahead += tile.ahead_step * tile.words;
     }
   }
@@ -61,12 +77,12 @@ struct DotTiles : Dot, InRegisters<DotTiles<Dot>> {
   static constexpr Index kMostRows = kTileRows;
 
   template <int kRows, int kVectors>
-  static void tile(const Int8Product& given) {
+  static INLINE void tile(const Int8Product& given) {
     Int8Product tile = given;
     IntVec sums[kRows][kVectors];
     EACH_SUM(sums[row][v] = words_at(tile.initial + v * kLanes));
     for (Index k = 0; k < tile.words; k++, tile.ahead += tile.ahead_step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(tile.ahead), 0, 2);
+      prefetch(tile.ahead);
       IntVec weights[kVectors];
       UNROLL
       for (int v = 0; v < kVectors; v++, tile.w += kLanes * Dot::kTerms) weights[v] = Dot::load(tile.w);
@@ -76,42 +92,54 @@ struct DotTiles : Dot, InRegisters<DotTiles<Dot>> {
   }
 };
 
-// It takes four words at a time, and widens the 16-bit sums after all four, or after each two where the panel's weights
-// are crowded. Those sums take half of the registers.
+// It widens its sums of 16 bits after each group of words. Those sums take half of the registers.
 struct ShortTiles : ShortDot, InRegisters<ShortTiles> {
   static constexpr Index kMostRows = kTileRows / 2;
 
-  template <int kRows, int kVectors>
-  static void tile(const Int8Product& given) {
-    Int8Product tile = given;
-    const uint8_t* is_crowded = tile.crowding->is_crowded.data();
-    IntVec sums[kRows][kVectors], shorts[kRows][kVectors];
-    EACH_SUM(sums[row][v] = words_at(tile.initial + v * kLanes));
-    const auto take = [&](Index k, bool starts) ALWAYS {
-      if (k % 2 == 0) __builtin_prefetch(reinterpret_cast<const void*>(tile.ahead += 2 * tile.ahead_step), 0, 2);
-      IntVec weights[kVectors], x;
+  // Where a tile has got to.
+  template <int kRows>
+  struct Cursor {
+    const int32_t* x[kRows];
+    const uint16_t* words;
+    const int8_t* w;
+    uintptr_t ahead;
+    Index ahead_step;
+  };
+
+  template <int kWords, int kRows, int kVectors>
+  static INLINE void sum_groups(Index count, Cursor<kRows>& at, IntVec (&sums)[kRows][kVectors]) {
+    for (const uint16_t* end = at.words + count * kWords; at.words != end; at.words += kWords) {
+      prefetch(at.ahead += kWords * at.ahead_step);
+      IntVec shorts[kRows][kVectors];
       UNROLL
-      for (int v = 0; v < kVectors; v++) weights[v] = load(tile.w + (k * kVectors + v) * kLanes * kTerms);
-      EACH_SUM(if (v == 0) x = tile.x[row * tile.pitch + k] + IntVec{};
-               starts ? start(shorts[row][v], x, weights[v]) : add(shorts[row][v], x, weights[v]));
-    };
-    for (Index left = tile.words; left > 0; left -= 4, tile.x += 4, tile.w += 4 * kVectors * kLanes * kTerms) {
-      take(0, true), take(1, false);
-      if (*is_crowded++) {
-        EACH_SUM(widen(sums[row][v], shorts[row][v]));
-        take(2, true);
-      } else {
-        take(2, false);
+      for (int i = 0; i < kWords; i++) {
+        const Index word = at.words[i];
+        IntVec weights[kVectors], x;
+        UNROLL
+        for (int v = 0; v < kVectors; v++, at.w += kLanes * kTerms) weights[v] = load(at.w);
+        EACH_SUM(if (v == 0) x = at.x[row][word] + IntVec{};
+                 i == 0 ? start(shorts[row][v], x, weights[v]) : add(shorts[row][v], x, weights[v]));
       }
-      take(3, false);
       EACH_SUM(widen(sums[row][v], shorts[row][v]));
     }
-    EACH_SUM(words_at(tile.sums + row * tile.stride + v * kLanes) = sums[row][v]);
-    for (const auto [term, column, weight] : tile.crowding->spills) {
+  }
+
+  template <int kRows, int kVectors>
+  static INLINE void tile(const Int8Product& tile) {
+    const Grouping& grouping = *tile.grouping;
+    Cursor<kRows> at{{}, grouping.words.data(), tile.w, tile.ahead, tile.ahead_step};
+    IntVec sums[kRows][kVectors];
+    EACH_SUM(at.x[row] = tile.x + row * tile.pitch; sums[row][v] = words_at(tile.initial + v * kLanes));
+    sum_groups<4>(grouping.fours, at, sums), sum_groups<2>(grouping.twos, at, sums),
+        sum_groups<1>(grouping.ones, at, sums);
+    int32_t* const to = tile.sums;
+    const Index stride = tile.stride;
+    EACH_SUM(words_at(to + row * stride + v * kLanes) = sums[row][v]);
+    for (const auto [term, column, weight] : grouping.spills) {
       UNROLL
       for (int row = 0; row < kRows; row++) {
-        const uint8_t input = reinterpret_cast<const uint8_t*>(given.x + row * tile.pitch)[term];
-        reinterpret_cast<uint32_t*>(tile.sums)[row * tile.stride + column] += input * weight;
+        reinterpret_cast<uint32_t*>(to)[row * stride + column] +=
+            reinterpret_cast<const uint8_t*>(at.x[row])[term] * weight;
       }
     }
   }
@@ -124,9 +152,8 @@ struct MatrixTiles {
   static constexpr int kTerms = 4, kOffset = 0;
   static constexpr Index kMostRows = kBlockSide;
 
-  template <class Meanwhile>
-  void multiply(const Int8Product& block, Index rows, Index width, Meanwhile meanwhile) {
-    meanwhile(0, rows);
+  void multiply(const Int8Product& block, Index rows, Index width) {
+    block.result.fetch(0, rows), block.residual.fetch(0, rows);
     const Words x{reinterpret_cast<const float*>(block.x), block.pitch},
         w{reinterpret_cast<const float*>(block.w), width};
     multiply_on_tiles<true>(unit, x, w, rows, block.words, width, [&](Index row, Index column, Vec sums) {
