@@ -29,14 +29,19 @@ struct State {
   uint16_t width, helpers_inside;
 };
 
+// The items that a thread has left, in one atomic word.
+struct alignas(8) Stretch {
+  uint32_t next, end;
+};
+
 class Pool {
  public:
-  bool try_run(Index count, int width, void (*task)(const void*, Index), const void* context) {
+  bool try_run(Index count, int width, void (*task)(const void*, Claims&), const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
     width_ = hire(width - 1) + 1, task_ = task, context_ = context;
     for (int i = 0; i < width_; i++) {
-      seats_[i].next.store(count * i / width_, std::memory_order_relaxed);
-      seats_[i].end = count * (i + 1) / width_;
+      seats_[i].left.store({uint32_t(count * i / width_), uint32_t(count * (i + 1) / width_)},
+                           std::memory_order_relaxed);
     }
     open();
     work(0);
@@ -47,10 +52,22 @@ class Pool {
     return true;
   }
 
+  Range take(int seat, Index most, Index least) {
+    std::atomic<Stretch>& own = seats_[seat].left;
+    for (Stretch left = own.load(std::memory_order_relaxed);;) {
+      if (left.next == left.end) {
+        if (!take_over(seat, left)) return {};
+      }
+      const Index wanted = width_ > 1 ? std::max<Index>(ceil_div(left.end - left.next, 2), least) : most;
+      const Index last = std::min<Index>({left.next + wanted, left.next - left.next % most + most, left.end});
+      if (own.compare_exchange_weak(left, {uint32_t(last), left.end}, std::memory_order_relaxed))
+        return {left.next, last};
+    }
+  }
+
  private:
   struct alignas(64) Seat {
-    std::atomic<Index> next;
-    Index end;
+    std::atomic<Stretch> left;
     alignas(64) std::atomic<bool> asleep;
     std::condition_variable wake;
   };
@@ -87,14 +104,25 @@ class Pool {
     for (int spins = 0; state_.load().helpers_inside; spins++) spins < 4096 ? relax() : std::this_thread::yield();
   }
 
-  // A thread's own stretch first, then what is left of the others.
+  // Move the second half of another thread's stretch to this seat, which has none left.
+  bool take_over(int seat, Stretch& taken) {
+    for (int turn = 1; turn < width_; turn++) {
+      std::atomic<Stretch>& other = seats_[(seat + turn) % width_].left;
+      for (Stretch left = other.load(std::memory_order_relaxed); left.next < left.end;) {
+        taken = {left.next + (left.end - left.next) / 2, left.end};
+        if (!other.compare_exchange_weak(left, {left.next, taken.next}, std::memory_order_relaxed)) continue;
+        seats_[seat].left.store(taken, std::memory_order_relaxed);
+        return true;
+      }
+    }
+    return false;
+  }
+
   void work(int seat) {
     inside_job = true;
     try {
-      for (int turn = 0; turn < width_; turn++) {
-        Seat& owner = seats_[(seat + turn) % width_];
-        for (Index i; (i = owner.next.fetch_add(1, std::memory_order_relaxed)) < owner.end;) task_(context_, i);
-      }
+      Claims claims{0, 0, seat};
+      task_(context_, claims);
     } catch (...) {
       std::lock_guard lock(mutex_);
       error_ = std::current_exception();
@@ -134,7 +162,7 @@ class Pool {
 
   alignas(64) std::atomic<State> state_{};
   int width_ = 0;
-  void (*task_)(const void*, Index) = nullptr;
+  void (*task_)(const void*, Claims&) = nullptr;
   const void* context_ = nullptr;
   alignas(64) std::atomic<bool> busy_ = false;
   int helpers_ = 0;
@@ -157,9 +185,16 @@ void set_default_threads(int count) { default_threads = std::clamp(count, 1, kMo
 void rest_soon() { resting = true; }
 int thread_count() { return inside_job ? 1 : chosen_threads ? chosen_threads : default_threads.load(); }
 
-void run_job(Index count, void (*task)(const void*, Index), const void* context) {
-  if (pool->try_run(count, static_cast<int>(std::min<Index>(count, thread_count())), task, context)) return;
-  for (Index i = 0; i < count; i++) task(context, i);
+Range Claims::take(Index most, Index least) {
+  if (seat >= 0) return pool->take(seat, most, least);
+  return {std::exchange(next, std::min(next + most, count)), next};
+}
+
+void run_job(Index count, void (*work)(const void*, Claims&), const void* context) {
+  const int width = static_cast<int>(std::min<Index>(count, thread_count()));
+  if (count <= UINT32_MAX && pool->try_run(count, width, work, context)) return;
+  Claims all{0, count};
+  work(context, all);
 }
 
 }  // namespace graphrt

@@ -20,18 +20,45 @@ void rest_soon();
 // A job of fewer cycles than this is done before a helper has begun.
 constexpr double kWorthSharing = 12e3;
 
-void run_job(Index count, void (*task)(const void*, Index), const void* context);
+struct Range {
+  Index first = 0, last = 0;
 
-// Call `task(i)` for each i below `count`. `cycles` is a rough guess of what all of them cost together.
+  explicit operator bool() const { return first < last; }
+};
+
+// How one thread comes by its part of a job's items. It starts on a stretch of its own, so that it meets the same data
+// from layer to layer. When that is done, it takes over the second half of what another thread has left.
+class Claims {
+ public:
+  // The next items, or none when the job is done. They never pass a multiple of `most`. Towards the end of a stretch
+  // they become fewer, down to `least`, so that all threads finish together.
+  Range take(Index most = 1, Index least = 1);
+
+  Index next, count;  // For a thread that works alone.
+  int seat = -1;
+};
+
+void run_job(Index count, void (*work)(const void*, Claims&), const void* context);
+
+// Call `work(claims)` on each thread, for `count` items. `cycles` is a rough guess of what all of them cost together.
 //
-// The caller does them alone if they are cheap, if it is inside a task itself, or if the pool is serving another
-// caller. Each thread starts on a stretch of its own, so that it meets the same data from layer to layer.
+// The caller works alone if they are cheap, if it is inside a job itself, or if the pool is serving another caller.
+template <class Work>
+void share_out(Index count, double cycles, const Work& work) {
+  if (count > 1 && cycles >= kWorthSharing && thread_count() > 1) {
+    return run_job(
+        count, [](const void* context, Claims& claims) { (*static_cast<const Work*>(context))(claims); }, &work);
+  }
+  Claims all{0, count};
+  work(all);
+}
+
+// `share_out` with `task(i)` for each item.
 template <class Task>
 void parallel_for(Index count, double cycles, const Task& task) {
-  if (count > 1 && cycles >= kWorthSharing && thread_count() > 1) {
-    return run_job(count, [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); }, &task);
-  }
-  for (Index i = 0; i < count; i++) task(i);
+  share_out(count, cycles, [&](Claims& claims) {
+    while (const Range range = claims.take()) task(range.first);
+  });
 }
 
 // `parallel_for` with `task(first, last)` for stretches of items, each of which costs `cycles`.

@@ -1,5 +1,7 @@
 #include "kernels/attention.h"
 
+#include <utility>
+
 #include "base/threads.h"
 #include "kernels/functions.h"
 #include "kernels/gemm.h"
@@ -244,23 +246,20 @@ void attend(const Attention& attention, const Tensor& y) {
   }
   const Format format = attention.format();
   const Index k_size = Panels::size(width, keys, format), v_size = Panels::size(keys, values, format);
-  const Index tiles = format == Format::kTiles ? 1
-                      : keys <= 256            ? 4
-                      : keys <= 4096           ? 6
-                                               : 2,
-              block = tiles * tile_rows(format);
-  const Index groups = heads / sharing, blocks = ceil_div(queries, block);
-  const double cycles = 500 + (sharing * queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes);
-  parallel_outer(groups, groups * cycles, [&](Index group) {
+  const Index tiles = format == Format::kTiles ? 1 : keys <= 256 ? 4 : keys <= 4096 ? 6 : 2;
+  const Index unit = tile_rows(format), each = ceil_div(queries, unit), blocks = ceil_div(each, tiles);
+  const double cycles = heads * (500 + (queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes));
+  share_out(heads * blocks, cycles, [&](Claims& claims) {
     thread_local Scratch<float> room;
-    const Panels k{room.reserve(k_size + v_size), width, keys, format};
-    const Panels v{k.data + k_size, keys, values, format};
-    pack(matrix_of(attention.k, group * sharing), nullptr, k);
-    pack(matrix_of(attention.v, group * sharing), nullptr, v);
-    parallel_for(sharing * blocks, cycles, [&](Index i) {
-      const Index first = i % blocks * block;
-      attend_queries(attention, group * sharing + i / blocks, first, std::min(block, queries - first), k, v, y);
-    });
+    const Panels k{room.reserve(k_size + v_size), width, keys, format}, v{k.data + k_size, keys, values, format};
+    for (Index packed = -1; const Range next = claims.take();) {
+      const Index head = next.first / blocks, block = next.first % blocks;
+      if (std::exchange(packed, head / sharing) != head / sharing) {
+        pack(matrix_of(attention.k, head), nullptr, k), pack(matrix_of(attention.v, head), nullptr, v);
+      }
+      const Index first = each * block / blocks * unit, last = std::min(queries, each * (block + 1) / blocks * unit);
+      attend_queries(attention, head, first, last - first, k, v, y);
+    }
   });
 }
 

@@ -333,9 +333,8 @@ struct Product {
   template <class Fill>
   void in_parts(Fill fill) const {
     const Tiling tiling(rows, w.depth, w.columns);
-    parallel_for(tiling.tasks(), tiling.cycles(), [&](Index task) {
+    tiling.each_part([&](Index, Tiling::Part part) {
       const FlushSubnormals flush;
-      const Tiling::Part part = tiling.part(task);
       fill(part);
       epilogue.apply(y, w.columns, part.row, part.rows, part.first, part.last - part.first);
     });

@@ -187,10 +187,10 @@ void convolve(Images x, const Window& window, const Filter& filter, const float*
   const Windows windows(x, window, filter);
   const Index pixels = Line::count(window, x[0].batch) * window[2].count;
   const Tiling tiling(pixels, filter.depth, filter.outputs, filter.groups, filter.format);
-  parallel_for(tiling.tasks() * filter.groups, tiling.cycles() * filter.groups, [&](Index task) {
+  tiling.each_part([&](Index group, Tiling::Part part) {
     const FlushSubnormals flush;
-    const auto [row, rows, first, last] = tiling.part(task / filter.groups);
-    const Index group = task % filter.groups, column = group * filter.outputs;
+    const auto [row, rows, first, last] = part;
+    const Index column = group * filter.outputs;
     multiply_part(windows.rows(group, row, rows), filter.group(group).for_rows(pixels), first, last,
                   bias ? bias + column : nullptr, epilogue, y, filter.groups * filter.outputs, row, column);
   });
@@ -219,11 +219,10 @@ void TransposedFilter::convolve(const Image& x, const Window& window, const floa
     phases.emplace_back(window, phases.size()), depth = std::max(depth, filter.depth);
   const Index groups = phases_[0].groups, outputs = phases_[0].outputs, channels = groups * outputs;
   const Index lines = Line::count(most, x.batch), along = window[2].stride;
-  const Tiling tiling(most[2].count, depth, outputs, lines, phases_[0].format);
-  parallel_for(lines * tiling.tasks(), tiling.cycles() * lines * groups * phases.size(), [&](Index task) {
+  const Tiling tiling(most[2].count, depth * groups * std::ssize(phases), outputs, lines, phases_[0].format);
+  const auto convolve_part = [&](Index index, Tiling::Part part) {
     const FlushSubnormals flush;
-    const Line line(most, task / tiling.tasks());
-    const Tiling::Part part = tiling.part(task % tiling.tasks());
+    const Line line(most, index);
     for (Index i = 0; i < std::ssize(phases); i++) {
       const auto& [own, origin] = phases[i];
       if (line.z >= own[0].count || line.y >= own[1].count) continue;
@@ -243,7 +242,8 @@ void TransposedFilter::convolve(const Image& x, const Window& window, const floa
                        column + part.first, part.last - part.first);
       }
     }
-  });
+  };
+  tiling.each_part(convolve_part, false);
 }
 
 }  // namespace graphrt

@@ -137,13 +137,13 @@ void gguf_matmul(const Matrix& x, const GgufFormat& format, const uint8_t* block
                  const Epilogue& epilogue, float* y) {
   const Index depth = x.columns, count = depth / format.numbers, pitch = count * format.bytes;
   const Tiling tiling(x.rows, depth, columns);
-  parallel_for(tiling.tasks(), tiling.cycles(), [&](Index task) {
+  tiling.each_part([&](Index, Tiling::Part part) {
     const FlushSubnormals flush;
     thread_local Scratch<float> room;
-    const auto [row, rows, first, last] = tiling.part(task);
+    const auto [row, rows, first, last] = part;
     const float* a = x.data + row * x.row_stride;
     float *decoded = room.reserve(2 * kPanel * depth), *c = y + row * columns;
-    if (rows <= kFewRows) {
+    if (x.rows <= kFewRows) {
       for (Index column = first; column < last; column++) {
         format.decode(blocks + column * pitch, count, decoded);
         for (Index i = 0; i < rows; i++) {

@@ -192,8 +192,8 @@ void convolve_with(const Tensor& x, Type type, int32_t zero, const Window& windo
   const Windows windows(x, window, filter.inputs, static_cast<char>(zero));
   const Index rows = Line::count(window, x.shape[0]) * window[2].count, words = filter.padded_depth / Tiles::kTerms;
   const Tiling tiling = Tiling::of_gathered_rows(rows, words, filter.outputs, filter.groups, Tiles::kMostRows);
-  parallel_for(tiling.tasks() * filter.groups, tiling.cycles() * filter.groups, [&](Index task) {
-    Block8<Tiles> block(filter, task % filter.groups, tiling.part(task / filter.groups), type, zero);
+  tiling.each_part([&](Index group, Tiling::Part part) {
+    Block8<Tiles> block(filter, group, part, type, zero);
     block.gather(windows);
     block.multiply_and_finish(ending);
   });

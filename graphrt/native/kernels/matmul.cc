@@ -64,9 +64,9 @@ void multiply_part(const Rows& a, const Panels& b, Index first, Index last, cons
 
 void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue& epilogue, float* y, Index first_row) {
   const Tiling tiling(a.rows, b.depth, b.columns, 1, b.format);
-  parallel_for(tiling.tasks(), tiling.cycles(), [&](Index task) {
+  tiling.each_part([&](Index, Tiling::Part part) {
     const FlushSubnormals flush;
-    const auto [row, rows, first, last] = tiling.part(task);
+    const auto [row, rows, first, last] = part;
     if (a.rows == 1 && b.format == Format::kFloat32 && b.depth * b.columns >= kManyWeights) {
       multiply_row(a.data, b, first, last, bias, y + first_row * b.columns);
       return epilogue.apply(y, b.columns, first_row, 1, first, last - first);

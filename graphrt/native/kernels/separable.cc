@@ -71,17 +71,22 @@ class Ring {
   Index* held_ = nullptr;  // Which row each slot has, counted over the batch.
 };
 
+// The pixels that are passed on at a time.
+Index block_rows(const Separable& layers) {
+  return !layers.after ? 1 : (layers.after->weights.is_cached() ? 8 : 16) * kTileRows;
+}
+
 // Where the depthwise layer's outputs go: straight into the result, or to a block that is passed on when it is full.
 class Outlet {
  public:
-  Outlet(const Separable& layers, Index pixel, char* y) : layers_(layers), pixel_(pixel), y_(y) {
+  Outlet(const Separable& layers, char* y) : layers_(layers), full_(block_rows(layers)), y_(y) {
     thread_local Scratch<float> room;
-    const Panels* next = layers.after ? &layers.after->weights : nullptr;
-    full_ = !next ? 1 : (next->is_cached() ? 8 : 16) * kTileRows;
-    if (next || layers.result != Type::kFloat32) block_ = room.reserve((full_ + stretch()) * layers.channels);
+    if (layers.after || layers.result != Type::kFloat32) block_ = room.reserve((full_ + stretch()) * layers.channels);
   }
 
   Index stretch() const { return std::min<Index>(DepthwiseLine::stretch(layers_.channels), 48); }
+
+  void start_at(Index pixel) { pixel_ = pixel; }
 
   void add(const DepthwiseLine& line, Index first, Index last) {
     const Index channels = layers_.channels;
@@ -120,32 +125,25 @@ class Outlet {
   }
 
   const Separable& layers_;
-  Index pixel_, held_ = 0, full_;
+  Index pixel_ = 0, held_ = 0, full_;
   char* y_;
   float* block_ = nullptr;
 };
 
-void convolve_band(const Separable& layers, Index first_line, Index last_line, char* y) {
-  const FlushSubnormals flush;
+void convolve_line(const Separable& layers, const Line line, Ring& ring, Outlet& outlet) {
   thread_local Scratch<InputRow> room;
   const Axis &height = layers.window[1], &width = layers.window[2];
   const Depthwise& filter = layers.depthwise;
   InputRow* rows = room.reserve(height.kernel);
-  Ring ring(layers);
-  Outlet outlet(layers, first_line * width.count, y);
-  for (Index index = first_line; index < last_line; index++) {
-    const Line line(layers.window, index);
-    size_t found = 0;
-    for (auto [tap, end] = height.taps_inside(line.y); tap < end; tap++) {
-      rows[found++] = {ring.row(line.sample, height.start(line.y) + tap * height.dilation),
-                       filter.weights + tap * width.kernel * filter.pitch};
-    }
-    const DepthwiseLine outputs{{rows, found}, width, layers.channels, ring.step(), filter.pitch, filter.bias};
-    for (Index first = 0; first < width.count; first += outlet.stretch()) {
-      outlet.add(outputs, first, std::min(first + outlet.stretch(), width.count));
-    }
+  size_t found = 0;
+  for (auto [tap, end] = height.taps_inside(line.y); tap < end; tap++) {
+    rows[found++] = {ring.row(line.sample, height.start(line.y) + tap * height.dilation),
+                     filter.weights + tap * width.kernel * filter.pitch};
   }
-  outlet.pass_on();
+  const DepthwiseLine outputs{{rows, found}, width, layers.channels, ring.step(), filter.pitch, filter.bias};
+  for (Index first = 0; first < width.count; first += outlet.stretch()) {
+    outlet.add(outputs, first, std::min(first + outlet.stretch(), width.count));
+  }
 }
 
 }  // namespace
@@ -160,12 +158,22 @@ bool Separable::pays(Index batch, const Window& window, Index channels, bool bef
   return (codes || crowds(window, channels)) && rows_each >= repeated;
 }
 
+// No block spans two bands, so that no sum depends on which thread took which.
 void Separable::convolve(char* y) const {
-  const Index lines = Line::count(window, x.shape[0]), threads = thread_count();
-  const Index each = std::clamp<Index>(lines * window[1].stride / (threads * 16 * (overlap(window[1]) + 1)), 1, 4);
-  const Index bands = threads > 1 ? std::min(lines, threads * each) : 1;
-  parallel_for(bands, 2.0 * lines * window[2].count * channels,
-               [&](Index band) { convolve_band(*this, lines * band / bands, lines * (band + 1) / bands, y); });
+  const Index lines = Line::count(window, x.shape[0]), width = window[2].count;
+  const Index band = std::max<Index>(block_rows(*this) / width, 1);
+  share_out(ceil_div(lines, band), 2.0 * pixels() * channels, [&](Claims& bands) {
+    const FlushSubnormals flush;
+    Ring ring(*this);
+    Outlet outlet(*this, y);
+    while (const Range taken = bands.take()) {
+      outlet.start_at(taken.first * band * width);
+      for (Index index = taken.first * band; index < std::min(lines, taken.last * band); index++) {
+        convolve_line(*this, Line(window, index), ring, outlet);
+      }
+      outlet.pass_on();
+    }
+  });
 }
 
 }  // namespace graphrt

@@ -131,31 +131,34 @@ void WinogradFilter::convolve(Images x, const Window& window, const float* bias,
     const Index points = tiles.kPoints, total = tiles.count;
     const Blocks blocks = blocks_for(total, inputs_ * outputs_);
     const Index block = blocks.tiles;
-    const double cycles_per_point = 1.0 * block * inputs_ * outputs_ / (2 * kLanes), per_channel = points / 3.0;
-    parallel_for(
-        ceil_div(total, block), blocks.is_shared ? 0 : points * cycles_per_point * total / block, [&](Index index) {
-          const Index first = index * block, count = std::min(block, total - first);
-          const Index in_pitch = odd_pitch(count * inputs_), out_pitch = odd_pitch(count * outputs_);
-          thread_local Scratch<float> room;
-          float *in = room.reserve(points * (in_pitch + out_pitch)), *out = in + points * in_pitch;
+    const double per_tile = 1.0 * inputs_ * outputs_ / (2 * kLanes), per_channel = points / 3.0;
+    const auto convolve_block = [&](Index first, Index count) {
+      const Index in_pitch = odd_pitch(count * inputs_), out_pitch = odd_pitch(count * outputs_);
+      thread_local Scratch<float> room;
+      float *in = room.reserve(points * (in_pitch + out_pitch)), *out = in + points * in_pitch;
 
-          parallel_for(count, per_channel * count * inputs_, [&](Index i) {
-            const auto place = tiles.place(first + i);
-            for (float* to = in + i * inputs_; const Image& part : x) {
-              tiles.transform_input(part, place, to, in_pitch), to += part.channels;
-            }
-          });
-          parallel_for(points, points * cycles_per_point, [&](Index p) {
-            const FlushSubnormals flush;
-            multiply(in + p * in_pitch, inputs_, count, point(p), 0, outputs_, nullptr, out + p * out_pitch, outputs_);
-          });
-          parallel_ranges(count, per_channel * outputs_, [&](Index i, Index last) {
-            for (Index some; i < last; i += some) {
-              some = std::min(last - i, tiles.across - (first + i) % tiles.across);
-              finish_tiles(tiles, first + i, some, out + i * outputs_, out_pitch, outputs_, bias, epilogue, y);
-            }
-          });
-        });
+      parallel_for(count, per_channel * count * inputs_, [&](Index i) {
+        const auto place = tiles.place(first + i);
+        for (float* to = in + i * inputs_; const Image& part : x) {
+          tiles.transform_input(part, place, to, in_pitch), to += part.channels;
+        }
+      });
+      parallel_for(points, points * count * per_tile, [&](Index p) {
+        const FlushSubnormals flush;
+        multiply(in + p * in_pitch, inputs_, count, point(p), 0, outputs_, nullptr, out + p * out_pitch, outputs_);
+      });
+      parallel_ranges(count, per_channel * outputs_, [&](Index i, Index last) {
+        for (Index some; i < last; i += some) {
+          some = std::min(last - i, tiles.across - (first + i) % tiles.across);
+          finish_tiles(tiles, first + i, some, out + i * outputs_, out_pitch, outputs_, bias, epilogue, y);
+        }
+      });
+    };
+    share_out(ceil_div(total, kTileRows), blocks.is_shared ? 0 : points * total * per_tile, [&](Claims& claims) {
+      while (const Range rows = claims.take(block / kTileRows, 2)) {
+        convolve_block(rows.first * kTileRows, std::min(total, rows.last * kTileRows) - rows.first * kTileRows);
+      }
+    });
   });
 }
 
