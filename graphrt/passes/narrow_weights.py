@@ -1,5 +1,8 @@
 """For the direct executor: let products keep their weights in 8 or 16 bits, and round their operands where allowed."""
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from graphrt import native
@@ -9,6 +12,8 @@ from graphrt.ir.dtypes import HALVES
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.epilogues import as_fused
 
+_FEW_ROWS = 6
+
 
 def narrow_weights(g: Graph, rounds: bool) -> None:
     """Move the cast that widens a product's weights into its `_fused` op, where the kernel does it as it reads them.
@@ -17,16 +22,44 @@ def narrow_weights(g: Graph, rounds: bool) -> None:
     """
     if g.held and g.held("cast", None, "nchw"):  # The graph does not see the casts inside a `_fused` op.
         return
-    g.apply(_Narrowing(rounds).visit, "cast", "concat", "transpose", "reshape", "gather", "_fused", *FLOAT_PRODUCTS)
+    has_unit = bool(native.kernels) and native.kernels.unit() != native.kernels.Unit.vectors
+    pays = (lambda *_: True) if has_unit else functools.partial(_has_few_rows, is_decoder=rounds and _extends_cache(g))
+    g.apply(
+        _Narrowing(pays if rounds else None).visit,
+        "cast",
+        "concat",
+        "transpose",
+        "reshape",
+        "gather",
+        "_fused",
+        *FLOAT_PRODUCTS,
+    )
     if rounds:
         g.apply(lambda g, node: g.again(node, half=True), "_attention")
-        if native.kernels and native.kernels.unit() != native.kernels.Unit.vectors:
+        if has_unit:
             _narrow_activations(g)
 
 
+def _extends_cache(g: Graph) -> bool:
+    """Whether the program appends to a cache that it is given, and so is a decoder's step."""
+
+    def extends(node: Node) -> bool:
+        is_given = not g.producer(node.inputs[0]) and node.inputs[0] not in g.fixed
+        return is_given and (node.kind != "concat" or g.end in g.readers[node.outputs[0]])
+
+    return any(extends(node) for node in g.nodes if node.kind in ("concat", "extend_cache", "_grow_cache"))
+
+
+def _has_few_rows(g: Graph, kind: str, x: str, is_decoder: bool) -> bool:
+    """Without a unit for bfloat16, rounded weights gain only by what is not read. Many rows lose by the widening."""
+    shape = g.facts[x].shape
+    is_known = shape is not None and all(type(n) is int for n in shape[:-1])
+    return kind == "matmul" and (math.prod(shape[:-1]) <= _FEW_ROWS if is_known else is_decoder)
+
+
 class _Narrowing:
-    def __init__(self, rounds: bool) -> None:
-        self.rounds = rounds
+    def __init__(self, pays: Callable[[Graph, str, str], bool] | None) -> None:
+        self.pays = pays  # Whether to round a product of this kind and operand.
         self.narrow: dict[str, tuple[str, str]] = {}  # For widened weights: their stored form, and its dtype.
 
     def visit(self, g: Graph, node: Node) -> str | None:
@@ -60,7 +93,9 @@ class _Narrowing:
         if len(shape) < 2 or (len(shape) > 2 if head.kind == "matmul" else groups > 1 and shape[1] == 1):
             return None
         stored, dtype = self.narrow.get(w, (w, "float32"))
-        rounds = self.rounds and dtype != "int8" and is_wide(head.kind, shape, groups)
+        rounds = bool(
+            self.pays and dtype != "int8" and is_wide(head.kind, shape, groups) and self.pays(g, head.kind, x)
+        )
         if dtype == "float32" and not rounds:
             return None
         (_, _, *others), attrs = as_fused(node)
@@ -69,7 +104,7 @@ class _Narrowing:
 
 
 def _widening(body: Program, place: int) -> Program:
-    """`body`, after a cast to float32 of the operand at `place`, which only its product reads."""
+    """`body`, after a cast to float32 of the operand at `place`."""
     given = body.inputs[place]
     inputs = (*body.inputs[:place], Input(name := f"%narrow{place}", given.type), *body.inputs[place + 1 :])
     cast = Op("cast", (name,), (given.name,), {"dtype": "float32"}, body.ops[0].origin)
@@ -77,16 +112,19 @@ def _widening(body: Program, place: int) -> Program:
 
 
 def _narrow_activations(g: Graph) -> None:
-    """A result that only products which round read may be stored as they would round it. No value changes."""
+    """A result may be stored as bfloat16 if only rounding products read it, to multiply it or as their residual."""
     narrowed: set[str] = set()
 
     def visit(g: Graph, node: Node) -> tuple[str, ...] | None:
         if not node.attr("rounds"):
             return None
         body, result = node.attrs["body"], node.outputs[0]
-        if narrows := all(_takes_pairs(g, reader, result, _product_of(node).kind) for reader in g.readers[result]):
+        if narrows := all(_takes_halves(g, reader, result, _product_of(node).kind) for reader in g.readers[result]):
             narrowed.add(result)
-        return g.again(node, body=_widening(body, 0) if node.inputs[0] in narrowed else body, narrows=narrows)
+        places = [place for place, name in enumerate(node.inputs) if name in narrowed]
+        return g.again(
+            node, body=functools.reduce(_widening, places, body), narrows=narrows, narrow_residual=any(places)
+        )
 
     g.apply(visit, "_fused")
 
@@ -95,10 +133,18 @@ def _product_of(node: Node) -> Op:
     return links_of(node.attrs["body"])[0]
 
 
-def _takes_pairs(g: Graph, reader: Node, name: str, kind: str) -> bool:
-    """Whether the reader sums along the axis that a product of `kind` leaves innermost, two terms at a time."""
-    if reader.kind != "_fused" or not reader.attr("rounds") or name in reader.inputs[1:]:
+def _takes_halves(g: Graph, reader: Node, name: str, kind: str) -> bool:
+    if reader.kind != "_fused" or not reader.attr("rounds") or reader.inputs.count(name) > 1:
         return False
+    if reader.inputs[0] == name:
+        return _takes_pairs(g, reader, kind)
+    body = reader.attrs["body"]
+    inner_name = body.inputs[reader.inputs.index(name)].name
+    return all(op.kind == "add" for op in body.ops if inner_name in op.inputs)
+
+
+def _takes_pairs(g: Graph, reader: Node, kind: str) -> bool:
+    """Whether the reader sums along the axis that a product of `kind` leaves innermost, two terms at a time."""
     product, shape = _product_of(reader), g.facts[reader.inputs[1]].shape or ()
     depth = shape[1 if product.kind == "conv" or product.attrs.get("transpose_b") else 0]
     may_transform = reader.attr("inner") and shape[2:] == (3, 3) and native.kernels.unit() != native.kernels.Unit.tiles

@@ -139,7 +139,7 @@ def _counts(sizes, kernel, attrs):
     pads, rank = attrs["pads"], len(sizes)
     spans = [n + pads[i] + pads[i + rank] - (kernel[i] - 1) * attrs["dilations"][i] for i, n in enumerate(sizes)]
     return [
-        min(max((span - 1) // (stride or 1) + 1, 1), 200) for span, stride in zip(spans, attrs["strides"], strict=True)
+        min(max((span - 1) // (stride or 1) + 1, 1), 1000) for span, stride in zip(spans, attrs["strides"], strict=True)
     ]
 
 
@@ -165,7 +165,7 @@ def pointwise(c):
     y = _convolution(c, c.input(shape), shape[1], outputs, [1, 1])
     if c.flip():
         y = c.b.op("batch_norm", y, *(c.weight([outputs], 0, positive=True) for _ in range(4)))
-    return c.steps(y, [shape[0], outputs, *shape[2:]])
+    return c.pick(Case.steps, _finished)(c, y, [shape[0], outputs, *shape[2:]])
 
 
 @family
@@ -176,7 +176,7 @@ def depthwise(c):
         kernel[-1], attrs["dilations"][-1], attrs["strides"][-1] = c.pick(3, 5, 7, 9), 1, c.pick(1, 2)
         sizes[-1] += kernel[-1]
     y = _convolution(c, c.input([batch, channels, *sizes]), 1, 1, kernel, channels, **attrs)
-    return c.steps(y, [batch, channels, *_counts(sizes, kernel, attrs)])
+    return c.pick(Case.steps, _finished)(c, y, [batch, channels, *_counts(sizes, kernel, attrs)])
 
 
 @family
@@ -210,9 +210,49 @@ def separable(c):
 def winograd(c):
     shape, outputs = [c.size(3), 15 + c.size(60), 12 + c.size(30), 12 + c.size(30)], 15 + c.size(60)
     attrs = {"pads": c.numbers(4, 0, 2), "strides": [1, 1], "dilations": [1, 1]}
-    y = _convolution(c, c.input(shape), shape[1], outputs, [3, 3], **attrs)
-    y = c.steps(y, [shape[0], outputs, *_counts(shape[2:], [3, 3], attrs)], 2)
-    return _convolution(c, y, outputs, 8, [1, 1])
+    return _inner_layer(c, c.input(shape), shape, outputs, [3, 3], attrs)
+
+
+@family
+def winograd_strided_or_in_one_dim(c):
+    kernel, strides, sizes = c.pick(
+        ([3, 3], [2, 2], [50, 55]), ([3], [c.pick(1, 2)], [780]), ([1, 3], [1, 2], [4, 200])
+    )
+    shape, outputs = [c.size(2), 63 + c.size(30), *(n + c.size(12) for n in sizes)], 63 + c.size(30)
+    attrs = {"pads": c.numbers(2 * len(kernel), 0, 2), "strides": strides, "dilations": [1] * len(kernel)}
+    return _inner_layer(c, c.input(shape), shape, outputs, kernel, attrs)
+
+
+def _inner_layer(c, x, shape, outputs, kernel, attrs):
+    y = _convolution(c, x, shape[1], outputs, kernel, **attrs)
+    y = _finished(c, y, [shape[0], outputs, *_counts(shape[2:], kernel, attrs)])
+    return _convolution(c, y, outputs, 8, [1] * len(kernel))
+
+
+def _finished(c, y, shape):
+    """Often with the steps that kernels take in their registers: a residual, and then a simple activation."""
+    if c.flip():
+        y = c.b.op("add", y, c.given(_channels_last(c.values(shape))))
+    if kind := c.pick(None, "relu", "hard_swish", "clip"):
+        y = c.b.op(kind, y, *np.float32([-0.5, 1])[: 2 * (kind == "clip")])
+    return c.steps(y, shape, 1)
+
+
+def _channels_last(x):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1) if x.ndim > 1 else x
+
+
+@family
+def conv_of_parts(c):
+    """Parts are read where they lie if their channels are innermost, and come in runs of 16 or more."""
+    batch, sizes, run, outputs = c.size(2), [5 + c.size(30), 5 + c.size(30)], c.pick(16, 24, 17, 5), 15 + c.size(40)
+    widths, taps = [run * c.size(3) for _ in range(1 + c.size(3))], c.pick(1, 3, 3, 2)
+    parts = [c.values([batch, width + 3, *sizes]) for width in widths]
+    x = c.b.op(
+        "concat", *(c.given(x[:, 3:] if c.flip(0.1) else _channels_last(x)[:, 3:]) for x in parts), axis=c.pick(1, -3)
+    )
+    attrs = {"pads": c.numbers(4, 0, taps - 1), "strides": [c.pick(1, 1, 2)] * 2, "dilations": [1, 1]}
+    return [_inner_layer(c, x, [batch, sum(widths), *sizes], outputs, [taps] * 2, attrs) for _ in range(c.size(2))]
 
 
 @family
@@ -326,10 +366,15 @@ def reduce(c):
 
 
 @family
-def pool(c):
+def adaptive_pool(c):
+    return pool(c, "adaptive")
+
+
+@family
+def pool(c, form=None):
     rank, layout, mode = c.pick(1, 2, 2, 3), c.pick("nchw", "nchw", "nhwc"), c.pick("max", "avg")
     (kernel, attrs, sizes), channels = _window(c, rank, 4), c.size(70)
-    form = c.pick("window", "window", "window", "global", "adaptive")
+    form = form or c.pick("window", "window", "global")
     if form == "adaptive":
         sizes = [n * cells for n, cells in zip(sizes, kernel, strict=True)]
     x = c.input([2, channels, *sizes] if layout == "nchw" else [2, *sizes, channels])
@@ -469,6 +514,22 @@ def integer_conv(c):
     bias = c.pick(None, c.rng.integers(-9999, 9999, outputs * groups).astype(np.int32))
     sums = c.b.op("integer_conv", x, w, *zeros, bias, groups=groups, **attrs)
     return _after_sums(c, sums, [batch, outputs * groups, *_counts(sizes, kernel, attrs)], 1)
+
+
+@family
+def integer_winograd(c):
+    batch, inputs, outputs, sizes = (
+        c.size(2),
+        c.pick(32, 48, 80, 512),
+        31 + c.size(70),
+        [2 + c.size(20), 2 + c.size(30)],
+    )
+    attrs = {"pads": c.numbers(4, 0, 2), "strides": [1, 1], "dilations": [1, 1]}
+    a, b = c.pick("uint8", "int8"), c.pick("uint8", "int8")
+    x, w = _codes(c, a, [batch, inputs, *sizes]), _codes(c, b, [outputs, inputs, 3, 3], 0.1)
+    bias = c.pick(None, c.rng.integers(-9999, 9999, outputs).astype(np.int32))
+    sums = c.b.op("integer_conv", x, w, _zero(c, a, (), 0.5), _zero(c, b, c.pick((), [outputs])), bias, **attrs)
+    return _after_sums(c, sums, [batch, outputs, *_counts(sizes, [3, 3], attrs)], 1)
 
 
 @family

@@ -13,6 +13,7 @@ import pytest
 import graphrt
 from graphrt import native
 from graphrt.kernels.table import KERNELS, NATIVE
+from tests.native import cases
 from tests.native.cases import FAMILIES, Case
 from tests.programs import one_op
 
@@ -88,3 +89,24 @@ def test_a_long_sum_is_as_exact_as_float32_allows():
     for values, axis in ((x, 0), (np.ascontiguousarray(x.T), 1)):
         got = graphrt.run_program(*one_op("reduce_sum", values, [axis]), executor="direct")["out0"]
         np.testing.assert_allclose(got, x.sum(0, np.float64), rtol=5e-7)
+
+
+@pytest.mark.parametrize(
+    "family", [cases.separable, cases.winograd, cases.linear, cases.pointwise, cases.conv_of_parts]
+)
+def test_no_bit_depends_on_which_thread_took_what(family):
+    for seed in range(6):
+        case = Case(seed, families=[family])
+        model = graphrt.Model(case.program, case.params, "cpu", threads=3)
+        first, *others = (model.run(case.inputs) for _ in range(8))
+        for other in others:
+            np.testing.assert_equal(other, first)
+
+
+@pytest.mark.parametrize(("x", "x_zero", "w", "w_zero"), [(255, 0, 255, 0), (0, 255, 255, 0), (0, 255, 0, 255)])
+def test_the_largest_sums_of_a_layer_of_3x3_are_exact(x, x_zero, w, w_zero):
+    b, image = graphrt.Builder(), np.full([1, 512, 6, 7], x, np.uint8)
+    operands = np.full([32, 512, 3, 3], w, np.uint8), np.uint8(x_zero), np.uint8(w_zero)
+    b.output("y", b.op("integer_conv", b.input("x", image.shape, "uint8"), *operands))
+    sums = graphrt.run_program(b.build(), {"x": image}, executor="direct")["y"]
+    np.testing.assert_array_equal(sums, np.full([1, 32, 4, 5], 9 * 512 * (x - x_zero) * (w - w_zero)))

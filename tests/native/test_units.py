@@ -67,14 +67,27 @@ def test_winograds_form_is_kept_where_it_saves_more_than_pairs(unit):
 
 
 @on("vectors")
-def test_without_a_unit_only_a_large_matrix_is_rounded(unit):
-    x, large, small = normal(50, 300), normal(300, 300, scale=0.05), normal(300, 70, scale=0.05)
-    for w, want in ((large, rounded(large)), (small, small)):
-        y = run(lambda b, x, w: b.op("matmul", x, w), x, {"w": w}, precision="bfloat16")
+def test_without_a_unit_only_a_large_matrix_that_meets_few_rows_is_rounded(unit):
+    large, small = normal(300, 300, scale=0.05), normal(300, 70, scale=0.05)
+    for rows, w, want in ((2, large, rounded(large)), (50, large, large), (2, small, small)):
+        y = run(lambda b, x, w: b.op("matmul", x, w), x := normal(rows, 300), {"w": w}, precision="bfloat16")
         np.testing.assert_allclose(y, x.astype(float) @ want, atol=1e-5)
     x, w = normal(1, 300, 4, 4), {"w": large.reshape(300, 300, 1, 1)}
     results = (run(lambda b, x, w: b.op("conv", x, w), x, w, precision=name) for name in ("float32", "bfloat16"))
     np.testing.assert_array_equal(*results)
+
+
+@on("vectors")
+@pytest.mark.parametrize("is_decoder", [False, True])
+def test_without_a_unit_a_decoder_counts_as_having_few_rows(unit, is_decoder):
+    b, w, inputs = graphrt.Builder(), normal(300, 300, scale=0.05), {"x": normal(20, 300), "past": normal(3, 300)}
+    x, past = (b.input(name, [None, 300], "float32") for name in inputs)
+    keys = b.op("concat", past, b.op("matmul", x, b.param("w", w.shape, "float32")), axis=0)
+    b.output("y", keys if is_decoder else b.op("abs", keys))
+    y = graphrt.run_program(b.build(), inputs, {"w": w}, executor="direct", precision="bfloat16")["y"]
+    np.testing.assert_allclose(
+        abs(y[3:]), abs(inputs["x"].astype(float) @ (rounded(w) if is_decoder else w)), atol=1e-5
+    )
 
 
 @on("tiles")
@@ -104,6 +117,25 @@ def test_an_activation_between_two_products_is_stored_as_they_would_round_it(uni
     want = model_of(lambda *args: block(*args, shown=True), x, weights, precision="bfloat16").run({"x": x})
     assert want["hidden"].dtype == np.float32
     np.testing.assert_allclose(narrow.run({"x": x})["y"], want["y"], atol=1e-5)
+
+
+@on("dots", "tiles")
+@pytest.mark.parametrize("shown", [False, True])
+def test_a_residual_is_stored_as_bfloat16_unless_something_else_reads_it(unit, shown):
+    x, weights = normal(2, 64, 7, 9), {name: normal(70, 64, 1, 1, scale=0.1) for name in ("first", "last")}
+
+    def block(b, x, first, last):
+        residual = b.op("conv", x, first)
+        if shown:
+            b.output("residual", residual)
+        return b.op("relu", b.op("add", b.op("conv", x, last), residual))
+
+    model = model_of(block, x, weights, precision="bfloat16")
+    assert [op.attrs["narrows"] for op, _ in steps_of(model, x)] == [not shown, False]
+    residual, main = (convolved(rounded(x), rounded(w)) for w in weights.values())
+    errors = np.abs(model.run({"x": x})["y"] - np.maximum(main + (residual if shown else rounded(residual)), 0))
+    assert np.quantile(errors, 0.99) < 2e-6  # A few roundings fall the other way than in float64.
+    assert errors.max() < (1e-5 if shown else 2**-6 + 1e-5)
 
 
 @on("vectors", "dots", "tiles")

@@ -64,7 +64,7 @@ def grow_cache(*_: Operand) -> Call:
 
     def call(room: np.ndarray, new: np.ndarray, starts: np.ndarray, length: np.ndarray) -> Any:
         time, places = new.shape[2], starts.ravel().tolist()
-        if not room.flags.writeable or min(places) < 0:
+        if not room.flags.writeable or min(places) < 0 or max(places) + time > room.shape[2]:
             return NotImplemented
         if len(places) == 1:
             room[:, :, places[0] : places[0] + time] = new

@@ -20,13 +20,14 @@ class Form(NamedTuple):
     weights: str = "float32"
     rounds: bool = False
     narrows: bool = False
+    narrow_residual: bool = False
 
-    def format(self, w: np.ndarray, many_rows: bool) -> Any:
-        """The fastest way to pack `w`. Without a unit for bfloat16, that pays only by what few rows need not read."""
+    def format(self, w: np.ndarray) -> Any:
+        """The fastest way to pack `w`."""
         formats, is_large = kernels.Format, w.size > _CACHED
         if self.rounds and (rounded := kernels.rounded_format()) != formats.float32:
             return rounded
-        if self.rounds and self.weights == "float32" and is_large and not many_rows:
+        if self.rounds and self.weights == "float32" and is_large:
             return formats.bfloat16
         return formats.float32 if self.weights == "int8" and not is_large else formats[self.weights]
 
@@ -42,6 +43,8 @@ class Form(NamedTuple):
     def chain(self, chain: Any) -> Any:
         if self.narrows:
             chain.allow_rounding(np.zeros(1, DTYPES["bfloat16"]))
+        if self.narrow_residual:
+            chain.allow_rounded_residuals()
         return chain
 
 

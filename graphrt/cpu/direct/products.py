@@ -8,13 +8,11 @@ import numpy as np
 
 from graphrt.cpu.direct.binding import (
     LATER,
-    UNSUITABLE,
     Absorbing,
     Call,
     Operand,
     channels_first,
     packing,
-    stand_in,
     with_constants,
 )
 from graphrt.cpu.direct.blocks import bind_block_product, bind_gguf_product
@@ -23,6 +21,7 @@ from graphrt.cpu.direct.endings import ending_of, geometry_of
 from graphrt.cpu.direct.halves import Form
 from graphrt.cpu.direct.integers import Link, bind_integer_product
 from graphrt.cpu.direct.matrices import packed
+from graphrt.cpu.direct.transposed import bind_conv_transpose
 from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
 from graphrt.ir import Program
 from graphrt.ir.schema import attributes_of
@@ -34,7 +33,7 @@ def _matmul(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequen
     a, b = operands
     if a is LATER and b is not LATER and b.ndim == 2 and not attrs["transpose_a"]:
         w = b.T if attrs["transpose_b"] else b
-        format = form.format(w, many_rows=False)
+        format = form.format(w)
         factor, bias, chain = ending_of(steps, None, w.shape[1], None, form.has_room_for_factors(format))
         return kernels.Linear(packed(w, factor, form, format), bias, form.chain(chain)).run
     if form.weights != "float32":
@@ -59,49 +58,15 @@ def _conv(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence
 
 
 def _conv_layer(attrs: Mapping[str, Any], steps: Sequence[Step], form: Form, w: Any, bias: Any = None) -> Any:
-    (grouped, geometry), format = geometry_of(form.as_float32(w), attrs), form.format(w, many_rows=True)
+    (grouped, geometry), format = geometry_of(form.as_float32(w), attrs), form.format(w)
     factor, bias, chain = ending_of(steps, bias, len(w), w.ndim, form.has_room_for_factors(format))
     return kernels.Conv(geometry, grouped, factor, bias, form.chain(chain), form.inner, format)
-
-
-def _conv_transpose(
-    operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form
-) -> Call | None:
-    from graphrt.kernels.layers.conv import transpose_geometry
-
-    def bind(w: np.ndarray, bias: np.ndarray | None = None, size: np.ndarray | None = None) -> Call:
-        grouped, geometry = geometry_of(form.as_float32(w), attrs, transposed=True)
-        format = form.format(w, many_rows=True)
-        ending = ending_of(steps, bias, len(grouped) * w.shape[1], w.ndim, form.has_room_for_factors(format))
-        layer = kernels.ConvTranspose(geometry, grouped, *ending, format)
-        kernel, settings = stand_in(w.shape), {**attrs, "layout": "nchw"}
-
-        @functools.lru_cache(8)
-        def crops_and_sizes(shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
-            strides, dilations, edges = transpose_geometry(stand_in(shape), kernel, size, **settings)
-            crops, sizes = [], []
-            for n, taps, stride, dilation, edge in zip(
-                shape[2:], kernel.shape[2:], strides, dilations, edges, strict=True
-            ):
-                crops.append((taps - 1) * dilation - edge[0])
-                sizes.append((n - 1) * stride + 1 + edge[1] - crops[-1])
-            return crops, sizes
-
-        def run(x: np.ndarray, *more: np.ndarray) -> Any:
-            try:
-                return layer.run(*crops_and_sizes(x.shape), x, *more)
-            except UNSUITABLE:
-                return NotImplemented
-
-        return channels_first(run, attrs["layout"])
-
-    return packing(bind, operands[0], operands[1:])
 
 
 HEADS: dict[str, Callable[..., Call | None]] = {
     "matmul": _matmul,
     "conv": _conv,
-    "conv_transpose": _conv_transpose,
+    "conv_transpose": bind_conv_transpose,
     "_block_matmul": bind_block_product,
     "_gguf_matmul": bind_gguf_product,
 }

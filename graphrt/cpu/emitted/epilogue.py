@@ -30,12 +30,14 @@ def _fused(
     weights: str = "float32",
     rounds: bool = False,
     narrows: bool = False,
+    narrow_residual: bool = False,
 ) -> tuple[Value, ...]:
     """Run `body`, in which each op reads the result of the one before. `args` are their other operands, in order.
 
     Casts before a product widen its operands, and `weights` is the dtype of its second. The other attributes permit
     things, and demand nothing. With `inner`, a convolution may use Winograd's form. With `rounds`, the product may
-    round its operands to bfloat16, and with `narrows` its result, which its readers cast, may be bfloat16 too.
+    round its operands to bfloat16, and with `narrows` its result, which its readers cast, may be bfloat16 too. With
+    `narrow_residual`, so may what it adds to the product.
 
     A body of `_fused` ops is a depthwise convolution with its neighbours. One that starts with a `concat` has the
     convolution that reads it as a `_fused` op.

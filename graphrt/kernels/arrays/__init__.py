@@ -75,6 +75,11 @@ def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return (lambda *args: lax.map(lambda row: function(*row), args)) if ON_NUMPY.get() else jax.vmap(function)
 
 
+def on_accelerators(function: Callable[[], Any], on_cpu: Any) -> Any:
+    """The choice is made when the program is compiled, and XLA drops whatever only the other side needs."""
+    return jax.lax.platform_dependent(cpu=lambda: on_cpu, default=function)
+
+
 def transformed(transform: Callable[[Any], Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A decorator that applies `transform`, such as a jit or a custom derivative, only on JAX."""
 

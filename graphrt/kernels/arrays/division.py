@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.kernels.arrays import ON_NUMPY, jax, lax, transformed, with_slopes, xp
+from graphrt.kernels.arrays import ON_NUMPY, jax, lax, on_accelerators, transformed, with_slopes, xp
 
 
 # JAX's own slopes square an operand first, which overflows or vanishes in float32 while the true slope is finite.
@@ -23,7 +23,7 @@ def _divided(x: Any, y: Any) -> Any:
     rough = x / xp.where(xp.isnan(x), x, y)  # The divisor is no longer a broadcast.
     if rough.dtype != np.float32:
         return rough
-    return jax.lax.platform_dependent(cpu=lambda: rough, default=lambda: corrected(rough, x, y))
+    return on_accelerators(lambda: corrected(rough, x, y), rough)
 
 
 def corrected(rough: Any, x: Any, y: Any) -> Any:

@@ -12,10 +12,10 @@ from graphrt.errors import GraphrtError
 from graphrt.ir.facts import Fact, Shape, broadcast, like_first, with_dim
 from graphrt.ir.lanes import Lane, rows
 from graphrt.ir.sizes import product, quotient
-from graphrt.kernels.arrays import ON_NUMPY, lax, vmap, xp
+from graphrt.kernels.arrays import ON_NUMPY, lax, on_accelerators, vmap, xp
 from graphrt.kernels.base import Array, Shaped, Static
 from graphrt.kernels.checks import require
-from graphrt.kernels.layers.half_attention import fits_half_attention, half_attention, on_accelerators
+from graphrt.kernels.layers.half_attention import fits_half_attention, half_attention
 from graphrt.kernels.operands import widened
 from graphrt.kernels.table import op
 

@@ -1,7 +1,7 @@
 """Attention in 16-bit floats on an accelerator, whose products are far faster in those than in float32."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from graphrt.kernels.arrays import jax, xp
 from graphrt.kernels.base import Array
@@ -23,8 +23,3 @@ def half_attention(
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     y = jax.nn.dot_product_attention(q, k, v, bias=bias, mask=mask, scale=scale).swapaxes(1, 2)
     return y if mask is None else xp.where(mask.any(-1, keepdims=True), y, 0)
-
-
-def on_accelerators(function: Callable[[], Array], on_cpu: Array) -> Array:
-    """The choice is made when the program is compiled, and XLA drops whatever only the other side needs."""
-    return jax.lax.platform_dependent(cpu=lambda: on_cpu, default=function)

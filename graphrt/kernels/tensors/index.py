@@ -10,7 +10,7 @@ from graphrt.ir import Builder, is_float, is_integer
 from graphrt.ir.facts import Fact, fitted, inserted, like_first, open_dims, with_dim
 from graphrt.ir.lanes import Lane, apart, beside_axis, widening
 from graphrt.ir.sizes import is_natural
-from graphrt.kernels.arrays import ON_NUMPY, at, jax, lax, xp
+from graphrt.kernels.arrays import ON_NUMPY, at, jax, lax, on_accelerators, xp
 from graphrt.kernels.arrays.basics import FEW
 from graphrt.kernels.base import Array, DType, Static
 from graphrt.kernels.checks import require
@@ -95,9 +95,7 @@ def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: Reduct
     if reduction == "mul" and is_float(x.dtype) and not ON_NUMPY.get():
         return x * _scattered_product(x, index, updates)
     if reduction == "none" and not ON_NUMPY.get():
-        return jax.lax.platform_dependent(
-            cpu=lambda: place.set(updates, mode="drop"), default=lambda: last_updates(x, index, updates)
-        )
+        return on_accelerators(lambda: last_updates(x, index, updates), place.set(updates, mode="drop"))
     method: Any = {"none": place.set, "add": place.add, "mul": place.multiply, "max": place.max, "min": place.min}
     return method[reduction](updates, mode="drop")
 

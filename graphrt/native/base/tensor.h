@@ -15,9 +15,11 @@ namespace graphrt {
 constexpr int kMaxRank = 8;
 
 // What an array's elements are.
-enum class Type { kFloat32, kUint8, kInt8, kInt32 };
+enum class Type { kFloat32, kUint8, kInt8, kInt32, kBFloat16 };
 
-constexpr Index size_of(Type type) { return type == Type::kUint8 || type == Type::kInt8 ? 1 : 4; }
+constexpr Index size_of(Type type) {
+  return type == Type::kUint8 || type == Type::kInt8 ? 1 : type == Type::kBFloat16 ? 2 : 4;
+}
 
 // What is kept on the stack has a fixed capacity. The entries decline more, and this stands behind them: it raises
 // ValueError in Python, and fails the call under XLA.

@@ -1,7 +1,7 @@
 // Vectors of 8-bit codes, which steps see as floats.
 #pragma once
 
-#include "base/simd.h"
+#include "base/halves.h"
 #include "base/tensor.h"
 
 namespace graphrt {
@@ -76,6 +76,8 @@ template <Type kType>
 INLINE Vec load_as(const char* from, Index lanes) {
   if constexpr (kType == Type::kFloat32) {
     return load(reinterpret_cast<const float*>(from), lanes);
+  } else if constexpr (kType == Type::kBFloat16) {
+    return BFloat16::widen(load_halves(from, lanes));
   } else {
     ByteVec bytes{};
     std::memcpy(&bytes, from, lanes >= kLanes ? kLanes : lanes);

@@ -31,7 +31,7 @@ struct PairDot {
   static INLINE void add(IntVec& sums, IntVec x, IntVec w) {
 #if defined(__AVX2__) && !defined(GRAPHRT_WIDE)
     IntVec products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(x), "v"(w));
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(x), "v"(w));
 #elif defined(__SSE2__) && !defined(GRAPHRT_WIDE)
     sums += reinterpret_cast<IntVec>(_mm_madd_epi16(reinterpret_cast<__m128i>(x), reinterpret_cast<__m128i>(w)));
 #else

@@ -40,7 +40,7 @@ template <auto function, Type kType = Type::kFloat32>
 void binary(const Block& given, Plane operand, float alpha, float beta) {
   const Block block = flattened(given, operand);
   auto read = [=](const char* from, Index lanes) ALWAYS {
-    return kType == Type::kFloat32 ? load_as<kType>(from, lanes) : from_codes(load_as<kType>(from, lanes), alpha, beta);
+    return size_of(kType) > 1 ? load_as<kType>(from, lanes) : from_codes(load_as<kType>(from, lanes), alpha, beta);
   };
   for (Index row = 0; row < block.rows; row++) {
     const char* other = operand.data + row * operand.row_stride * size_of(kType);
@@ -107,6 +107,7 @@ constexpr std::pair<std::string_view, Step> kSteps[] = {
     {"bits_or", kBinary<bits_or>},
     {"add_uint8", kBinary<add, Type::kUint8>},
     {"add_int8", kBinary<add, Type::kInt8>},
+    {"add_bfloat16", kBinary<add, Type::kBFloat16>},
     {"to_uint8", kUnary<to_codes<0>, 5>},
     {"to_int8", kUnary<to_codes<-128>, 5>},
     {"from_codes", kUnary<from_codes>},

@@ -202,7 +202,10 @@ Tiling::Tiling(Index rows, Index depth, Index columns, Index alike, Format forma
     return;
   }
   const bool few_weights = depth * columns <= kFewWeights;
-  cut(few_weights ? std::clamp<Index>(8192 / (std::min<Index>(depth, 384) + columns), 24, 192) : 96, 384);
+  cut(few_weights          ? std::clamp<Index>(8192 / (std::min<Index>(depth, 384) + columns), 24, 192)
+      : is_widened(format) ? 144
+                           : 96,
+      384);
   share(cycles_ * alike > 4e5 ? 8 : 2, few_weights);
 }
 
@@ -224,13 +227,17 @@ void Tiling::cut(Index block_rows, Index block_columns) {
 // Divide further, until each thread has about `tasks_each`.
 void Tiling::share(Index tasks_each, bool rows_first) {
   const Index tiles = ceil_div(rows_, tile_rows_), panels = ceil_div(columns_, kPanel), threads = thread_count();
+  const bool has_many_rows = rows_ >= 48 * threads && 8 * rows_ >= columns_;
+  by_rows_ = rows_ >= columns_ || has_many_rows;
   if (threads == 1 || cycles_ * alike_ < kWorthSharing) return;
   const Index wanted = ceil_div(threads * tasks_each, alike_);
   if (rows_first && tiles >= 2 * wanted) down_ = std::max(down_, wanted);
   across_ = std::min(panels, std::max(across_, ceil_div(wanted, down_)));
   down_ = std::min(tiles, std::max(down_, ceil_div(wanted, across_)));
   if (tasks() * alike_ < 32 * threads && down_ % threads != 0) {  // Few tasks must come out even.
-    if (across_ > 1 && round_up(across_, threads) <= panels) {
+    if (has_many_rows) {
+      down_ = round_up(down_, threads);
+    } else if (across_ > 1 && round_up(across_, threads) <= panels) {
       across_ = round_up(across_, threads);
     } else if (across_ % threads != 0) {
       down_ = std::min(tiles, round_up(down_, threads));
@@ -238,10 +245,10 @@ void Tiling::share(Index tasks_each, bool rows_first) {
   }
 }
 
-// Each thread takes a stretch of the tasks, so the larger operand is the one that is divided among them.
+// Each thread takes a stretch of the tasks, so one operand is divided among them. That is the larger one, or the rows
+// if there are enough: a thread then reads only what it wrote itself in the layer before.
 Tiling::Part Tiling::part(Index task) const {
-  const Index i = rows_ >= columns_ ? task / across_ : task % down_,
-              j = rows_ >= columns_ ? task % across_ : task / down_;
+  const Index i = by_rows_ ? task / across_ : task % down_, j = by_rows_ ? task % across_ : task / down_;
   const Index tiles = ceil_div(rows_, tile_rows_), panels = ceil_div(columns_, kPanel);
   const Index row = tiles * i / down_ * tile_rows_, end = std::min(rows_, tiles * (i + 1) / down_ * tile_rows_);
   return {row, end - row, panels * j / across_ * kPanel, std::min(columns_, panels * (j + 1) / across_ * kPanel)};

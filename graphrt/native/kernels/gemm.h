@@ -174,6 +174,7 @@ class Tiling {
 
   Index rows_, columns_, alike_, tile_rows_, down_, across_;
   double cycles_;
+  bool by_rows_;
 };
 
 }  // namespace graphrt

@@ -11,29 +11,6 @@
 namespace graphrt {
 namespace {
 
-struct Halves : Floats {
-  static constexpr Index kWords = kLanes / 2;
-  static INLINE Vec weights(const float* row, Index v, Index, const float*) {
-    return Float16::widen(load_halves(row + v * kWords));
-  }
-};
-
-// Each two vectors of a row share their words, the first in the low halves. Widening is then one instruction.
-struct BrainHalves : Halves {
-  static INLINE Vec weights(const float* row, Index v, Index vectors, const float*) {
-    if ((v | 1) == vectors) return BFloat16::widen(load_halves(row + v * kWords));
-    const BitsVec both = bits_of(load(row + v / 2 * kLanes));
-    return from_bits(v % 2 ? both & 0xFFFF0000u : both << 16);
-  }
-};
-
-struct Bytes : Floats {
-  static constexpr Index kWords = kLanes / 4;
-  static INLINE Vec weights(const float* row, Index v, Index, const float* factors) {
-    return load_as<Type::kInt8>(reinterpret_cast<const char*>(row + v * kWords), kLanes) * load(factors + v * kLanes);
-  }
-};
-
 // Each word of A and of B holds two terms, the first in its low half.
 struct Pairs : Floats {
   static INLINE Vec input(const float* a) { return from_bits(*reinterpret_cast<const uint32_t*>(a) + BitsVec{}); }
@@ -120,10 +97,10 @@ Vec vector_at(const Panels& panels, Index row, Index column, Index lane) {
     const BitsVec both = bits_of(load(panels.at(row - row % 2, column) + lane));
     return from_bits(row % 2 ? both & 0xFFFF0000u : both << 16);
   }
-  return with_terms(panels.format, [&](auto terms) {
-    return terms.weights(panels.at(row, column), lane / kLanes, panels.width_at(column) / kLanes,
-                         panels.factors(column));
+  const Vec weights = with_terms(panels.format, [&](auto terms) {
+    return terms.weights(panels.at(row, column), lane / kLanes, panels.width_at(column) / kLanes);
   });
+  return panels.factors(column) ? weights * load(panels.factors(column) + lane) : weights;
 }
 
 TileFunction narrow_tile(Format format, Index shape) {

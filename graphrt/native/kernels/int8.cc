@@ -199,16 +199,6 @@ void convolve_with(const Tensor& x, Type type, int32_t zero, const Window& windo
   });
 }
 
-// Take off the first step, if it has this name and a value for each column. A dynamic scale is known only in a run.
-const float* take_vector(Epilogue& epilogue, std::string_view name) {
-  const Plane operand = epilogue.operands[0];
-  if (epilogue.steps.empty() || epilogue.steps[0].name != name || operand.row_stride || !operand.column_stride)
-    return nullptr;
-  epilogue.steps = epilogue.steps.subspan(1);
-  std::copy(std::begin(epilogue.operands) + 1, std::end(epilogue.operands), epilogue.operands);
-  return reinterpret_cast<const float*>(operand.data);
-}
-
 }  // namespace
 
 void convolve_int8(const Tensor& x, Type type, int32_t zero, const Window& window, const Int8Filter& filter,
@@ -216,10 +206,7 @@ void convolve_int8(const Tensor& x, Type type, int32_t zero, const Window& windo
   using Shorts = std::conditional_t<ShortDot::kExists, ShortTiles, DotTiles<PairDot>>;  // Else no filter has that form.
   constexpr std::array kByForm{convolve_with<DotTiles<PairDot>>, convolve_with<DotTiles<QuadDot>>,
                                convolve_with<Shorts>, convolve_with<MatrixTiles>};
-  Epilogue rest = ending.epilogue;
-  const float* factors = ending.factors || ending.shifts ? ending.factors : take_vector(rest, "mul");
-  const float* shifts = ending.shifts ? ending.shifts : take_vector(rest, "add");
-  kByForm[static_cast<int>(filter.form)](x, type, zero, window, filter, {ending.type, factors, shifts, rest, ending.y});
+  kByForm[static_cast<int>(filter.form)](x, type, zero, window, filter, ending);
 }
 
 }  // namespace graphrt

@@ -47,9 +47,11 @@ struct Int8Sums {
 
 // What becomes of the sums. Unless they are the result, they go on as sums * factors + shifts, through the epilogue.
 struct Int8Ending {
+  Int8Ending(Type type, const float* factors, const float* shifts, const Epilogue& epilogue, char* y);
+
   Type type;
   const float *factors, *shifts;  // Null, or a value for each output.
-  const Epilogue& epilogue;
+  Epilogue epilogue;
   char* y;  // Dense: [batch, *space, channels].
 
   // This may overwrite the sums.

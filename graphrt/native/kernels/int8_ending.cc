@@ -111,9 +111,25 @@ void to_bytes(const Int8Ending& ending, const Int8Sums& sums, char* y, Index str
   for (Index row = 0; row < sums.rows; row++) store_codes(floats + row * sums.stride, sums.columns, y + row * stride);
 }
 
+// Take off the first step, if it has this name and a value for each column. A dynamic scale is known only in a run.
+const float* take_vector(Epilogue& epilogue, std::string_view name) {
+  const Plane operand = epilogue.operands[0];
+  if (epilogue.steps.empty() || epilogue.steps[0].name != name || operand.row_stride || !operand.column_stride)
+    return nullptr;
+  epilogue.steps = epilogue.steps.subspan(1);
+  std::copy(std::begin(epilogue.operands) + 1, std::end(epilogue.operands), epilogue.operands);
+  return reinterpret_cast<const float*>(operand.data);
+}
+
 constexpr Index kPart = 16384;
 
 }  // namespace
+
+Int8Ending::Int8Ending(Type type, const float* given_factors, const float* given_shifts, const Epilogue& steps, char* y)
+    : type(type), epilogue(steps), y(y) {
+  factors = given_factors || given_shifts ? given_factors : take_vector(epilogue, "mul");
+  shifts = given_shifts ? given_shifts : take_vector(epilogue, "add");
+}
 
 void Int8Ending::finish(const Int8Sums& sums, Index channels) const {
   char* const to = y + (sums.row * channels + sums.column) * size_of(type);

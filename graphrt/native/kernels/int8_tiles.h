@@ -47,6 +47,10 @@ INLINE UnalignedIntVec& words_at(const int32_t* at) {
   return *reinterpret_cast<UnalignedIntVec*>(const_cast<int32_t*>(at));
 }
 
+INLINE IntVec wrapping_sum(IntVec a, IntVec b) {
+  return reinterpret_cast<IntVec>(reinterpret_cast<BitsVec>(a) + reinterpret_cast<BitsVec>(b));
+}
+
 // A micro-kernel whose tile of sums stays in vector registers.
 template <class Tiles>
 struct InRegisters {
@@ -72,8 +76,9 @@ struct InRegisters {
   }
 };
 
-template <class Dot>
-struct DotTiles : Dot, InRegisters<DotTiles<Dot>> {
+// The words of a row are a multiple of kWordsAtOnce.
+template <class Dot, int kWordsAtOnce = 1>
+struct DotTiles : Dot, InRegisters<DotTiles<Dot, kWordsAtOnce>> {
   static constexpr Index kMostRows = kTileRows;
 
   template <int kRows, int kVectors>
@@ -81,12 +86,18 @@ struct DotTiles : Dot, InRegisters<DotTiles<Dot>> {
     Int8Product tile = given;
     IntVec sums[kRows][kVectors];
     EACH_SUM(sums[row][v] = words_at(tile.initial + v * kLanes));
-    for (Index k = 0; k < tile.words; k++, tile.ahead += tile.ahead_step) {
-      prefetch(tile.ahead);
-      IntVec weights[kVectors];
+    const int32_t* rows[kRows];
+    UNROLL
+    for (int row = 0; row < kRows; row++) rows[row] = tile.x + row * tile.pitch;
+    for (Index k = 0; k < tile.words; k += kWordsAtOnce) {
       UNROLL
-      for (int v = 0; v < kVectors; v++, tile.w += kLanes * Dot::kTerms) weights[v] = Dot::load(tile.w);
-      EACH_SUM(Dot::add(sums[row][v], tile.x[row * tile.pitch + k] + IntVec{}, weights[v]));
+      for (int i = 0; i < kWordsAtOnce; i++) {
+        if (i % 4 == 0) prefetch(tile.ahead += std::min(kWordsAtOnce, 4) * tile.ahead_step);
+        IntVec weights[kVectors], x;
+        UNROLL
+        for (int v = 0; v < kVectors; v++, tile.w += kLanes * Dot::kTerms) weights[v] = Dot::load(tile.w);
+        EACH_SUM(if (v == 0) x = rows[row][k + i] + IntVec{}; Dot::add(sums[row][v], x, weights[v]));
+      }
     }
     EACH_SUM(words_at(tile.sums + row * tile.stride + v * kLanes) = sums[row][v]);
   }
@@ -157,8 +168,8 @@ struct MatrixTiles {
     const Words x{reinterpret_cast<const float*>(block.x), block.pitch},
         w{reinterpret_cast<const float*>(block.w), width};
     multiply_on_tiles<true>(unit, x, w, rows, block.words, width, [&](Index row, Index column, Vec sums) {
-      const BitsVec initial = reinterpret_cast<BitsVec>(IntVec(words_at(block.initial + column)));
-      words_at(block.sums + row * block.stride + column) = reinterpret_cast<IntVec>(bits_of(sums) + initial);
+      words_at(block.sums + row * block.stride + column) =
+          wrapping_sum(reinterpret_cast<IntVec>(sums), words_at(block.initial + column));
     });
   }
 

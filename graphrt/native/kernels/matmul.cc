@@ -54,6 +54,10 @@ void multiply_part(const Rows& a, const Panels& b, Index first, Index last, cons
   const Index at = row * channels + column;
   const Sums c{epilogue.rounds ? room.reserve(a.count * channels) : y + at, channels, bias, false,
                epilogue.finish_at(row, column)};
+  if (const int i = epilogue.large_operand(channels); i >= 0 && !c.finish.residual) {
+    const Index size = size_of(epilogue.steps[i].operand_type);
+    prefetch_rows(epilogue.operands[i].data + (at + first) * size, channels * size, a.count, (last - first) * size);
+  }
   multiply(a, b, first, last, c);
   epilogue.apply_at(c.data + first, channels, row, a.count, column + first, last - first, c.finish.steps());
   for (Index i = 0; epilogue.rounds && i < a.count; i++) {

@@ -9,7 +9,7 @@
 namespace graphrt {
 namespace {
 
-constexpr Index kCachedFloats = 48 << 10;  // A thread's share of a tensor that stays in its second cache anyway.
+constexpr Index kCachedFloats = 8 << 10;  // A thread's share of a tensor that stays in its second cache anyway.
 
 // The input rows that two neighbouring bands both make.
 Index overlap(const Axis& height) { return std::max<Index>(height.reach() + 1 - height.stride, 0); }
@@ -153,7 +153,7 @@ bool Separable::pays(Index batch, const Window& window, Index channels, bool bef
   const Index threads = thread_count(), lines = Line::count(window, batch);
   const Index rows_each = lines / threads * window[1].stride, repeated = threads > 1 ? overlap(window[1]) : 0;
   if (lines < 2 * threads) return false;
-  if (before && (window[2].size < 4 * kTileRows || rows_each < 6 * repeated)) return false;
+  if (before && (window[2].size < 4 * kTileRows || rows_each < 3 * repeated)) return false;
   if (before || after) return 1.0 * rows_each * window[2].size * channels >= kCachedFloats;
   return (codes || crowds(window, channels)) && rows_each >= repeated;
 }

@@ -1,6 +1,7 @@
 // The innermost loop of the matrix product, and what gemm.cc needs of gemm_narrow.cc.
 #pragma once
 
+#include "kernels/codes.h"
 #include "kernels/finishing.h"
 #include "kernels/panels.h"
 #include "kernels/tile_avx2.h"
@@ -16,20 +17,45 @@ using TileFunction = void (*)(Tile&);
 // How a tile reads its operands, and multiplies them. A vector of B takes so many words of 32 bits.
 struct Floats {
   static constexpr Index kWords = kLanes;
-  static INLINE Vec weights(const float* row, Index v, Index /*vectors*/, const float* /*factors*/) {
-    return load(row + v * kLanes);
-  }
+  static INLINE Vec weights(const float* row, Index v, Index /*vectors*/) { return load(row + v * kLanes); }
   static INLINE Vec input(const float* a) { return splat(*a); }
   static INLINE void add(Vec& sums, Vec x, Vec w) { sums += x * w; }
 };
 
+struct Halves : Floats {
+  static constexpr Index kWords = kLanes / 2;
+  static INLINE Vec weights(const float* row, Index v, Index) { return Float16::widen(load_halves(row + v * kWords)); }
+};
+
+// Each two vectors of a row share their words, the first in the low halves. Widening is then one instruction.
+struct BrainHalves : Halves {
+  static INLINE Vec weights(const float* row, Index v, Index vectors) {
+    if ((v | 1) == vectors) return BFloat16::widen(load_halves(row + v * kWords));
+    const BitsVec both = bits_of(load(row + v / 2 * kLanes));
+    return from_bits(v % 2 ? both & 0xFFFF0000u : both << 16);
+  }
+};
+
+// Their factors are left to the sums.
+struct Bytes : Floats {
+  static constexpr Index kWords = kLanes / 4;
+  static INLINE Vec weights(const float* row, Index v, Index) {
+    return load_as<Type::kInt8>(reinterpret_cast<const char*>(row + v * kWords), kLanes);
+  }
+};
+
+template <class Terms, bool kKeeps>
+constexpr bool kInAssembly =
+    kHasAssembly &&
+    (kKeeps ? std::is_same_v<Terms, BrainHalves> || std::is_same_v<Terms, Bytes> : std::is_same_v<Terms, Floats>);
+
 template <class Terms, bool kKeeps, int kRows, int kVectors>
 INLINE void accumulate(Vec (&sums)[kRows][kVectors], const float* const (&a)[kRows], Index k, const float* b,
-                       const float* factors, float*& kept) {
+                       float*& kept) {
   Vec weights[kVectors];
   UNROLL
   for (int v = 0; v < kVectors; v++) {
-    weights[v] = Terms::weights(b, v, kVectors, factors);
+    weights[v] = Terms::weights(b, v, kVectors);
     if constexpr (kKeeps) store(kept, weights[v]), kept += kLanes;
   }
   UNROLL
@@ -56,7 +82,7 @@ INLINE void each_vector(const Tile& tile, Vec (&sums)[kRows][kVectors], Index st
 template <class Terms, bool kKeeps, int kSets, int kRows, int kVectors>
 INLINE void sum_terms(Tile& tile, Vec (&sums)[kSets][kRows][kVectors]) {
   constexpr Index kWidth = kVectors * Terms::kWords;
-  const float *b = tile.at.b, *const factors = tile.factors;
+  const float* b = tile.at.b;
   float* kept = tile.kept;
   uintptr_t ahead = tile.ahead;
   const Index end = tile.end, ahead_step = tile.ahead_step;
@@ -69,10 +95,10 @@ INLINE void sum_terms(Tile& tile, Vec (&sums)[kSets][kRows][kVectors]) {
       UNROLL
       for (int i = 0; i < kTermsAtOnce; i++, ahead += ahead_step) {
         prefetch(ahead);
-        accumulate<Terms, kKeeps>(sums[i % kSets], a, k + i, b + i * kWidth, factors, kept);
+        accumulate<Terms, kKeeps>(sums[i % kSets], a, k + i, b + i * kWidth, kept);
       }
     }
-    for (; k < end; k++, b += kWidth) accumulate<Terms, kKeeps>(sums[0], a, k, b, factors, kept);
+    for (; k < end; k++, b += kWidth) accumulate<Terms, kKeeps>(sums[0], a, k, b, kept);
   }
   tile.ahead = ahead;
 }
@@ -81,20 +107,24 @@ INLINE void sum_terms(Tile& tile, Vec (&sums)[kSets][kRows][kVectors]) {
 template <class Terms, int kRows, int kVectors, bool kPartial, bool kKeeps = false>
 void multiply_tile(Tile& tile) {
   constexpr int kSets = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 6 ? 2 : 1;
+  constexpr bool kIsWhole = kRows == kTileRows && kVectors == kTileVectors;
   auto& [starts, b, initial, residual, c] = tile.at;
   for (Index left = tile.count; left > 0; left--) {
     Vec sets[kSets][kRows][kVectors] = {};
     auto& sums = sets[0];
     prefetch_rows(c, tile.c_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
     if (residual) prefetch_rows(residual, tile.finish.residual_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
-    if constexpr (kHasAssembly && std::is_same_v<Terms, Floats> && kRows == kTileRows && kVectors == kTileVectors) {
-      sum_terms_in_assembly(tile, sums);
+    if constexpr (kIsWhole && kInAssembly<Terms, kKeeps>) {
+      sum_terms_in_assembly<kLanes / Terms::kWords / 2>(tile, sums);
     } else {
       sum_terms<Terms, kKeeps>(tile, sets);
     }
     UNROLL
     for (int i = kRows * kVectors; i < kSets * kRows * kVectors; i++) {
       sums[i / kVectors % kRows][i % kVectors] += sets[i / kVectors / kRows][i / kVectors % kRows][i % kVectors];
+    }
+    if (const float* from = tile.factors) {
+      each_vector<false>(tile, sums, 0, [=](Vec& sum, Index at, Index) ALWAYS { sum *= load(from + at); });
     }
     if (const float* from = initial) {
       each_vector<kPartial>(tile, sums, tile.initial_stride,

@@ -93,6 +93,7 @@ std::optional<Tensor> bfloat16s(nb::handle array) {
 }
 
 std::optional<Tensor> typed(nb::handle array, Type type) {
+  if (type == Type::kBFloat16) return bfloat16s(array);
   return is_of_kind(array, "fuii"[static_cast<int>(type)], size_of(type)) ? items(array) : std::nullopt;
 }
 

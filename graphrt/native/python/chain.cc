@@ -52,10 +52,12 @@ void Chain::allow_rounding(nb::handle like) {
   rounded_like_ = nb::borrow(like);
 }
 
+bool Chain::has_operands() const {
+  return std::any_of(steps_.begin(), steps_.end(), [](const Step& step) { return step.has_operand; });
+}
+
 std::optional<Epilogue> Chain::in_passing(int rank) const {
-  const bool has_operands =
-      std::any_of(steps_.begin(), steps_.end(), [](const Step& step) { return step.has_operand; });
-  if (has_operands || output_ != Type::kFloat32 || rank < least_rank_) return {};
+  if (has_operands() || output_ != Type::kFloat32 || rank < least_rank_) return {};
   return Epilogue{steps_, {}};
 }
 
@@ -63,10 +65,12 @@ bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) co
   if (shape.rank() < least_rank_) return false;
   size_t used = 0;
   for (size_t i = 0; i < steps_.size(); found.shapes[i++] = shape) {
+    found.steps[i] = steps_[i];
     if (!steps_[i].has_operand) continue;
     if (constants_[i].is_none() && used == given.size()) return false;
     const nb::handle array = constants_[i].is_none() ? nb::handle(given[used++]) : nb::handle(constants_[i]);
-    auto operand = typed(array, steps_[i].operand_type);
+    if (rounded_add_ && steps_[i].name == "add" && bfloat16s(array)) found.steps[i] = *rounded_add_;
+    auto operand = typed(array, found.steps[i].operand_type);
     if (!operand || (axes_[i] >= 0 && axes_[i] + operand->rank() > shape.rank())) return false;
     while (axes_[i] >= 0 && axes_[i] + operand->rank() < shape.rank()) operand->shape.push(1), operand->strides.push(0);
     const auto both = broadcast(shape, operand->shape);
@@ -93,8 +97,7 @@ nb::object Chain::run_from(size_t first, const Tensor& x, Type type, const Opera
   }
   const Order order = order_of(*broadcast_to(*largest, shape));
   const Result y(shape, order, last == steps_.size() ? output_ : Type::kFloat32);
-  unlocked(y.size(),
-           [&] { run_chain(x, type, {steps_.data() + first, last - first}, found.tensors + first, y, order); });
+  unlocked(y.size(), [&] { run_chain(x, type, {found.steps + first, last - first}, found.tensors + first, y, order); });
   return last == steps_.size() ? y.array : run_from(last, y, Type::kFloat32, found);
 }
 
@@ -123,6 +126,8 @@ void define_chain(nb::module_& module) {
   nb::class_<Chain>(module, "Chain")
       .def(nb::init<const std::vector<Chain::Description>&, int, int, int>())
       .def("allow_rounding", &Chain::allow_rounding)
+      .def("allow_rounded_residuals", &Chain::allow_rounded_residuals)
+      .def("has_operands", &Chain::has_operands)
       .def("run", &Chain::run);
 }
 

@@ -26,8 +26,12 @@ class Chain {
   // From now on, a product that rounds may give its result in the dtype of `like`, which is bfloat16.
   void allow_rounding(nb::handle like);
 
+  // From now on, what a run gives to be added may be bfloat16.
+  void allow_rounded_residuals() { rounded_add_ = find_step("add_bfloat16", 0, 0); }
+
   // The steps for a value of `rank` dims that never leaves the cache, if they need no operand and give floats.
   std::optional<Epilogue> in_passing(int rank) const;
+  bool has_operands() const;
   Type input() const { return input_; }
   Type output() const { return output_; }
 
@@ -56,7 +60,7 @@ class Chain {
     const Result y = rounds ? Result(shape, order, nb::handle(rounded_like_)) : Result(shape, order, type);
     unlocked(work, [&] {
       Buffer copies[kMostSteps];
-      Epilogue epilogue{{steps_.data(), count}, {}, rounds};
+      Epilogue epilogue{{found.steps, count}, {}, rounds};
       for (size_t i = 0; i < count; i++) {
         if (steps_[i].has_operand) epilogue.operands[i] = as_plane(found.tensors[i], shape, order, copies[i]);
       }
@@ -67,6 +71,7 @@ class Chain {
 
  private:
   struct Operands {
+    Step steps[kMostSteps];  // As they suit the dtypes.
     Tensor tensors[kMostSteps];
     Dims shapes[kMostSteps];  // Of each step's result.
   };
@@ -82,6 +87,7 @@ class Chain {
   int least_rank_;
   Type input_, output_;
   nb::object rounded_like_;
+  std::optional<Step> rounded_add_;
 };
 
 }  // namespace graphrt

@@ -1,5 +1,5 @@
 // Products and convolutions of 8-bit integers, and dynamic quantisation.
-#include "kernels/int8.h"
+#include "kernels/int8_winograd.h"
 #include "python/chain.h"
 #include "python/geometry.h"
 #include "python/module.h"
@@ -26,11 +26,18 @@ class Int8Layer {
   Int8Layer(const Geometry& geometry, nb::handle w, nb::handle zeros, nb::handle bias, nb::handle factors,
             nb::handle shifts, const Chain* chain)
       : geometry_(geometry),
-        filter_(geometry.checked(code_type(w) ? items(w) : std::nullopt), code_type(w).value_or(Type::kInt8),
-                int32_vector(zeros, geometry.outputs()), int32_vector(bias, geometry.outputs()), unit()),
         factors_(factors, geometry.outputs()),
         shifts_(shifts, geometry.outputs()),
-        chain_(chain ? *chain : Chain({}, 0, 0, static_cast<int>(Type::kInt32))) {}
+        chain_(chain ? *chain : Chain({}, 0, 0, static_cast<int>(Type::kInt32))) {
+    const auto type = code_type(w);
+    const Tensor codes = geometry.checked(type ? items(w) : std::nullopt);
+    const int32_t *points = int32_vector(zeros, geometry.outputs()), *sums = int32_vector(bias, geometry.outputs());
+    if (geometry.space() == 2 && Int8WinogradFilter::pays(codes, geometry.window(), unit())) {
+      winograd_.emplace(codes, *type, points, sums);
+    } else {
+      filter_.emplace(codes, *type, points, sums, unit());
+    }
+  }
 
   nb::object convolve(nb::handle array, nb::handle zero, const nb::args& operands) const {
     const auto x = items(array);
@@ -43,14 +50,14 @@ class Int8Layer {
 
   nb::object multiply(nb::handle array, nb::handle zero, const nb::args& operands) const {
     const auto x = items(array);
-    if (!x || x->rank() == 0 || x->shape.from_end(1) != filter_.depth ||
-        filter_.inputs * filter_.groups != filter_.depth) {
+    if (!x || !filter_ || x->rank() == 0 || x->shape.from_end(1) != filter_->depth ||
+        filter_->inputs * filter_->groups != filter_->depth) {
       return declined();
     }
     Dims shape = x->shape;
     shape.from_end(1) = geometry_.outputs();
     Window window;
-    window[2].size = window[2].count = x->size() / filter_.depth;
+    window[2].size = window[2].count = x->size() / filter_->depth;
     return run(array, zero, shape, row_major(x->rank()), window, operands, [&] {
       Held rows = as_rows(*x);
       rows.shape = {1, rows.shape[1], rows.shape[0]}, rows.strides = {0, 1, rows.strides[0]};
@@ -70,13 +77,15 @@ class Int8Layer {
     const int32_t offset = *type == Type::kInt8 ? static_cast<int8_t>(code) : static_cast<uint8_t>(code);
     return chain_.after_any(shape, order, operands, geometry_.work(shape), Chain::Writes::kAnyType,
                             [&](const Epilogue& epilogue, Type result, char* y) {
-                              convolve_int8(image(), *type, offset, window, filter_,
-                                            {result, factors_.data(), shifts_.data(), epilogue, y});
+                              const Int8Ending ending(result, factors_.data(), shifts_.data(), epilogue, y);
+                              if (winograd_) return winograd_->convolve(image(), *type, offset, window, ending);
+                              convolve_int8(image(), *type, offset, window, *filter_, ending);
                             });
   }
 
   Geometry geometry_;
-  Int8Filter filter_;
+  std::optional<Int8Filter> filter_;  // One of these two.
+  std::optional<Int8WinogradFilter> winograd_;
   Bias factors_, shifts_;
   Chain chain_;
 };

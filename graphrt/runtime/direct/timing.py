@@ -46,9 +46,9 @@ class Timers:
             else:
                 given = iter(args)
                 full = args if len(args) == len(operands) else [next(given) if o is LATER else o for o in operands]
-                layer, full = _layer(op, full)
-                timer.flops += flops(layer, full)
-                arrays = [item for item in full[: min(2, len(_first(layer).inputs))] if isinstance(item, np.ndarray)]
+                layer, read = _layer(op, full)
+                timer.flops += flops(layer, read)
+                arrays = [item for item in read[: min(2, len(_first(layer).inputs))] if isinstance(item, np.ndarray)]
                 timer.shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in arrays)
             return result
 
