@@ -64,7 +64,8 @@ def grow_cache(*_: Operand) -> Call:
 
     def call(room: np.ndarray, new: np.ndarray, starts: np.ndarray, length: np.ndarray) -> Any:
         time, places = new.shape[2], starts.ravel().tolist()
-        if not room.flags.writeable or min(places) < 0 or max(places) + time > room.shape[2]:
+        fits = new.shape == (*room.shape[:2], time, *room.shape[3:]) and max(places) + time <= room.shape[2]
+        if not (room.flags.writeable and fits) or min(places) < 0:
             return NotImplemented
         if len(places) == 1:
             room[:, :, places[0] : places[0] + time] = new

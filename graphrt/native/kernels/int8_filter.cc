@@ -18,37 +18,62 @@ Int8Filter::Form form_for(Unit unit, Index depth, Index outputs) {
 
 // `kTerms` dense rows of a matrix, interleaved. The compiler makes vectors of this.
 template <int kTerms>
-void pack_rows(const char* __restrict row, Index along, Index columns, uint8_t flip, int8_t* __restrict to,
-               uint32_t* __restrict totals) {
+void pack_rows(const char* __restrict row, Index along, Index columns, uint8_t flip, int8_t* __restrict to) {
   for (Index column = 0; column < columns; column++) {
     UNROLL
-    for (int term = 0; term < kTerms; term++) {
-      totals[column] += to[column * kTerms + term] = static_cast<int8_t>(row[term * along + column] ^ flip);
+    for (int term = 0; term < kTerms; term++) to[column * kTerms + term] = row[term * along + column] ^ flip;
+  }
+}
+
+// The same for a matrix whose columns are dense, or that has neither.
+template <int kTerms>
+void pack_columns(const char* row, Index along, Index across, Index columns, uint8_t flip, int8_t* to) {
+  for (Index column = 0; column < columns; column++, row += across, to += kTerms) {
+    uint32_t word = 0;
+    if (along == 1) {
+      std::memcpy(&word, row, kTerms);
+    } else {
+      UNROLL
+      for (int term = 0; term < kTerms; term++) word |= uint32_t{static_cast<uint8_t>(row[term * along])} << 8 * term;
+    }
+    word ^= flip * 0x01010101u;
+    std::memcpy(to, &word, kTerms);
+  }
+}
+
+// The weights of `columns` outputs, taps first, as the terms of a panel's columns.
+template <int kTerms>
+void pack_codes(const Tensor& w, const char* from, Index columns, uint8_t flip, Index width, int8_t* to) {
+  const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
+  const Index inputs = w.shape[2], across = w.strides[1], along = w.strides[2];
+  for (Index tap = 0, k = 0; tap < taps.size(); tap++) {
+    const char* row = from + taps.offset(tap, 3);
+    Index i = 0;
+    for (; k % kTerms == 0 && i + kTerms <= inputs; i += kTerms, k += kTerms, row += kTerms * along) {
+      across == 1 ? pack_rows<kTerms>(row, along, columns, flip, to + k * width)
+                  : pack_columns<kTerms>(row, along, across, columns, flip, to + k * width);
+    }
+    for (; i < inputs; i++, k++, row += along) {
+      int8_t* term = to + (k - k % kTerms) * width + k % kTerms;
+      for (Index column = 0; column < columns; column++) term[column * kTerms] = row[column * across] ^ flip;
     }
   }
 }
 
-// The weights of `columns` outputs, taps first, as the terms of a panel's columns. Their sums go to `sums`.
-void pack_panel(const Tensor& w, const char* from, Index columns, uint8_t flip, int terms, Index width, int8_t* to,
-                int32_t* sums) {
-  const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
-  const Index inputs = w.shape[2], across = w.strides[1], along = w.strides[2];
-  uint32_t totals[kPanel] = {};
-  for (Index tap = 0, k = 0; tap < taps.size(); tap++) {
-    const char* row = from + taps.offset(tap, 3);
-    Index i = 0;
-    for (; across == 1 && k % terms == 0 && i + terms <= inputs; i += terms, k += terms, row += terms * along) {
-      (terms == 2 ? pack_rows<2> : pack_rows<4>)(row, along, columns, flip, to + k * width, totals);
+// Each column's sum. It may wrap.
+template <class Dot>
+void sum_columns(const int8_t* panel, Index width, Index depth, int32_t* sums) {
+  for (Index column = 0; column < width; column += kLanes) {
+    BitsVec total{};
+    for (Index k = 0; k < depth; k += Dot::kTerms) {
+      const IntVec words = Dot::load(panel + k * width + column * Dot::kTerms);
+      constexpr int kBits = 32 / Dot::kTerms;
+      UNROLL
+      for (int shift = 0; shift < 32; shift += kBits)
+        total += reinterpret_cast<BitsVec>(words << shift >> (32 - kBits));
     }
-    for (; i < inputs; i++, k++, row += along) {
-      const Index within = k & (terms - 1);
-      int8_t* term = to + (k - within) * width + within;
-      for (Index column = 0; column < columns; column++) {
-        totals[column] += term[column * terms] = static_cast<int8_t>(row[column * across] ^ flip);
-      }
-    }
+    std::memcpy(sums + column, &total, sizeof total);
   }
-  std::copy_n(totals, columns, sums);
 }
 
 }  // namespace
@@ -80,7 +105,7 @@ Int8Filter::Int8Filter(const Tensor& w, Type type, const int32_t* given_zeros, c
 }
 
 void Int8Filter::pack(const Tensor& w, uint8_t flip) {
-  const int terms = form == Form::kPairs ? PairDot::kTerms : QuadDot::kTerms;
+  const bool in_pairs = form == Form::kPairs;
   const Index panels = ceil_div(outputs, kPanel);
   groupings.assign(groups * panels, {});
   parallel_for(groups * panels, 5.0 * w.size(), [&](Index task) {
@@ -88,8 +113,9 @@ void Int8Filter::pack(const Tensor& w, uint8_t flip) {
     int8_t* to = const_cast<int8_t*>(panel(group, first));
     std::fill_n(to, width * padded_depth, 0);
     const char* from = w.data + group * w.strides[0] + first * w.strides[1];
-    pack_panel(w, from, std::min(kPanel, outputs - first), flip, terms, width, to,
-               &sums[group * padded_outputs + first]);
+    (in_pairs ? pack_codes<2> : pack_codes<4>)(w, from, std::min(kPanel, outputs - first), flip, width, to);
+    (in_pairs ? sum_columns<PairDot> : sum_columns<QuadDot>)(to, width, padded_depth,
+                                                             &sums[group * padded_outputs + first]);
     if (form == Form::kShorts) groupings[task] = Grouping(to, width, padded_depth / 4);
   });
 }

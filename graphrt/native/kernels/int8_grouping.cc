@@ -10,15 +10,20 @@ namespace {
 
 constexpr Index kMostTries = 48;  // For a partner.
 
+using Halves = int16_t __attribute__((vector_size(kLanes * 4)));
+
 // For each of ShortDot's sums, in the same 16 bits: what its positive weights come to, and what its negative ones do.
 struct Load {
   Load(const int8_t* row, Index width) {
-    for (Index v = 0; v < width / kLanes; v++) {
+    UNROLL
+    for (Index v = 0; v < kTileVectors; v++) {
+      if (v * kLanes == width) break;
       UNROLL
-      for (int term = 0; term < 4; term++) {
-        const IntVec weights = QuadDot::load(row + 4 * v * kLanes) << (24 - 8 * term) >> 24;
-        sums[2 * v] += (weights > 0 ? weights : 0) << (term / 2 * 16);
-        sums[2 * v + 1] += (weights < 0 ? -weights : 0) << (term / 2 * 16);
+      for (int shift = 8; shift >= 0; shift -= 8) {
+        const Halves weights = reinterpret_cast<Halves>(QuadDot::load(row + 4 * v * kLanes)) << shift >> 8;
+        const Halves positive = weights > 0 ? weights : 0;
+        sums[2 * v] += reinterpret_cast<IntVec>(positive),
+            sums[2 * v + 1] += reinterpret_cast<IntVec>(positive - weights);
       }
     }
   }

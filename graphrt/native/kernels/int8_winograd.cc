@@ -12,6 +12,8 @@ constexpr Index kEdge = 4, kPoints = kEdge * kEdge, kColumns = 64, kBandTiles = 
 constexpr Index kShorts = 16;       // Channels that are transformed at a time.
 constexpr Index kMostInputs = 512;  // The sums come out four times too large, and must fit 32 bits even so.
 
+constexpr Index kAtOnce = std::min(kShorts / 2, kLanes);  // Outputs whose weights are transformed at a time.
+
 using Shorts = int16_t __attribute__((vector_size(2 * kShorts)));
 
 // PairDot, for weights that have 16 bits already.
@@ -27,12 +29,30 @@ INLINE void from_inputs(Shorts* d, int step) {
 }
 
 // Doubled, so that they stay whole numbers.
-INLINE void from_taps(int* g, int step) {
-  const int a = g[0], b = g[step], c = g[2 * step];
-  g[0] = 2 * a, g[step] = a + b + c, g[2 * step] = a - b + c, g[3 * step] = 2 * c;
+INLINE void from_taps(Shorts* g, int step) {
+  const Shorts a = g[0], b = g[step], c = g[2 * step];
+  g[0] = a + a, g[step] = a + b + c, g[2 * step] = a - b + c, g[3 * step] = c + c;
 }
 
 INLINE void to_outputs(BitsVec* m, int step) { m[0] += m[step] + m[2 * step], m[step] -= m[2 * step] + m[3 * step]; }
+
+// The words of `count` outputs for two inputs, whose first code is at `from`. Point p goes to to[p * pitch].
+void transform_taps(const Tensor& w, const char* from, uint8_t flip, const int32_t* zeros, Index count, int16_t* to,
+                    Index pitch) {
+  const Index output_stride = w.strides[1], input_stride = w.strides[2], down = w.strides[4], along = w.strides[5];
+  Shorts g[kPoints] = {};
+  for (Index i = 0; i < 2 * count; i++) {
+    const char* codes = from + i / 2 * output_stride + i % 2 * input_stride;
+    const int16_t zero = flip + (zeros ? zeros[i / 2] : 0);
+    UNROLL
+    for (int tap = 0; tap < 9; tap++) {
+      g[tap / 3 * kEdge + tap % 3][i] = static_cast<uint8_t>(codes[tap / 3 * down + tap % 3 * along] ^ flip) - zero;
+    }
+  }
+  for (int row = 0; row < 3; row++) from_taps(g + row * kEdge, 1);
+  for (int column = 0; column < kEdge; column++) from_taps(g + column, kEdge);
+  for (Index p = 0; p < kPoints; p++) std::memcpy(to + p * pitch, &g[p], 4 * kAtOnce);
+}
 
 }  // namespace
 
@@ -157,19 +177,13 @@ Int8WinogradFilter::Int8WinogradFilter(const Tensor& w, Type type, const int32_t
   if (bias) std::copy_n(bias, outputs_, bias_.begin());
   parallel_for(ceil_div(outputs_, kPanel), 60.0 * inputs_ * outputs_, [&](Index index) {
     const Index first = index * kPanel, width = std::min(kPanel, round_up(outputs_ - first, kLanes));
-    int16_t* const to = panel(first, 0);
-    for (Index i = 0; i < width * inputs_; i++) {
-      const Index input = i / (2 * width) * 2 + i % 2, output = first + i / 2 % width;
-      int g[kPoints] = {};
-      for (Index tap = 0; output < outputs_ && tap < 9; tap++) {
-        const char code =
-            w.data[output * w.strides[1] + input * w.strides[2] + tap / 3 * w.strides[4] + tap % 3 * w.strides[5]];
-        g[tap / 3 * kEdge + tap % 3] =
-            (type == Type::kInt8 ? int8_t(code) : uint8_t(code)) - (zeros ? zeros[output] : 0);
+    for (Index input = 0; input < inputs_; input += 2) {
+      for (Index output = first; output < first + width; output += kAtOnce) {
+        const Index known = std::min(output, outputs_);
+        transform_taps(w, w.data + known * w.strides[1] + input * w.strides[2], type == Type::kInt8 ? 128 : 0,
+                       zeros ? zeros + known : nullptr, std::min(kAtOnce, outputs_ - known),
+                       panel(first, 0) + input * width + 2 * (output - first), width * inputs_);
       }
-      for (int row = 0; row < 3; row++) from_taps(g + row * kEdge, 1);
-      for (int column = 0; column < kEdge; column++) from_taps(g + column, kEdge);
-      for (Index p = 0; p < kPoints; p++) to[p * width * inputs_ + i] = static_cast<int16_t>(g[p]);
     }
   });
 }

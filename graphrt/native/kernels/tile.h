@@ -112,8 +112,10 @@ void multiply_tile(Tile& tile) {
   for (Index left = tile.count; left > 0; left--) {
     Vec sets[kSets][kRows][kVectors] = {};
     auto& sums = sets[0];
-    prefetch_rows(c, tile.c_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
-    if (residual) prefetch_rows(residual, tile.finish.residual_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
+    if constexpr (kRows == kTileRows) {
+      prefetch_rows(c, tile.c_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
+      if (residual) prefetch_rows(residual, tile.finish.residual_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
+    }
     if constexpr (kIsWhole && kInAssembly<Terms, kKeeps>) {
       sum_terms_in_assembly<kLanes / Terms::kWords / 2>(tile, sums);
     } else {

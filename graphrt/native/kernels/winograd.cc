@@ -89,15 +89,14 @@ WinogradFilter::WinogradFilter(const Filter& filter, const Window& window)
     buffer_ = Buffer(Down::kPoints * Along::kPoints * odd_pitch(Panels::size(inputs_, outputs_)));
     const Panels taps = filter.group(0);
     parallel_for(ceil_div(outputs_, kPanel), 20.0 * inputs_ * outputs_, [&](Index panel) {
-      const Index column = panel * kPanel;
-      for (Index input = 0; input < inputs_; input++) {
+      const Index column = panel * kPanel, inputs = inputs_, pitch = point(1).data - point(0).data;
+      for (Index input = 0; input < inputs; input++) {
         for (Index lane = 0; lane < taps.width_at(column); lane += kLanes) {
+          float* const to = point(0).at(input, column) + lane;
           const auto get = [&](int i, int j) {
-            return vector_at(taps, (i * Along::kTaps + j) * inputs_ + input, column, lane);
+            return vector_at(taps, (i * Along::kTaps + j) * inputs + input, column, lane);
           };
-          const auto put = [&](Index i, Index j, Vec v) {
-            store(point(i * Along::kPoints + j).at(input, column) + lane, v);
-          };
+          const auto put = [=](Index i, Index j, Vec v) ALWAYS { store(to + (i * Along::kPoints + j) * pitch, v); };
           transform<Down::kTaps, Along::kTaps, Along::from_taps, Down::from_taps>(get, put);
         }
       }
