@@ -52,7 +52,7 @@ endif()
 
 # Parsing the system's headers is most of a file's time, so that is done once for each set of flags.
 set(standard_headers <algorithm> <array> <cmath> <cstring> <functional> <memory> <optional> <span> <string_view> <vector>)
-if("avx2" IN_LIST usual_builds)
+if("avx2" IN_LIST usual_builds AND NOT "neon" IN_LIST GRAPHRT_BUILDS)
   set(vector_headers <immintrin.h>)
 endif()
 
@@ -67,6 +67,7 @@ function(configure target)
   target_include_directories(${target} PRIVATE .)
   target_compile_options(${target} PRIVATE -O2 -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing
                          -ftree-vectorize -fno-stack-protector ${ARGN} ${GRAPHRT_FLAGS})
+  target_link_options(${target} PRIVATE -pthread ${GRAPHRT_FLAGS})
 endfunction()
 
 foreach(build IN LISTS GRAPHRT_BUILDS)
@@ -78,7 +79,6 @@ foreach(build IN LISTS GRAPHRT_BUILDS)
   configure(_${build})
   target_compile_definitions(_${build} PRIVATE GRAPHRT_MODULE=_${build})
   target_link_libraries(_${build} PRIVATE ${build} shared)
-  target_link_options(_${build} PRIVATE -pthread ${GRAPHRT_FLAGS})
   install(TARGETS _${build} LIBRARY DESTINATION graphrt/native)
 endforeach()
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

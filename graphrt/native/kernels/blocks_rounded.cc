@@ -139,8 +139,8 @@ INLINE void add_rounded_rows(const Rounded* x, Index pitch, const BlockWeights& 
 
 // A step of a panel of 4-bit codes, with a byte for each.
 struct Unpacked {
-  IntVec nibbles[kMostStep / 4][kTileVectors];
-  Vec scale[kTileVectors], zero[kTileVectors];
+  UnalignedIntVec nibbles[kMostStep / 4][kTileVectors];
+  UnalignedVec scale[kTileVectors], zero[kTileVectors];
 };
 
 // The sums of kRows rows. With nothing to unpack, there are registers enough to keep them there.

@@ -23,6 +23,9 @@ INLINE IntVec whole_number(Vec rounded) {
   return reinterpret_cast<IntVec>(reinterpret_cast<BitsVec>(rounded) - 0x4B400000u);
 }
 
+// log(2) in two parts, so that a whole number times the first is exact.
+constexpr float kLog2High = 0.693145752f, kLog2Low = 1.42860677e-6f;
+
 // exp(x) = 2^power * (1 + excess)
 struct SplitExp {
   IntVec power;
@@ -31,7 +34,7 @@ struct SplitExp {
 
 INLINE SplitExp split_exp(Vec x) {
   const Vec rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
-  const Vec r = x - n * 0.693145752f - n * 1.42860677e-6f;  // log(2) in two parts, so that the first product is exact.
+  const Vec r = x - n * kLog2High - n * kLog2Low;
   const Vec tail = polynomial(r, 0.49999994f, 0.166665211f, 0.041668389f, 0.008368738f, 0.00138145697f);
   return {whole_number(rounded), tail * (r * r) + r};
 }
@@ -51,23 +54,19 @@ INLINE Vec exp(Vec x) {
 
 // Adding this rounds to a whole number, and leaves it in the low bits as a float's exponent has it.
 constexpr float kExponentRounder = kRounder + 127;
-constexpr float kLog2E = 1.44269504f, kLog2ERest = 1.92596299e-8f;
 
 // 2 to that whole number. -127 gives 0, and 128 infinity.
 INLINE Vec two_to_rounded(Vec rounded) { return reinterpret_cast<Vec>(reinterpret_cast<BitsVec>(rounded) << 23); }
 
-// exp(sign * x), but 0 below 1e-38 and infinite above 2e38. The short form needs a product that is not rounded.
+// exp(sign * x), but 0 below 1e-38 and infinite above 2e38.
 template <int kSign = 1>
 INLINE Vec quick_exp(Vec x) {
   x = kSign > 0 ? clamp(x, -88.f, 88.8f) : clamp(x, -88.8f, 88.f);
-#if defined(__FMA__) || defined(__aarch64__)
-  const Vec rounded = x * (kSign * kLog2E) + kExponentRounder;
-  const Vec fraction = (x * (kSign * kLog2E) - (rounded - kExponentRounder)) + x * (kSign * kLog2ERest);
-  return two_to_fraction(fraction) * two_to_rounded(rounded);
-#else
-  const auto [power, excess] = split_exp(kSign > 0 ? x : -x);
-  return (excess + 1.f) * two_to(power);
-#endif
+  const Vec rounded = x * (kSign * 1.44269504f) + kExponentRounder, n = rounded - kExponentRounder;
+  const Vec r = x - n * (kSign * kLog2High) - n * (kSign * kLog2Low);
+  return polynomial(r, 1.f, kSign * 0.999999745f, 0.499991502f, kSign * 0.166676357f, 0.0418979510f,
+                    kSign * 0.00829032422f) *
+         two_to_rounded(rounded);
 }
 
 // 2 to the power x * factor, which must not be above 0. Beyond -126 it is 0.

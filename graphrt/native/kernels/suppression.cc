@@ -103,7 +103,7 @@ class Kept {
     const auto column = [&](Index index) { return load(columns_ + index * stride_ + first, count_ - first); };
     const Vec width = at_most(column(2), splat(box.right)) - at_least(column(0), splat(box.left));
     const Vec height = at_most(column(3), splat(box.bottom)) - at_least(column(1), splat(box.top));
-    const Vec shared = (width < 0) | (height < 0) ? Vec{} : (width + extra_) * (height + extra_);
+    const Vec shared = ((width < 0) | (height < 0)) ? Vec{} : (width + extra_) * (height + extra_);
     return shared > 0 ? shared / (column(4) + area - shared) : Vec{};
   }
 

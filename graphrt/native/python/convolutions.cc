@@ -86,6 +86,8 @@ class Conv {
     const auto window = layer_.geometry.place(shape);
     if (!window) return declined();
     const bool winograd = prepare_winograd(*window, shape[0]);
+    const double uses = layer_.geometry.work(layer_.geometry.result_shape(shape[0], *window)) / shape.product();
+    if (!winograd && uses > 16 * length) return declined();  // Starting the runs would cost more than the copy.
     const auto compute = [&](const Tensor&, const Epilogue& epilogue, float* y) {
       convolve_images(images, *window, winograd, epilogue, y);
     };

@@ -1,7 +1,10 @@
 // Ops that move elements. A result keeps its operand's layout, unless it must be row-major.
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
+
 #include "base/system.h"
+#include "base/threads.h"
 #include "kernels/copy.h"
 #include "python/arrays.h"
 #include "python/module.h"
@@ -118,13 +121,16 @@ nb::object read_rows(nb::handle array, nb::handle indices, int descriptor, uint6
   const Index size = file_size(descriptor, inode), rows = table->shape[0], bytes = table->shape[1] * table->itemsize;
   if (offset < 0 || offset > size || (size - offset) / bytes < rows) return declined();
   const Result y({picks->size(), table->shape[1]}, {0, 1}, array);
-  bool is_whole = true;
+  std::atomic<bool> is_whole = true;
   unlocked(y.size(), [&] {
-    for (Index i = 0; i < picks->size() && is_whole; i++) {
-      const Index pick = reinterpret_cast<const int64_t*>(picks->data)[i * picks->strides[0]];
-      const Index row = pick < 0 ? pick + rows : pick;
-      is_whole = 0 <= row && row < rows && read_at(descriptor, offset + row * bytes, y.data + i * bytes, bytes);
-    }
+    parallel_ranges(picks->size(), 2e3, [&](Index first, Index last) {
+      for (Index i = first; i < last; i++) {
+        const Index pick = reinterpret_cast<const int64_t*>(picks->data)[i * picks->strides[0]];
+        const Index row = pick < 0 ? pick + rows : pick;
+        if (row < 0 || row >= rows || !read_at(descriptor, offset + row * bytes, y.data + i * bytes, bytes))
+          is_whole = false;
+      }
+    });
   });
   return is_whole ? y.array : declined();
 }
