@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from graphrt import native
@@ -23,17 +22,8 @@ def narrow_weights(g: Graph, rounds: bool) -> None:
     if g.held and g.held("cast", None, "nchw"):  # The graph does not see the casts inside a `_fused` op.
         return
     has_unit = bool(native.kernels) and native.kernels.unit() != native.kernels.Unit.vectors
-    pays = (lambda *_: True) if has_unit else functools.partial(_has_few_rows, is_decoder=rounds and _extends_cache(g))
-    g.apply(
-        _Narrowing(pays if rounds else None).visit,
-        "cast",
-        "concat",
-        "transpose",
-        "reshape",
-        "gather",
-        "_fused",
-        *FLOAT_PRODUCTS,
-    )
+    narrowing = _Narrowing(rounds, has_unit, is_decoder=rounds and _extends_cache(g))
+    g.apply(narrowing.visit, "cast", "concat", "transpose", "reshape", "gather", "_fused", *FLOAT_PRODUCTS)
     if rounds:
         g.apply(lambda g, node: g.again(node, half=True), "_attention")
         if has_unit:
@@ -50,16 +40,9 @@ def _extends_cache(g: Graph) -> bool:
     return any(extends(node) for node in g.nodes if node.kind in ("concat", "extend_cache", "_grow_cache"))
 
 
-def _has_few_rows(g: Graph, kind: str, x: str, is_decoder: bool) -> bool:
-    """Without a unit for bfloat16, rounded weights gain only by what is not read. Many rows lose by the widening."""
-    shape = g.facts[x].shape
-    is_known = shape is not None and all(type(n) is int for n in shape[:-1])
-    return kind == "matmul" and (math.prod(shape[:-1]) <= _FEW_ROWS if is_known else is_decoder)
-
-
 class _Narrowing:
-    def __init__(self, pays: Callable[[Graph, str, str], bool] | None) -> None:
-        self.pays = pays  # Whether to round a product of this kind and operand.
+    def __init__(self, rounds: bool, has_unit: bool, is_decoder: bool) -> None:
+        self.rounds, self.has_unit, self.is_decoder = rounds, has_unit, is_decoder
         self.narrow: dict[str, tuple[str, str]] = {}  # For widened weights: their stored form, and its dtype.
 
     def visit(self, g: Graph, node: Node) -> str | None:
@@ -93,14 +76,19 @@ class _Narrowing:
         if len(shape) < 2 or (len(shape) > 2 if head.kind == "matmul" else groups > 1 and shape[1] == 1):
             return None
         stored, dtype = self.narrow.get(w, (w, "float32"))
-        rounds = bool(
-            self.pays and dtype != "int8" and is_wide(head.kind, shape, groups) and self.pays(g, head.kind, x)
-        )
+        rounds = self.rounds and dtype != "int8" and is_wide(head.kind, shape, groups) and self._pays(g, head.kind, x)
         if dtype == "float32" and not rounds:
             return None
         (_, _, *others), attrs = as_fused(node)
         attrs |= {"body": attrs["body"] if dtype == "float32" else _widening(attrs["body"], 1)}
         return g.op("_fused", x, stored, *others, **attrs, weights=dtype, rounds=rounds)
+
+    def _pays(self, g: Graph, kind: str, x: str) -> bool:
+        """Without a unit for bfloat16, rounded weights gain only by what is not read. Many rows lose by widening."""
+        shape = g.facts[x].shape
+        is_known = shape is not None and all(type(n) is int for n in shape[:-1])
+        has_few_rows = math.prod(shape[:-1]) <= _FEW_ROWS if is_known else self.is_decoder
+        return self.has_unit or (kind == "matmul" and has_few_rows)
 
 
 def _widening(body: Program, place: int) -> Program:
@@ -122,9 +110,8 @@ def _narrow_activations(g: Graph) -> None:
         if narrows := all(_takes_halves(g, reader, result, _product_of(node).kind) for reader in g.readers[result]):
             narrowed.add(result)
         places = [place for place, name in enumerate(node.inputs) if name in narrowed]
-        return g.again(
-            node, body=functools.reduce(_widening, places, body), narrows=narrows, narrow_residual=any(places)
-        )
+        body = functools.reduce(_widening, places, body)
+        return g.again(node, body=body, narrows=narrows, narrow_residual=any(places))
 
     g.apply(visit, "_fused")
 

@@ -55,9 +55,7 @@ class Pool {
   Range take(int seat, Index most, Index least) {
     std::atomic<Stretch>& own = seats_[seat].left;
     for (Stretch left = own.load(std::memory_order_relaxed);;) {
-      if (left.next == left.end) {
-        if (!take_over(seat, left)) return {};
-      }
+      if (left.next == left.end && !take_over(seat, left)) return {};
       const Index wanted = width_ > 1 ? std::max<Index>(ceil_div(left.end - left.next, 2), least) : most;
       const Index last = std::min<Index>({left.next + wanted, left.next - left.next % most + most, left.end});
       if (own.compare_exchange_weak(left, {uint32_t(last), left.end}, std::memory_order_relaxed))

@@ -28,8 +28,7 @@ struct Range {
 
 // How one thread comes by its part of a job's items. It starts on a stretch of its own, so that it meets the same data
 // from layer to layer. When that is done, it takes over the second half of what another thread has left.
-class Claims {
- public:
+struct Claims {
   // The next items, or none when the job is done. They never pass a multiple of `most`. Towards the end of a stretch
   // they become fewer, down to `least`, so that all threads finish together.
   Range take(Index most = 1, Index least = 1);

@@ -4,6 +4,7 @@
 #include "kernels/blocks.h"
 #include "kernels/dot.h"
 #include "kernels/panels.h"
+#include "kernels/tiling.h"
 
 namespace graphrt {
 

@@ -9,6 +9,7 @@
 #include "kernels/copy.h"
 #include "kernels/matmul.h"
 #include "kernels/panels.h"
+#include "kernels/tiling.h"
 
 namespace graphrt {
 namespace {

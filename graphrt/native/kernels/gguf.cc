@@ -8,6 +8,7 @@
 #include "kernels/codes.h"
 #include "kernels/gemm.h"
 #include "kernels/panels.h"
+#include "kernels/tiling.h"
 
 namespace graphrt {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "base/threads.h"
 #include "kernels/int8_tiles.h"
+#include "kernels/tiling.h"
 
 namespace graphrt {
 namespace {

@@ -9,7 +9,7 @@
 namespace graphrt {
 namespace {
 
-constexpr Index kCachedFloats = 8 << 10;  // A thread's share of a tensor that stays in its second cache anyway.
+constexpr Index kCachedFloats = 8 << 10;  // A thread's share of a tensor that stays in its first cache anyway.
 
 // The input rows that two neighbouring bands both make.
 Index overlap(const Axis& height) { return std::max<Index>(height.reach() + 1 - height.stride, 0); }

@@ -1,4 +1,4 @@
-// The innermost loop of the matrix product, and what gemm.cc needs of gemm_narrow.cc.
+// The innermost loops of the matrix product, and what gemm.cc needs of gemm_narrow.cc.
 #pragma once
 
 #include "kernels/codes.h"
@@ -19,7 +19,13 @@ struct Floats {
   static constexpr Index kWords = kLanes;
   static INLINE Vec weights(const float* row, Index v, Index /*vectors*/) { return load(row + v * kLanes); }
   static INLINE Vec input(const float* a) { return splat(*a); }
-  static INLINE void add(Vec& sums, Vec x, Vec w) { sums += x * w; }
+  static INLINE void add(Vec& sums, Vec x, Vec w) {
+#if defined(__AVX512F__)  // Left to itself, GCC passes the sums from one register to another, and spills some.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+#else
+    sums += x * w;
+#endif
+  }
 };
 
 struct Halves : Floats {
