@@ -58,7 +58,7 @@ endif()
 
 # On x86, GCC interleaves independent instructions only on request. `map_vectors` counts on that.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set_source_files_properties(kernels/elementwise.cc kernels/norm.cc kernels/int8_ending.cc
+  set_source_files_properties(kernels/elementwise.cc kernels/norm.cc kernels/int8_ending.cc kernels/attention.cc
                               PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
 endif()
 

@@ -1,8 +1,9 @@
 """Give each product the elementwise ops that follow it, and join other elementwise ops into chains."""
 
+from dataclasses import replace
 from typing import Any
 
-from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, MOST_STEPS, PRODUCTS, STEPS_WITH_CONSTANTS, is_step
+from graphrt.cpu.emitted.epilogue import HEADS, INTEGER_PRODUCTS, MOST_STEPS, STEPS_WITH_CONSTANTS, is_step
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.exposure import inner_convolutions
@@ -34,13 +35,13 @@ def _runs(g: Graph) -> Runs:
             steady.update(node.outputs)
         elif len(node.outputs) != 1:
             continue
-        elif node.kind in PRODUCTS and node.attrs.get("layout", "nchw") == "nchw":
+        elif node.kind in HEADS and node.attrs.get("layout", "nchw") == "nchw":
             runs[node.outputs[0]] = position, [node]
         elif _is_step(g, node) or _casts_sums(node, runs):
             ends = [name for name in node.inputs if name in runs and _extends(g, runs[name][1], node)]
             run: list[Node] = []
             if ends:  # A product's result is the dearest to visit again, and else the latest is still in the cache.
-                _, run = runs.pop(max(ends, key=lambda name: (runs[name][1][0].kind in PRODUCTS, runs[name][0])))
+                _, run = runs.pop(max(ends, key=lambda name: (runs[name][1][0].kind in HEADS, runs[name][0])))
             runs[node.outputs[0]] = position, [*run, node]
     return runs
 
@@ -88,3 +89,11 @@ def as_layer(node: Node) -> Op:
     """The node as a `_fused` op, for the body of another."""
     operands, attrs = as_fused(node)
     return Op("_fused", tuple(operands), node.outputs, attrs, node.origin)
+
+
+def widening(body: Program, place: int) -> Program:
+    """The body of a `_fused` op, after a cast to float32 of the operand at `place`."""
+    given = body.inputs[place]
+    inputs = (*body.inputs[:place], Input(name := f"%narrow{place}", given.type), *body.inputs[place + 1 :])
+    cast = Op("cast", (name,), (given.name,), {"dtype": "float32"}, body.ops[0].origin)
+    return replace(body, inputs=inputs, ops=(cast, *body.ops))

@@ -1,15 +1,11 @@
 """For the direct executor: let products keep their weights in 8 or 16 bits, and round their operands where allowed."""
 
-import functools
 import math
-from dataclasses import replace
 
-from graphrt import native
-from graphrt.cpu.emitted.epilogue import FLOAT_PRODUCTS, is_wide, links_of
-from graphrt.ir import Input, Op, Program
+from graphrt.cpu.emitted.epilogue import FLOAT_PRODUCTS, has_bfloat16_unit, is_wide
 from graphrt.ir.dtypes import HALVES
 from graphrt.ir.graph import Graph, Node
-from graphrt.passes.epilogues import as_fused
+from graphrt.passes.epilogues import as_fused, widening
 
 _FEW_ROWS = 6
 
@@ -21,13 +17,10 @@ def narrow_weights(g: Graph, rounds: bool) -> None:
     """
     if g.held and g.held("cast", None, "nchw"):  # The graph does not see the casts inside a `_fused` op.
         return
-    has_unit = bool(native.kernels) and native.kernels.unit() != native.kernels.Unit.vectors
-    narrowing = _Narrowing(rounds, has_unit, is_decoder=rounds and _extends_cache(g))
+    narrowing = _Narrowing(rounds, rounds and has_bfloat16_unit(), is_decoder=rounds and _extends_cache(g))
     g.apply(narrowing.visit, "cast", "concat", "transpose", "reshape", "gather", "_fused", *FLOAT_PRODUCTS)
     if rounds:
         g.apply(lambda g, node: g.again(node, half=True), "_attention")
-        if has_unit:
-            _narrow_activations(g)
 
 
 def _extends_cache(g: Graph) -> bool:
@@ -73,14 +66,18 @@ class _Narrowing:
         shape, groups = list(g.facts[w].shape or ()), head.attrs.get("groups", 1)
         if x in g.fixed or w not in g.fixed or g.facts[w].dtype != "float32" or node.inputs.count(w) > 1:
             return None
-        if len(shape) < 2 or (len(shape) > 2 if head.kind == "matmul" else groups > 1 and shape[1] == 1):
+        if len(shape) < 2 or (len(shape) > 2 and head.kind == "matmul"):
             return None
+        if groups > 1 and shape[1] == 1:  # Its weights stay float32, but its input and its result need not.
+            operands, attrs = as_fused(node)
+            rounds = self.has_unit and head.kind == "conv" and shape[0] == groups
+            return g.op("_fused", *operands, **attrs, rounds=True) if rounds else None
         stored, dtype = self.narrow.get(w, (w, "float32"))
         rounds = self.rounds and dtype != "int8" and is_wide(head.kind, shape, groups) and self._pays(g, head.kind, x)
         if dtype == "float32" and not rounds:
             return None
         (_, _, *others), attrs = as_fused(node)
-        attrs |= {"body": attrs["body"] if dtype == "float32" else _widening(attrs["body"], 1)}
+        attrs |= {"body": attrs["body"] if dtype == "float32" else widening(attrs["body"], 1)}
         return g.op("_fused", x, stored, *others, **attrs, weights=dtype, rounds=rounds)
 
     def _pays(self, g: Graph, kind: str, x: str) -> bool:
@@ -89,50 +86,3 @@ class _Narrowing:
         is_known = shape is not None and all(type(n) is int for n in shape[:-1])
         has_few_rows = math.prod(shape[:-1]) <= _FEW_ROWS if is_known else self.is_decoder
         return self.has_unit or (kind == "matmul" and has_few_rows)
-
-
-def _widening(body: Program, place: int) -> Program:
-    """`body`, after a cast to float32 of the operand at `place`."""
-    given = body.inputs[place]
-    inputs = (*body.inputs[:place], Input(name := f"%narrow{place}", given.type), *body.inputs[place + 1 :])
-    cast = Op("cast", (name,), (given.name,), {"dtype": "float32"}, body.ops[0].origin)
-    return replace(body, inputs=inputs, ops=(cast, *body.ops))
-
-
-def _narrow_activations(g: Graph) -> None:
-    """A result may be stored as bfloat16 if only rounding products read it, to multiply it or as their residual."""
-    narrowed: set[str] = set()
-
-    def visit(g: Graph, node: Node) -> tuple[str, ...] | None:
-        if not node.attr("rounds"):
-            return None
-        body, result = node.attrs["body"], node.outputs[0]
-        if narrows := all(_takes_halves(g, reader, result, _product_of(node).kind) for reader in g.readers[result]):
-            narrowed.add(result)
-        places = [place for place, name in enumerate(node.inputs) if name in narrowed]
-        body = functools.reduce(_widening, places, body)
-        return g.again(node, body=body, narrows=narrows, narrow_residual=any(places))
-
-    g.apply(visit, "_fused")
-
-
-def _product_of(node: Node) -> Op:
-    return links_of(node.attrs["body"])[0]
-
-
-def _takes_halves(g: Graph, reader: Node, name: str, kind: str) -> bool:
-    if reader.kind != "_fused" or not reader.attr("rounds") or reader.inputs.count(name) > 1:
-        return False
-    if reader.inputs[0] == name:
-        return _takes_pairs(g, reader, kind)
-    body = reader.attrs["body"]
-    inner_name = body.inputs[reader.inputs.index(name)].name
-    return all(op.kind == "add" for op in body.ops if inner_name in op.inputs)
-
-
-def _takes_pairs(g: Graph, reader: Node, kind: str) -> bool:
-    """Whether the reader sums along the axis that a product of `kind` leaves innermost, two terms at a time."""
-    product, shape = _product_of(reader), g.facts[reader.inputs[1]].shape or ()
-    depth = shape[1 if product.kind == "conv" or product.attrs.get("transpose_b") else 0]
-    may_transform = reader.attr("inner") and shape[2:] == (3, 3) and native.kernels.unit() != native.kernels.Unit.tiles
-    return product.kind == kind and type(depth) is int and depth % 2 == 0 and not may_transform

@@ -82,13 +82,15 @@ def optimisations(goal: Goal, inside: Collection[str], dtypes: set[str]) -> list
         return first
     if goal.executor == "compiled":
         products = Pass("products.lower_products", options={"half": rounds, "packs": goal.packs and not inside})
-        return [*first, *FUSE, products, Pass("layout.keep_channels_last"), Pass("products.use_twins")]
+        hidden = [Pass("products.narrow_hidden_layers")] * rounds
+        return [*first, *FUSE, products, Pass("layout.keep_channels_last"), *hidden, Pass("products.use_twins")]
     if "run_program_grad" in inside:  # That runs under JAX.
         return [*first, *FUSE]
     codes = [Pass("fusion.int8_weights.factor_out_scales")] * ("int8" in dtypes)
     narrow = [Pass("narrow_weights.narrow_weights", options={"rounds": rounds})] if rounds or halves or codes else []
     joins = [Pass("separable.join_separable", ("conv", "integer_conv")), Pass("concats.join_concats", ("conv",))]
-    return [*first, *FUSE_DIRECT, *codes, Pass("epilogues.attach_epilogues"), *narrow, *joins]
+    stored = [Pass("narrow_activations.narrow_activations")] * rounds
+    return [*first, *FUSE_DIRECT, *codes, Pass("epilogues.attach_epilogues"), *narrow, *joins, *stored]
 
 
 def optimize(program: Program, goal: Goal, held: Held | None = None, watch: Watch | None = None) -> Program:

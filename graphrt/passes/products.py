@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from graphrt.cpu.emitted.epilogue import is_wide
+from graphrt.cpu.emitted.epilogue import has_bfloat16_unit, is_wide
 from graphrt.cpu.emitted.folding import ACTIVATIONS
 from graphrt.cpu.ffi.rows import TWINS
 from graphrt.ir.graph import Graph, Node
@@ -18,6 +18,35 @@ def lower_products(g: Graph, half: bool, packs: bool) -> None:
     if half:
         g.apply(lambda g, node: g.again(node, half=True), "_attention")
     g.apply(_Products(g, half, packs).lower, "conv", "conv_transpose", "matmul")
+
+
+def narrow_hidden_layers(g: Graph) -> None:
+    """An activation that only the next layer reads, to round it, is stored as bfloat16. So is its gradient."""
+
+    def rounds(node: Node) -> bool:
+        return bool(node.attr("half")) and node.attrs.get("groups", 1) == 1
+
+    narrowed: set[str] = set()
+
+    def visit(g: Graph, node: Node) -> tuple[str, ...] | None:
+        narrow, result = (0,) * (node.inputs[0] in narrowed), node.outputs[0]
+        (reader, *others), residual = g.readers[result], node.inputs[-2]
+        if (
+            reader.kind == node.kind
+            and not others
+            and rounds(node)
+            and rounds(reader)
+            and node.attr("activation")
+            and not residual
+        ):
+            channels = (g.facts[node.inputs[1]].shape or ())[node.attr("transposed")]
+            if reader.inputs[0] == result and channels % 2 == 0 and set(reader.attrs.get("strides", ())) <= {1}:
+                narrow += (1,)
+                narrowed.add(result)
+        return g.again(node, narrow=narrow) if narrow else None
+
+    if has_bfloat16_unit():
+        g.apply(visit, "_linear", "_conv")
 
 
 def use_twins(g: Graph) -> None:

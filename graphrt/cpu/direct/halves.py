@@ -20,7 +20,6 @@ class Form(NamedTuple):
     weights: str = "float32"
     rounds: bool = False
     narrows: bool = False
-    narrow_residual: bool = False
 
     def format(self, w: np.ndarray) -> Any:
         """The fastest way to pack `w`."""
@@ -43,8 +42,6 @@ class Form(NamedTuple):
     def chain(self, chain: Any) -> Any:
         if self.narrows:
             chain.allow_rounding(np.zeros(1, DTYPES["bfloat16"]))
-        if self.narrow_residual:
-            chain.allow_rounded_residuals()
         return chain
 
 
@@ -57,6 +54,11 @@ def _widen(x: np.ndarray) -> Any:
     if x.dtype.kind in "biu":
         return x.astype(np.float32)
     return _caster(name, True)(x) if (name := dtype_name(x.dtype)) in ("float16", "bfloat16") else NotImplemented
+
+
+def widened(x: np.ndarray) -> np.ndarray:
+    """A value that may have been stored as bfloat16, as float32."""
+    return x if (wide := _caster("bfloat16", True)(x)) is NotImplemented else wide
 
 
 @native_kernel("cast", ANY)

@@ -18,9 +18,10 @@ from graphrt.cpu.direct.binding import (
 from graphrt.cpu.direct.blocks import bind_block_product, bind_gguf_product
 from graphrt.cpu.direct.chains import RUNNING, Step, chain_of, start_chain, steps_of
 from graphrt.cpu.direct.endings import ending_of, geometry_of
-from graphrt.cpu.direct.halves import Form
+from graphrt.cpu.direct.halves import Form, widened
 from graphrt.cpu.direct.integers import Link, bind_integer_product
 from graphrt.cpu.direct.matrices import packed
+from graphrt.cpu.direct.reductions import bind_group_norm
 from graphrt.cpu.direct.transposed import bind_conv_transpose
 from graphrt.cpu.emitted.epilogue import INTEGER_PRODUCTS, links_of
 from graphrt.ir import Program
@@ -69,13 +70,16 @@ HEADS: dict[str, Callable[..., Call | None]] = {
     "conv_transpose": bind_conv_transpose,
     "_block_matmul": bind_block_product,
     "_gguf_matmul": bind_gguf_product,
+    "group_norm": bind_group_norm,
 }
-"""How each product is bound: to its operands, its attributes, the steps after it, and its form."""
+"""How each op that takes an epilogue is bound: to its operands, its attributes, the steps after it, and its form."""
 
 
 @native_kernel("_fused")
 def fused(*operands: Operand, body: Program, **form: Any) -> Absorbing | None:
     first, *links = _linked(operands, body)
+    if first.kind in ("_fused", "concat"):
+        links[-1] = links[-1]._replace(attrs={**links[-1].attrs, "narrows": Form(**form).narrows})
     if first.kind == "_fused":
         return Absorbing(_separable([first, *links]))
     if first.kind == "concat":
@@ -116,7 +120,11 @@ def _joined(count: int, stage: Link) -> Call:
 
     def run(*args: np.ndarray) -> Any:
         y = layer.run_joined(args[:count], *args[count:])
-        return layer.run(kernels.concat(1, *args[:count]), *args[count:]) if y is NotImplemented else y
+        if y is not NotImplemented:
+            return y
+        return layer.run(
+            kernels.concat(1, *map(widened, args[:count]) if stage.attrs["rounds"] else args[:count]), *args[count:]
+        )
 
     return run
 

@@ -1,15 +1,17 @@
 """Reductions, pools, softmax and the normalisations."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphrt.cpu.direct.binding import LATER, Call, Operand, channels_first, planned
+from graphrt.cpu.direct.binding import LATER, Call, Operand, channels_first, planned, with_constants
 from graphrt.cpu.direct.chains import Step, chain_of
+from graphrt.cpu.direct.halves import Form
 from graphrt.kernels.layers.window import Window, place_window, window_counts
 from graphrt.kernels.operands import ints
-from graphrt.kernels.table import native_kernel
+from graphrt.kernels.table import ANY, native_kernel
 from graphrt.native import kernels
 
 _REDUCTIONS = {"sum": 0, "mean": 1, "avg": 1, "max": 2}
@@ -38,7 +40,7 @@ def _register_pool(mode: str) -> None:
 
         return channels_first(planned(plan), layout)
 
-    native_kernel(f"{mode}_pool")(pool)
+    native_kernel(f"{mode}_pool", ANY if mode == "max" else "float32")(pool)
 
 
 def _pooling(mode: str, sizes: tuple[int, ...], window: Window, count_padding: bool) -> Call:
@@ -116,21 +118,20 @@ def rms_norm(*_: Operand, axis: int, epsilon: float) -> Call:
     return functools.partial(kernels.normalize, False, axis, epsilon)
 
 
-@native_kernel("group_norm")
-def group_norm(
-    x: Operand, scale: Operand = None, bias: Operand = None, *, groups: int | None, epsilon: float, layout: str
-) -> Call:
-    affine = chain_of([Step(name, axis=1) for name, given in (("mul", scale), ("add", bias)) if given is not None]).run
+def bind_group_norm(operands: Sequence[Operand], attrs: Mapping[str, Any], steps: Sequence[Step], form: Form) -> Call:
+    operands, epsilon = (*operands, None, None)[:3], attrs["epsilon"]
+    affine = [Step(name, axis=1) for name, given in zip(("mul", "add"), operands[1:], strict=True) if given is not None]
+    ending, affine_only = form.chain(chain_of(steps, after_product=True)), chain_of(affine)
 
-    def call(x: np.ndarray, *vectors: np.ndarray | None) -> Any:
-        given = [vector for vector in vectors if vector is not None]
+    def call(x: np.ndarray, scale: np.ndarray | None, bias: np.ndarray | None, *more: np.ndarray) -> Any:
+        given = [vector for vector in (scale, bias) if vector is not None]
         if x.ndim < 2 or not x.size or any(vector.shape != x.shape[1:2] for vector in given):
             return NotImplemented
-        if (count := x.shape[1] if groups is None else groups) < 1 or x.shape[1] % count:
+        if (count := x.shape[1] if attrs["groups"] is None else attrs["groups"]) < 1 or x.shape[1] % count:
             return NotImplemented
         if x.ndim > 2 and x.shape[1] >= 8 and x.strides[1] == x.itemsize:
-            return kernels.normalize_groups(count, epsilon, x, *(*vectors, None, None)[:2])
+            return kernels.normalize_groups(ending, count, epsilon, x, scale, bias, *more)
         y = kernels.normalize(True, -1, epsilon, kernels.reshape(False, x, np.array([len(x), count, -1], np.int64)))
-        return y if y is NotImplemented else affine(y.reshape(x.shape), *given)
+        return y if y is NotImplemented else ending.run(affine_only.run(y.reshape(x.shape), *given), *more)
 
-    return channels_first(call, layout)
+    return with_constants(channels_first(call, attrs["layout"]), operands)

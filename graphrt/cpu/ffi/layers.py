@@ -32,7 +32,11 @@ class Layer(Form):
     groups: int = 1
     inner: bool = False  # Winograd's form is allowed.
     saves: bool = False  # The activation's operand is a second result.
+    narrows: bool = False  # The results are bfloat16, for a layer that rounds its input.
     rows = (0, 4)
+
+    def takes(self, place: int, dtype: Any) -> bool:
+        return bool(dtype == np.float32 or (place == 0 and self.half and dtype == jax.numpy.bfloat16))
 
     def apply(self, shape: Ints, x: Array, w: Array, *ending: Any) -> Array:
         """The result, which has this shape. A residual that has another is added afterwards."""
@@ -48,6 +52,7 @@ class Layer(Form):
         ).reshape(shape)
 
     def body(self, x: Array, w: Array, factors: Array, *terms: Array) -> list[Array]:
+        x = x.astype(w.dtype) if self.takes(0, x.dtype) and w.dtype == np.float32 else x
         w = w * factors.reshape(-1, *[1] * (w.ndim - 1)) if factors.size else w
         if self.window:
             _, strides, dilations, before, after = zip(*self.window, strict=True)
@@ -56,7 +61,8 @@ class Layer(Form):
         else:
             y = matmul(x, w, transpose_b=not self.transposed)
         y = sum((term for term in terms[:2] if term.size), y)
-        return [ACTIVATIONS[self.activation](y, self.alpha, self.beta), y][: 1 + self.saves]
+        results = [ACTIVATIONS[self.activation](y, self.alpha, self.beta), y][: 1 + self.saves]
+        return [result.astype("bfloat16") for result in results] if self.narrows else results
 
     def saving(self) -> Form:
         return replace(self, saves=self.activation not in ("", "relu", "clip"))
@@ -64,9 +70,9 @@ class Layer(Form):
     def backward(self, varied: Ints, *operands: Array) -> list[Array]:
         """With an activation, the gradient for the residual takes the cotangent's memory."""
         (x, w, factors, _, _, packed, saved, g), active = operands, bool(self.activation)
-        shapes = [operands[i].shape if i in varied else (0,) for i in range(4)] + [g.shape] * active
+        results = [operands[i] if i in varied else (0,) for i in range(4)] + [g] * active
         arrays, aliases = (x, w, factors, g, saved if active else ABSENT), {3: 4} if active else {}
-        return [*[*self.call("_gradient", shapes, *arrays, input_output_aliases=aliases), g][:5], packed * 0]
+        return [*[*self.call("_gradient", results, *arrays, input_output_aliases=aliases), g][:5], packed * 0]
 
 
 def fits_handlers(window: tuple[Ints, ...]) -> bool:
@@ -105,11 +111,16 @@ def _conv(
     transposed: bool = False,
     half: bool = False,
     inner: bool = False,
+    narrow: Ints = (),
     activation: str = "",
     constants: Floats = (0.0, 0.0),
 ) -> Array:
-    """A layer of `conv` or `conv_transpose`, with `x` and the result channels-last."""
-    nchw: Any = jax.ShapeDtypeStruct((x.shape[0], x.shape[-1], *x.shape[1:-1]), x.dtype)  # As messages should say it.
+    """A layer of `conv` or `conv_transpose`, with `x` and the result channels-last.
+
+    `narrow` has 0 if `x` is bfloat16 in the place of float32, and 1 if the result is to be.
+    """
+    dtype = w.dtype if 0 in narrow else x.dtype
+    nchw: Any = jax.ShapeDtypeStruct((x.shape[0], x.shape[-1], *x.shape[1:-1]), dtype)  # As messages should say it.
     if transposed:
         placed = transpose_geometry(nchw, w, size, strides, pads, dilations, output_padding, groups, padding, "nchw")
         (strides, dilations, edges), reach = placed, np.multiply(np.subtract(w.shape[2:], 1), placed[1])
@@ -120,15 +131,25 @@ def _conv(
     window = tuple((*axis, *pair) for *axis, pair in zip(w.shape[2:], strides, dilations, pairs, strict=True))
     (factors, bias, *rest), channels = ending, w.shape[1] * groups if transposed else len(w)
     bias = None if bias is None else jax.numpy.broadcast_to(widened(bias).ravel(), channels)
-    layer = Layer(transposed, half, activation, constants[0], constants[1], window, groups, inner)
+    layer = Layer(transposed, half, activation, constants[0], constants[1], window, groups, inner, narrows=1 in narrow)
     wide = (widened(x), widened(w)) if x.dtype == w.dtype else (x, w)
-    return layer.apply((x.shape[0], *sizes, channels), *wide, factors, bias, *rest).astype(x.dtype)
+    y = layer.apply((x.shape[0], *sizes, channels), *wide, factors, bias, *rest)
+    return y if layer.narrows else y.astype(dtype)
 
 
 @op(jax_only=True)
 def _linear(
-    x: Array, w: Array, *ending: Array | None, transposed: bool, half: bool, activation: str, constants: Floats
+    x: Array,
+    w: Array,
+    *ending: Array | None,
+    transposed: bool,
+    half: bool,
+    activation: str,
+    constants: Floats,
+    narrow: Ints = (),
 ) -> Array:
-    """A layer of `matmul` with a matrix that is [outputs, inputs], or its transpose."""
-    shape = jax.eval_shape(lambda: matmul(x, w, transpose_b=not transposed)).shape
-    return Layer(transposed, half, activation, constants[0], constants[1]).apply(shape, x, w, *ending)
+    """A layer of `matmul` with a matrix that is [outputs, inputs], or its transpose. `narrow` is as for `_conv`."""
+    shape = jax.eval_shape(lambda: matmul(x.astype(w.dtype) if 0 in narrow else x, w, transpose_b=not transposed)).shape
+    return Layer(transposed, half, activation, constants[0], constants[1], narrows=1 in narrow).apply(
+        shape, x, w, *ending
+    )

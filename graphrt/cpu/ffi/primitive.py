@@ -30,26 +30,34 @@ class Form:
     backward: Any = None  # (varied, *operands, last result, cotangent) -> gradients by operand, or None.
     rows: ClassVar[Ints] = ()  # The operands whose first axis is a batch, as is the results'.
 
+    def takes(self, place: int, dtype: Any) -> bool:
+        return bool(dtype == np.float32)
+
     def native(self, *operands: Any) -> list[Array]:
-        return self.call("", _shapes(self, *operands), *operands)
+        return self.call("", _types(self, *operands), *operands)
 
     def saving(self) -> "Form":
         """The form whose last result is what `backward` needs, beside the operands."""
         return self
 
-    def call(self, suffix: str, shapes: Sequence[Ints], *operands: Any, **how: Any) -> list[Array]:
-        """Call the handler in `native/xla/` that is named after this class. An unwanted result has the shape (0,)."""
+    def call(self, suffix: str, results: Sequence[Any], *operands: Any, **how: Any) -> list[Array]:
+        """Call the handler in `native/xla/` that is named after this class.
+
+        Each of the `results` is a type, or the shape of float32. An unwanted one has the shape (0,).
+        """
         attrs = {
             key: x if isinstance(x, str) else np.float32(x) if isinstance(x, float) else np.array(x, np.int64).ravel()
             for key, x in vars(self).items()
         }
-        name, results = type(self).__name__.lower() + suffix, [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
-        return list(jax.ffi.ffi_call(f"graphrt_{name}", results, **how)(*operands, **attrs))
+        types = [jax.ShapeDtypeStruct(y, np.float32) if isinstance(y, tuple) else _type_of(y) for y in results]
+        return list(
+            jax.ffi.ffi_call(f"graphrt_{type(self).__name__.lower()}{suffix}", types, **how)(*operands, **attrs)
+        )
 
     def __call__(self, *operands: Array | None, fits: bool = True) -> Array:
         """The first result. Operands that the handlers cannot take go to the body."""
-        types = [jax.typeof(x) for x in operands if x is not None]
-        fits &= all(t.dtype == np.float32 and t.size and t.ndim <= 8 and t.sharding.mesh.empty for t in types)
+        types = [(place, jax.typeof(x)) for place, x in enumerate(operands) if x is not None]
+        fits &= all(self.takes(i, t.dtype) and t.size and t.ndim <= 8 and t.sharding.mesh.empty for i, t in types)
         arrays = [ABSENT if x is None else x for x in operands]
         return (_form_p.bind(*arrays, form=self) if fits and HANDLERS else self.body(*arrays))[0]
 
@@ -74,15 +82,19 @@ class _Slope(Form):
         return self.body(*operands) if gradients is None else [gradients[i] for i in self.varied]
 
 
-def _shapes(form: Form, *operands: Any) -> list[Ints]:
+def _type_of(x: Any) -> Any:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _types(form: Form, *operands: Any) -> list[Any]:
     if isinstance(form, _Slope):
-        return [operands[i].shape for i in (form.varied if form.transposed else [-1 - len(form.varied)])]
-    return _traced_shapes(form, *(jax.ShapeDtypeStruct(x.shape, np.float32) for x in operands))
+        return [_type_of(operands[i]) for i in (form.varied if form.transposed else [-1 - len(form.varied)])]
+    return _traced_types(form, *map(_type_of, operands))
 
 
 @functools.lru_cache(1024)
-def _traced_shapes(form: Form, *operands: Any) -> list[Ints]:
-    return [y.shape for y in jax.eval_shape(functools.partial(_exactly, form.body), *operands)]
+def _traced_types(form: Form, *operands: Any) -> list[Any]:
+    return list(jax.eval_shape(functools.partial(_exactly, form.body), *operands))
 
 
 def _exactly(function: Callable[..., Sequence[Array]], *operands: Any) -> Sequence[Array]:
@@ -107,7 +119,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tupl
     if isinstance(form, _Slope) or not varied:
         return jax.jvp(*_partial(form, primals, varied), tangents)
     saved = _form_p.bind(*primals, form=form.saving())
-    results = saved[: len(_shapes(form, *primals))]
+    results = saved[: len(_types(form, *primals))]
     first = _form_p.bind(*primals, saved[-1], *tangents, form=_Slope(form, varied, False))
     return results, first + [ad.Zero(jax.typeof(result)) for result in results[1:]]
 
@@ -120,7 +132,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, form: Form) -> list[Ar
         pullback = _Slope(form.kernel, tuple(form.varied[i - known] for i in linear), True)
         gradients = _form_p.bind(*operands[:known], *cotangents, form=pullback)
     else:
-        zeros = [jax.numpy.zeros(x.aval.shape, np.float32) if i in linear else x for i, x in enumerate(operands)]
+        zeros = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) if i in linear else x for i, x in enumerate(operands)]
         function, primals = _partial(form, zeros, linear)
         gradients = jax.vjp(function, *primals)[1](cotangents)
     return [gradients[linear.index(i)] if i in linear else None for i in range(len(operands))]
@@ -167,7 +179,7 @@ def _eagerly(*operands: Any, form: Form) -> Any:
 _form_p = Primitive("graphrt_native")
 _form_p.multiple_results = True
 _form_p.def_impl(_eagerly)
-_form_p.def_abstract_eval(lambda *xs, form: [jax.core.ShapedArray(s, np.float32) for s in _shapes(form, *xs)])
+_form_p.def_abstract_eval(lambda *xs, form: [jax.core.ShapedArray(y.shape, y.dtype) for y in _types(form, *xs)])
 mlir.register_lowering(_form_p, _lower)
 mlir.register_lowering(_form_p, functools.partial(_lower, on_cpu=True), platform="cpu")
 ad.primitive_jvps[_form_p], ad.primitive_transposes[_form_p] = _jvp, _transpose

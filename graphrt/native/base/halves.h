@@ -17,12 +17,18 @@ INLINE Vec from_bits(BitsVec bits) { return reinterpret_cast<Vec>(bits); }
 
 // These two take as many lanes as are left.
 INLINE HalfVec load_halves(const void* from, Index left = kLanes) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if (left < kLanes) return reinterpret_cast<HalfVec>(_mm256_maskz_loadu_epi16((1u << left) - 1, from));
+#endif
   HalfVec v{};
   left >= kLanes ? std::memcpy(&v, from, sizeof v) : std::memcpy(&v, from, left * 2);
   return v;
 }
 
 INLINE void store_halves(void* to, HalfVec v, Index left = kLanes) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if (left < kLanes) return _mm256_mask_storeu_epi16(to, (1u << left) - 1, reinterpret_cast<__m256i>(v));
+#endif
   left >= kLanes ? std::memcpy(to, &v, sizeof v) : std::memcpy(to, &v, left * 2);
 }
 
@@ -46,6 +52,13 @@ struct BFloat16 {
     return from_bits((x != x ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
   }
 };
+
+// The values from `index` on, of floats or of bfloat16 that lie in pairs in the same words.
+template <bool kIsRounded>
+INLINE Vec load_values(const float* words, Index index, Index left = kLanes) {
+  if (!kIsRounded) return load(words + index, left);
+  return BFloat16::widen(load_halves(reinterpret_cast<const uint16_t*>(words) + index, left));
+}
 
 struct Float16 {
   static INLINE Vec widen(HalfVec h) {

@@ -90,6 +90,16 @@ INLINE void for_vectors(Index count, Body body) {
   if (i < count) body(i, count - i);
 }
 
+// `body(channel)` for whole vectors of at least kLanes channels. The last one overlaps the one before it.
+template <class Body>
+INLINE void for_channels(Index channels, Body body) {
+  for (Index next = 0; next < channels; next += kLanes) body(next + kLanes < channels ? next : channels - kLanes);
+}
+
+INLINE void copy_floats(const float* from, Index count, float* to) {
+  for_vectors(count, [=](Index i, Index lanes) ALWAYS { store(to + i, load(from + i, lanes), lanes); });
+}
+
 // `to[i] = function(from[i])`, where `to` may be `from`. A long function waits for its own steps, and the core cannot
 // look far enough ahead to begin the next. So several vectors are loaded at once, for the compiler to interleave.
 template <class Function>
@@ -106,7 +116,10 @@ INLINE void map_vectors(const float* from, Index count, float* to, Function func
 }
 
 // A NaN in `x` stays, and one in the bound is ignored. That is one instruction on x86, which GCC does not find.
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+#if defined(__AVX512F__)
+INLINE Vec at_least(Vec x, Vec low) { return _mm512_maskz_max_ps(0xFFFF, low, x); }
+INLINE Vec at_most(Vec x, Vec high) { return _mm512_maskz_min_ps(0xFFFF, high, x); }
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
 INLINE Vec at_least(Vec x, Vec low) { return _mm256_max_ps(low, x); }
 INLINE Vec at_most(Vec x, Vec high) { return _mm256_min_ps(high, x); }
 #else
@@ -136,6 +149,15 @@ INLINE Vector shuffle(Vector first, Vector second, Places places) {
   return picked;
 #else
   return __builtin_shuffle(first, second, places);
+#endif
+}
+
+// The items of a table of two vectors, by the lowest bits of `places`.
+INLINE Vec look_up(const float* table, IntVec places) {
+#if defined(__AVX512F__)
+  return _mm512_permutex2var_ps(load(table), reinterpret_cast<__m512i>(places), load(table + kLanes));
+#else
+  return shuffle(load(table), load(table + kLanes), places & int{2 * kLanes - 1});
 #endif
 }
 

@@ -132,7 +132,8 @@ void multiply_block(MatrixUnit& unit, Words a, Words b, Index rows, Index depth,
   if (tall && wide) unit.store<3>(sums[kSide] + kSide, kBlockSide);
 }
 
-// A block of A times one panel of `columns`. `take(row, column, sums)` gets each vector of the product.
+// A block of A times one panel of `columns`. `take(row, rows, column, sums)` gets each of the product's
+// tiles, whose rows are kBlockSide apart.
 template <bool kIntegers, class Take>
 INLINE void multiply_on_tiles(MatrixUnit& unit, Words a, Words panel, Index rows, Index depth, Index columns,
                               Take take) {
@@ -142,8 +143,8 @@ INLINE void multiply_on_tiles(MatrixUnit& unit, Words a, Words panel, Index rows
       const Index down = std::min(kBlockSide, rows - row), across = std::min(kBlockSide, columns - column);
       multiply_block<kIntegers>(unit, {a.data + row * a.pitch, a.pitch}, {panel.data + column, panel.pitch}, down,
                                 depth, across, sums);
-      for (Index i = 0; i < down; i++) {
-        for (Index j = 0; j < across; j += kLanes) take(row + i, column + j, load(sums[i] + j));
+      for (Index i = 0; i < down; i += kSide) {
+        for (Index j = 0; j < across; j += kSide) take(row + i, std::min(kSide, down - i), column + j, sums[i] + j);
       }
     }
   }

@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "base/threads.h"
-#include "kernels/functions.h"
+#include "kernels/dot.h"
 #include "kernels/gemm.h"
-#include "kernels/norm.h"
 #include "kernels/panels.h"
+#include "kernels/softmax.h"
 
 namespace graphrt {
 namespace {
@@ -30,10 +30,13 @@ Matrix mask_of(const Attention& attention, Index head) {
   return attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
 }
 
+const float* shifts_of(const Matrix& mask, Index query, Index key = 0) {
+  return mask.data ? mask.data + query * mask.row_stride + key * mask.column_stride : nullptr;
+}
+
 // A query's products with the keys that it sees become weights, which are not divided by their sum. That is left to
 // the result, which is smaller, so this gives the factor. The row has a vector's room after its end.
 float weigh(const Attention& attention, const Matrix& mask, Index head, Index query, Span span, float* row) {
-  const float* shifts = mask.data ? mask.data + query * mask.row_stride + span.begin * mask.column_stride : nullptr;
   const Rules* rules = attention.rules;
   float* scores = row + span.begin;
   Index count = span.end - span.begin;
@@ -41,13 +44,14 @@ float weigh(const Attention& attention, const Matrix& mask, Index head, Index qu
     const float cap = rules->softcap / attention.scale;
     for_vectors(count, [=](Index i, Index) { store(scores + i, tanh(load(scores + i) / cap) * cap); });
   }
-  const bool only_scaled = !shifts && !rules && attention.scale > 0;
-  if (!only_scaled) scale_and_mask(scores, count, attention, shifts, mask.column_stride);
+  float top = scale_and_mask(scores, count, attention, shifts_of(mask, query, span.begin), mask.column_stride);
   if (rules && std::all_of(scores, scores + count, [](float score) { return score == -kInfinity; })) {
     return std::fill_n(scores, count, 0.f), 1;
   }
-  if (rules && rules->sinks) scores[count++] = rules->sinks[head % rules->heads];
-  const float inverse = 1 / exponentiate_row(scores, count, scores, only_scaled ? attention.scale : 1);
+  if (rules && rules->sinks) top = std::max(top, scores[count++] = rules->sinks[head % rules->heads]);
+  const float inverse = 1 / exponentiate(scores, count, top, 1, [=](Index i, Vec powers, Index lanes) ALWAYS {
+                          store(scores + i, powers, lanes);
+                        });
   if (attention.zero_nan && inverse != inverse) return std::fill_n(scores, count, 0.f), 1;
   return inverse;
 }
@@ -56,28 +60,90 @@ void scale_row(float* row, Index count, float factor) {
   for_vectors(count, [=](Index at, Index lanes) { store(row + at, load(row + at, lanes) * factor, lanes); });
 }
 
-void attend_queries(const Attention& attention, Index head, Index first, Index count, const Panels& k, const Panels& v,
-                    const Tensor& y) {
-  const FlushSubnormals flush;
-  thread_local Scratch<float> room;
-  const Index keys = std::max<Index>(1, span_of(attention, head, first + count - 1).end);
-  const Index columns = round_up(k.columns, kLanes), pitch = columns + kLanes;
-  float *scores = room.reserve(count * pitch), inverses[kMostBlockRows];
-  check_room(count, kMostBlockRows);
-  const Matrix q = matrix_of(attention.q, head), mask = mask_of(attention, head);
-  const Index begin = std::min(span_of(attention, head, first).begin, keys - 1) / kPanel * kPanel;
-  multiply(q.data + first * q.row_stride, q.row_stride, count, {k.data, k.depth, columns, k.format}, begin,
-           std::min(columns, round_up(keys, kPanel)), nullptr, scores, pitch);
-  for (Index i = 0; i < count; i++) {
-    float* row = scores + i * pitch;
-    const Span span = span_of(attention, head, first + i);
-    inverses[i] = weigh(attention, mask, head, first + i, span, row);
-    std::fill(row, row + span.begin, 0.f), std::fill(row + span.end, row + keys, 0.f);
+// The operands of one head.
+struct Head {
+  Head(const Attention& attention, Index index, const Tensor& y)
+      : index(index),
+        q(matrix_of(attention.q, index)),
+        k(matrix_of(attention.k, index)),
+        v(matrix_of(attention.v, index)),
+        mask(mask_of(attention, index)),
+        y(matrix_of(y, index)) {}
+
+  // Its rows lie far apart, where the processor would not look ahead by itself.
+  INLINE void fetch(Index position) const {
+    const auto fetch_row = [=](const Matrix& m, Index stride, Index length)
+                               ALWAYS { prefetch_rows(m.data, stride * 4, 1, length * 4, position); };
+    fetch_row(q, q.row_stride, q.columns), fetch_row(y, y.row_stride, y.columns);
+    if (k.row_stride == 1) fetch_row(k, k.column_stride, k.rows);
+    if (v.column_stride == 1) fetch_row(v, v.row_stride, v.columns);
   }
-  const Index stride = y.strides.from_end(2);
-  float* out = y.floats() + y.offset(head, y.rank() - 2) + first * stride;
-  multiply(EvenRows(scores, pitch, count, keys), v, 0, v.columns, {out, stride});
-  for (Index i = 0; i < count; i++) scale_row(out + i * stride, v.columns, inverses[i]);
+
+  Index index;
+  Matrix q, k, v, mask, y;
+};
+
+// The scores of a few queries.
+struct Scores {
+  float* row(Index i) const { return data + i * pitch; }
+
+  float* data;
+  Index pitch, first, count, keys;
+  float inverses[kMostBlockRows];
+};
+
+// `weigh` for queries that see all the keys. No row waits for its own maximum, since all of those are found first.
+// Rounded weights take the start of their row, and end in a whole pair.
+template <bool kRounds>
+void weigh_all(const Attention& attention, const Head& head, const Head& next, Scores& scores) {
+  const bool only_scaled = !head.mask.data && attention.scale > 0;
+  const Index keys = scores.keys;
+  const float scale = only_scaled ? attention.scale : 1;
+  for (Index i = 0; i < scores.count; i++) {
+    scores.inverses[i] = only_scaled ? largest(scores.row(i), keys)
+                                     : scale_and_mask(scores.row(i), keys, attention,
+                                                      shifts_of(head.mask, scores.first + i), head.mask.column_stride);
+  }
+  for (Index i = 0; i < scores.count; i++) {
+    float* const row = scores.row(i);
+    if (!K[7]) next.fetch(scores.first + i);
+    const float sum = exponentiate(row, keys, scores.inverses[i], scale, [=](Index at, Vec powers, Index) ALWAYS {
+      kRounds ? store_halves(row + at / 2, BFloatDot::narrow(powers)) : store(row + at, powers);
+    });
+    scores.inverses[i] = 1 / sum;
+    if (attention.zero_nan && sum != sum) std::fill_n(row, keys, 0.f), scores.inverses[i] = 1;
+  }
+}
+
+void weigh_by_rules(const Attention& attention, const Head& head, Scores& scores) {
+  for (Index i = 0; i < scores.count; i++) {
+    float* const row = scores.row(i);
+    const Span span = span_of(attention, head.index, scores.first + i);
+    scores.inverses[i] = weigh(attention, head.mask, head.index, scores.first + i, span, row);
+    std::fill(row, row + span.begin, 0.f), std::fill(row + span.end, row + scores.keys, 0.f);
+  }
+}
+
+void attend_queries(const Attention& attention, const Head& head, const Head& next, Index first, Index count,
+                    const Panels& k, const Panels& v) {
+  thread_local Scratch<float> room;
+  const Index keys = std::max<Index>(1, span_of(attention, head.index, first + count - 1).end);
+  const Index columns = round_up(k.columns, kLanes), pitch = columns + kLanes;
+  check_room(count, kMostBlockRows);
+  Scores scores;
+  scores.data = room.reserve(count * pitch), scores.pitch = pitch, scores.first = first, scores.count = count,
+  scores.keys = keys;
+  const Index begin = std::min(span_of(attention, head.index, first).begin, keys - 1) / kPanel * kPanel;
+  multiply(head.q.data + first * head.q.row_stride, head.q.row_stride, count, {k.data, k.depth, columns, k.format},
+           begin, std::min(columns, round_up(keys, kPanel)), nullptr, scores.data, pitch);
+  const bool halves = rounds(v.format) && !attention.rules;
+  attention.rules ? weigh_by_rules(attention, head, scores)
+                  : (halves ? weigh_all<true> : weigh_all<false>)(attention, head, next, scores);
+  const Index stride = head.y.row_stride;
+  float* const out = const_cast<float*>(head.y.data) + first * stride;
+  multiply(EvenRows(scores.data, pitch, count, halves ? ceil_div(keys, 2) : keys, halves), v, 0, v.columns,
+           {out, stride});
+  for (Index i = 0; i < count; i++) scale_row(out + i * stride, v.columns, scores.inverses[i]);
 }
 
 constexpr Index kRowsAhead = 16;  // A cache is read once, mostly from memory.
@@ -218,19 +284,21 @@ Index sharing_of(const Attention& attention) {
 
 }  // namespace
 
-void scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride) {
+float scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride) {
   const float scale = attention.scale;
   const bool replaces = attention.replaces;
-  if (!mask && scale == 1) return;
-  if (mask && mask_stride && !replaces) {
-    return for_vectors(keys, [=](Index i, Index lanes)
-                                 ALWAYS { store(scores + i, load(scores + i) * scale + load(mask + i, lanes)); });
-  }
-  for_vectors(keys, [=](Index i, Index lanes) {
-    const Vec scaled = load(scores + i) * scale, shift = !mask         ? Vec{}
-                                                         : mask_stride ? load(mask + i, lanes)
-                                                                       : splat(*mask);
-    store(scores + i, !replaces ? scaled + shift : shift != 0.f ? shift : scaled);
+  const auto change = [=](auto function) ALWAYS {
+    return largest_along(keys, [=](Index i, Index lanes) ALWAYS {
+      const Vec score = function(load(scores + i) * scale, i, lanes);
+      return store(scores + i, score), score;
+    });
+  };
+  if (!mask) return change([](Vec scaled, Index, Index) ALWAYS { return scaled; });
+  if (mask_stride && !replaces)
+    return change([=](Vec scaled, Index i, Index lanes) ALWAYS { return scaled + load(mask + i, lanes); });
+  return change([=](Vec scaled, Index i, Index lanes) ALWAYS {
+    const Vec shift = mask_stride ? load(mask + i, lanes) : splat(*mask);
+    return !replaces ? scaled + shift : shift != 0.f ? shift : scaled;
   });
 }
 
@@ -246,19 +314,26 @@ void attend(const Attention& attention, const Tensor& y) {
   }
   const Format format = attention.format();
   const Index k_size = Panels::size(width, keys, format), v_size = Panels::size(keys, values, format);
-  const Index tiles = format == Format::kTiles ? 1 : keys <= 256 ? 4 : keys <= 4096 ? 6 : 2;
+  const Index tiles = format == Format::kTiles ? 1
+                                               : KN(0, keys <= 512 && kLanes == 16 ? 16
+                                                       : keys <= 256               ? 4
+                                                       : keys <= 4096              ? 6
+                                                                                   : 2);
   const Index unit = tile_rows(format), each = ceil_div(queries, unit), blocks = ceil_div(each, tiles);
   const double cycles = heads * (500 + (queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes));
   share_out(heads * blocks, cycles, [&](Claims& claims) {
     thread_local Scratch<float> room;
     const Panels k{room.reserve(k_size + v_size), width, keys, format}, v{k.data + k_size, keys, values, format};
+    const FlushSubnormals flush;
+    Head head(attention, 0, y), following = head;
     for (Index packed = -1; const Range next = claims.take();) {
-      const Index head = next.first / blocks, block = next.first % blocks;
-      if (std::exchange(packed, head / sharing) != head / sharing) {
-        pack(matrix_of(attention.k, head), nullptr, k), pack(matrix_of(attention.v, head), nullptr, v);
+      const Index index = next.first / blocks, block = next.first % blocks;
+      if (index != head.index || packed < 0) {
+        head = Head(attention, index, y), following = Head(attention, std::min(index + 1, heads - 1), y);
       }
+      if (std::exchange(packed, index / sharing) != index / sharing) pack(head.k, nullptr, k), pack(head.v, nullptr, v);
       const Index first = each * block / blocks * unit, last = std::min(queries, each * (block + 1) / blocks * unit);
-      attend_queries(attention, head, first, last - first, k, v, y);
+      attend_queries(attention, head, following, first, last - first, k, v);
     }
   });
 }

@@ -27,15 +27,16 @@ struct Attention {
   const Rules* rules = nullptr;
   bool may_round = false;  // The operands of its products, to bfloat16.
 
-  // That of the packed keys and values. Only the matrix unit gains enough on products this small.
+  // That of the packed keys and values. Smaller products gain nothing by rounding.
   Format format() const {
-    const bool fills_tiles = std::min({q.shape.from_end(2), q.shape.from_end(1), k.shape.from_end(1)}) >= 16;
-    return may_round && fills_tiles && rounded_format() == Format::kTiles ? Format::kTiles : Format::kFloat32;
+    const bool is_large = std::min({q.shape.from_end(2), q.shape.from_end(1), k.shape.from_end(1)}) >= 16;
+    return may_round && is_large ? rounded_format() : Format::kFloat32;
   }
 };
 
-// One query's products with the keys become its scores. The row has room for whole vectors.
-void scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride);
+// One query's products with the keys become its scores, of which it gives the largest. The row has room for whole
+// vectors.
+float scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride);
 
 void attend(const Attention& attention, const Tensor& y);
 

@@ -60,28 +60,32 @@ void head_gradient(const Attention& attention, Index head, const Matrix& g, cons
   const Index sizes[] = {Panels::size(width, keys, format), Panels::size(values, keys, format),
                          Panels::size(keys, width, format)};
   float* next =
-      room.reserve(sizes[0] + sizes[1] + sizes[2] + 2 * kQueries * pitch + (tall + kQueries) * (q_pitch + v_pitch));
+      room.reserve(sizes[0] + sizes[1] + sizes[2] + 3 * kQueries * pitch + (tall + kQueries) * (q_pitch + v_pitch));
   auto take = [&](Index count) { return (next += count) - count; };
   const Panels k_columns{take(sizes[0]), width, keys, format}, v_columns{take(sizes[1]), values, keys, format};
   const Panels k_rows{take(sizes[2]), keys, width, format};
-  float *weights = take(kQueries * pitch), *slopes = take(kQueries * pitch);
+  float *weights = take(kQueries * pitch), *slopes = take(kQueries * pitch), *terms = take(kQueries * pitch);
   float *own_q = take(kQueries * q_pitch), *own_g = take(kQueries * v_pitch);
   float *k_sums = take(tall * q_pitch), *v_sums = take(tall * v_pitch);
   pack(k, nullptr, k_columns), pack(transposed(v), nullptr, v_columns), pack(transposed(k), nullptr, k_rows);
   for (Index first = 0; first < q.rows; first += kQueries) {
     const Index count = std::min(kQueries, q.rows - first);
-    copy_rows(q.data + first * q.row_stride, q.row_stride, count, width, own_q, q_pitch);
-    copy_rows(g.data + first * g.row_stride, g.row_stride, count, values, own_g, v_pitch);
-    multiply(own_q, q_pitch, count, k_columns, 0, keys, nullptr, weights, pitch);
-    multiply(own_g, v_pitch, count, v_columns, 0, keys, nullptr, slopes, pitch);
+    const float *queries = q.data + first * q.row_stride, *cotangents = g.data + first * g.row_stride;
+    as_terms({queries}, q.row_stride, count, width, format, own_q, q_pitch);
+    as_terms({cotangents}, g.row_stride, count, values, format, own_g, v_pitch);
+    multiply(queries, q.row_stride, count, k_columns, 0, keys, nullptr, weights, pitch);
+    multiply(cotangents, g.row_stride, count, v_columns, 0, keys, nullptr, slopes, pitch);
     for (Index i = 0; i < count; i++) {
       const float* shifts = mask.data ? mask.data + (first + i) * mask.row_stride : nullptr;
       through_softmax(attention, shifts, mask.column_stride, keys, weights + i * pitch, slopes + i * pitch);
     }
     float* out = const_cast<float*>(for_q.data) + first * for_q.row_stride;
     multiply(slopes, pitch, count, k_rows, 0, width, nullptr, out, for_q.row_stride);
-    outer_products(slopes, pitch, own_q, q_pitch, count, keys, width, first > 0, k_sums, q_pitch, format);
-    outer_products(weights, pitch, own_g, v_pitch, count, keys, values, first > 0, v_sums, v_pitch, format);
+    const auto add_products = [&](const float* rows, const float* others, Index columns, float* sums, Index own_pitch) {
+      if (rounds(format)) as_terms({rows}, pitch, count, keys, format, terms, pitch), rows = terms;
+      outer_products(rows, pitch, others, own_pitch, count, keys, columns, first > 0, sums, own_pitch, format);
+    };
+    add_products(slopes, own_q, width, k_sums, q_pitch), add_products(weights, own_g, values, v_sums, v_pitch);
   }
   copy_rows(k_sums, q_pitch, keys, width, for_k.data, for_k.row_stride);
   copy_rows(v_sums, v_pitch, keys, values, for_v.data, for_v.row_stride);

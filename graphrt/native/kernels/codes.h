@@ -31,7 +31,9 @@ INLINE IntVec widen_signed(ByteVec bytes) {
 
 // The low byte of each lane.
 INLINE ByteVec narrow(IntVec words) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+#if defined(__AVX512F__)
+  return reinterpret_cast<ByteVec>(_mm512_maskz_cvtepi32_epi8(0xFFFF, reinterpret_cast<__m512i>(words)));
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
   const __m256i low = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(words), _mm256_set1_epi32(0x0C080400));
   const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
   return reinterpret_cast<ByteVec>(_mm_cvtsi128_si64(both));
@@ -42,7 +44,13 @@ INLINE ByteVec narrow(IntVec words) {
 
 // The same for four vectors, plus `zero`.
 INLINE void store_low_bytes(const IntVec (&words)[4], uint8_t zero, char* to) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(GRAPHRT_WIDE)
+#if defined(__AVX512F__)
+  const auto low = [&](int i) ALWAYS { return reinterpret_cast<__m512i>(words[i] & 255); };
+  const __m512i mixed = _mm512_packus_epi16(_mm512_packus_epi32(low(0), low(1)), _mm512_packus_epi32(low(2), low(3)));
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  _mm512_storeu_si512(to,
+                      _mm512_add_epi8(_mm512_maskz_permutexvar_epi32(0xFFFF, order, mixed), _mm512_set1_epi8(zero)));
+#elif defined(__AVX2__) && !defined(GRAPHRT_WIDE)
   const auto low = [&](int i) ALWAYS { return reinterpret_cast<__m256i>(words[i] & 255); };
   const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)), _mm256_packus_epi32(low(2), low(3)));
   const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));

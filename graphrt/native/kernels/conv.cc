@@ -18,10 +18,7 @@ namespace {
 class Windows {
  public:
   Windows(Images x, const Window& window, const Filter& filter)
-      : x_(x),
-        window_(window),
-        channels_(x[0].channels / filter.groups),
-        is_rounded_(channels_ * std::ssize(x) != filter.inputs) {
+      : x_(x), window_(window), channels_(x[0].words() / filter.groups), is_rounded_(x[0].is_rounded) {
     // A run of a few channels would be too short, so it takes in its neighbours along the last axis.
     const bool adjacent = x.size() == 1 && window[2].dilation == 1 && x[0].strides[2] == channels_;
     taps_in_run_ = adjacent && channels_ < 32 && window[2].kernel > 0 ? window[2].kernel : 1;
@@ -140,17 +137,41 @@ struct Phase {
   Index origin[3];
 };
 
-// A whole panel of weights whose taps are neighbours in memory, perhaps in reverse.
-void pack_taps(const float* w, Index output_stride, Index input_stride, Index taps, bool reversed, const float* factors,
-               Index inputs, float* panel) {
-  const Index last = reversed ? taps - 1 : 0, pitch = inputs * kPanel;
-  for (Index input = 0; input < inputs; input++) {
-    transpose(w + input * input_stride - last, output_stride, panel + last * pitch + input * kPanel,
-              reversed ? -pitch : pitch, taps, kPanel);
+// Weights whose taps are neighbours in memory, perhaps in reverse.
+struct Taps {
+  const float* data;
+  Index output_stride, input_stride, count;
+  bool reversed;
+};
+
+// A whole panel of them, for an even number of inputs. A few inputs at a time are turned, and stay in the first cache.
+void pack_taps(const Taps& w, const float* factors, const Panels& panels, Index column) {
+  thread_local Scratch<float> room;
+  const Index inputs = panels.depth / w.count, last = w.reversed ? w.count - 1 : 0;
+  const Index at_once = std::max<Index>(64 / w.count, 1) * 2;
+  float* const turned = room.reserve(at_once * w.count * kPanel);
+  const Panels panel{panels.at(0, column), panels.depth, kPanel, panels.format};
+  for (Index input = 0; input < inputs; input += at_once) {
+    const Index some = std::min(at_once, inputs - input), together = w.input_stride == w.count ? some : 1;
+    for (Index i = 0; i < some; i += together) {
+      const float* next = w.data + (input + i + at_once) * w.input_stride - last;
+      together > 1 ? prefetch_rows(next, w.output_stride * 4, kPanel, at_once * w.count * 4)
+                   : prefetch_rows(next, 0, 1, w.count * kPanel * 4);
+      transpose(w.data + (input + i) * w.input_stride - last, w.output_stride, turned + i * w.count * kPanel, kPanel,
+                together * w.count, kPanel);
+    }
+    for (Index tap = 0; tap < w.count; tap++) {
+      pack_panel({turned + std::abs(last - tap) * kPanel, some, kPanel, w.count * kPanel, 1}, factors, panel,
+                 tap * inputs + input, 0);
+    }
   }
-  for (Index at = 0; factors && at < taps * pitch; at += kLanes) {
-    store(panel + at, load(panel + at) * load(factors + at % kPanel));
-  }
+}
+
+// Whether the product meets an input so often that it should not round it each time.
+bool is_read_again(const Window& window, const Filter& filter) {
+  double times = ceil_div(filter.outputs, kBlockColumns);
+  for (const Axis& axis : window) times *= 1.0 * axis.kernel / axis.stride;
+  return times >= 1.5;
 }
 
 }  // namespace
@@ -158,8 +179,9 @@ void pack_taps(const float* w, Index output_stride, Index input_stride, Index ta
 Filter::Filter(const Dims& shape, const float* packed, Format format)
     : groups(shape[0]),
       outputs(shape[1]),
-      inputs(shape[2]),
+      inputs(rounds(format) && groups == 1 && shape[3] * shape[4] * shape[5] > 1 ? round_up(shape[2], 2) : shape[2]),
       depth(inputs * shape[3] * shape[4] * shape[5]),
+      is_padded(inputs != shape[2]),
       format(format),
       data(const_cast<float*>(packed)) {}
 
@@ -167,24 +189,61 @@ Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.
   data = (buffer = Buffer(size())).data();
   const Tensor taps{w.data, Dims(w.shape.begin() + 3, w.shape.end()), Dims(w.strides.begin() + 3, w.strides.end())};
   const Index panels = ceil_div(outputs, kPanel);
-  const auto line = taps.size() && format == Format::kFloat32 ? reshaped(taps, {taps.size()}) : std::nullopt;
+  const auto line =
+      taps.size() > 3 && (format == Format::kFloat32 || rounds(format)) ? reshaped(taps, {taps.size()}) : std::nullopt;
   parallel_for(groups * panels, 2.0 * w.size(), [&](Index task) {
     const Index index = task / panels, column = task % panels * kPanel;
-    if (line && taps.size() > 3 && std::abs(line->strides[0]) == 1 && column + kPanel <= outputs) {
-      const float* from = w.floats() + index * w.strides[0] + column * w.strides[1];
-      return pack_taps(from, w.strides[1], w.strides[2], taps.size(), line->strides[0] < 0,
-                       factors ? factors + index * outputs + column : nullptr, inputs, group(index).at(0, column));
+    const float* own_factors = factors ? factors + index * outputs : nullptr;
+    if (line && std::abs(line->strides[0]) == 1 && column + kPanel <= outputs && inputs == w.shape[2] &&
+        inputs % 2 == 0) {
+      const Taps some{w.floats() + index * w.strides[0] + column * w.strides[1], w.strides[1], w.strides[2],
+                      taps.size(), line->strides[0] < 0};
+      return pack_taps(some, own_factors ? own_factors + column : nullptr, group(index), column);
     }
     for (Index tap = 0; tap < taps.size(); tap++) {
-      const Matrix b{w.floats() + index * w.strides[0] + taps.offset(tap, 3), inputs, outputs, w.strides[2],
+      const Matrix b{w.floats() + index * w.strides[0] + taps.offset(tap, 3), w.shape[2], outputs, w.strides[2],
                      w.strides[1]};
-      pack_panel(b, factors ? factors + index * outputs : nullptr, group(index), tap * inputs, column);
+      pack_panel(b, own_factors, group(index), tap * inputs, column);
     }
   });
 }
 
+Held rounded_image(Images x, const Window& window) {
+  constexpr Index kStretch = 64;
+  const Index depth = window[0].size, height = window[1].size, width = window[2].size;
+  Index channels = 0;
+  for (const Image& part : x) channels += part.channels;
+  const bool is_odd = channels % 2;
+  channels += is_odd;
+  Held y({x[0].batch, channels, depth, height, width}, channels_last(5), 2);
+  const Index stretches = ceil_div(width, kStretch), lines = x[0].batch * depth * height;
+  parallel_ranges(lines * stretches, 0.2 * std::min(width, kStretch) * channels, [&](Index first, Index last) {
+    for (Index task = first; task < last; task++) {
+      const Index line = task / stretches, start = task % stretches * kStretch,
+                  count = std::min(kStretch, width - start);
+      uint16_t* to = reinterpret_cast<uint16_t*>(y.data) + (line * width + start) * channels;
+      if (is_odd) std::fill_n(to, count * channels, 0);
+      for (const Image& part : x) {
+        const float* from = part.at(line / height / depth, line / height % depth, line % height, start);
+        if (!part.is_rounded) round_to_bfloat16(from, part.strides[2], count, part.channels, to, channels);
+        for (Index i = 0; part.is_rounded && i < count; i++) {
+          copy_floats(from + i * part.strides[2], part.words(), reinterpret_cast<float*>(to + i * channels));
+        }
+        to += part.channels;
+      }
+    }
+  });
+  return y;
+}
+
 void convolve(Images x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y) {
+  if (rounds(filter.format) && !x[0].is_rounded && filter.inputs % 2 == 0 &&
+      (filter.is_padded || is_read_again(window, filter))) {
+    const Held halves = rounded_image(x, window);
+    const Image image(halves);
+    return convolve({&image, 1}, window, filter, bias, epilogue, y);
+  }
   const Windows windows(x, window, filter);
   const Index pixels = Line::count(window, x[0].batch) * window[2].count;
   const Tiling tiling(pixels, filter.depth, filter.outputs, filter.groups, filter.format);

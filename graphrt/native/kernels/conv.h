@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "kernels/copy.h"
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 #include "kernels/window.h"
@@ -21,22 +22,30 @@ struct Filter {
     return {data + index * Panels::size(depth, outputs, format), depth, outputs, format};
   }
 
-  Index groups, outputs, inputs, depth;  // Outputs and inputs are those of one group.
+  // Outputs and inputs are those of one group. Where a window's pixels must be whole pairs, as those of a picture's
+  // three colours are not, the inputs count one more, whose weights are 0.
+  Index groups, outputs, inputs, depth;
+  bool is_padded;
   Format format;
   float* data;
   Buffer buffer;
 };
 
-// `bias` may be null, here and below. For a format that rounds, `x` may hold pairs of bfloat16, and then has half as
-// many channels. Only a filter of one group takes several images.
+// `bias` may be null, here and below. For a format that rounds, `x` may be bfloat16. Only a filter of one group takes
+// several images.
 void convolve(Images x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y);
+
+// The images' concatenation along the channels, as bfloat16 and channels-last, and with a 0 after an odd number of
+// channels. `window` gives their size.
+Held rounded_image(Images x, const Window& window);
 
 // A transposed convolution. The outputs that lie alike between the strides, a phase, see the same few taps. So each
 // phase is a plain convolution, and no zero is multiplied.
 class TransposedFilter {
  public:
-  // `w` is as for Filter. Only the kernels, strides and dilations of `window` are read.
+  // `w` is as for Filter. Only the kernels, strides and dilations of `window` are read. A format that rounds needs an
+  // even number of inputs.
   TransposedFilter(const Tensor& w, const float* factors, const Window& window, Format format = Format::kFloat32);
 
   // Input i adds its tap t to output i * stride + t * dilation - before.
@@ -65,6 +74,7 @@ struct DepthwiseLine {
   Axis axis;
   Index channels, step, pitch;  // Between neighbouring outputs, inputs and taps.
   const float* bias;
+  bool is_rounded;  // As an Image is.
 
   // So many outputs at a time stay in the first cache.
   static Index stretch(Index channels);
@@ -80,17 +90,19 @@ class WinogradFilter {
   // Only the kernels and strides of `window` count.
   WinogradFilter(const Filter& filter, const Window& window);
 
-  static bool pays(const Filter& filter, const Window& window, Index batch);
-  // Each image has at least 16 channels.
+  // With `once`, the weights are transformed for this call alone.
+  static bool pays(const Filter& filter, const Window& window, Index batch, bool once = false);
+  // Each image has at least 16 channels, and an even number for a filter that rounds.
   void convolve(Images x, const Window& window, const float* bias, const Epilogue& epilogue, float* y) const;
 
  private:
   Panels point(Index index) const {
-    return {buffer_.data() + index * odd_pitch(Panels::size(inputs_, outputs_)), inputs_, outputs_, Format::kFloat32,
+    return {buffer_.data() + index * odd_pitch(Panels::size(inputs_, outputs_, format_)), inputs_, outputs_, format_,
             0};
   }
 
   Index inputs_, outputs_;
+  Format format_;
   Buffer buffer_;
 };
 

@@ -22,6 +22,50 @@ INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index
   *reinterpret_cast<Quad*>(to + 3 * to_stride) = Quad{high01[2], high01[3], high23[2], high23[3]};
 }
 
+// With 16 lanes, any two vectors can be shuffled in one instruction. Each stage swaps two quarters of every square.
+template <int kDistance = kLanes / 2>
+INLINE void transpose_vectors(Vec (&square)[kLanes]) {
+  IntVec upper, lower;
+  UNROLL
+  for (int lane = 0; lane < kLanes; lane++) {
+    upper[lane] = lane & kDistance ? lane - kDistance + kLanes : lane, lower[lane] = upper[lane] + kDistance;
+  }
+  UNROLL
+  for (int i = 0; i < kLanes; i++) {
+    if (i & kDistance) continue;
+    const Vec first = square[i], second = square[i + kDistance];
+    square[i] = shuffle(first, second, upper), square[i + kDistance] = shuffle(first, second, lower);
+  }
+  if constexpr (kDistance > 1) transpose_vectors<kDistance / 2>(square);
+}
+
+// At most kLanes by kLanes.
+INLINE void transpose_square(const float* from, Index from_stride, float* to, Index to_stride, Index rows,
+                             Index columns) {
+  Vec square[kLanes];
+  UNROLL
+  for (int i = 0; i < kLanes; i++) square[i] = i < columns ? load(from + i * from_stride, rows) : Vec{};
+  transpose_vectors(square);
+  UNROLL
+  for (int i = 0; i < kLanes; i++) {
+    if (i < rows) store(to + i * to_stride, square[i], columns);
+  }
+}
+
+void transpose_squares(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns) {
+  for (Index row = 0; row < rows; row += kLanes) {
+    for (Index column = 0; column < columns; column += kLanes) {
+      const float* source = from + column * from_stride + row;
+      float* target = to + row * to_stride + column;
+      if (std::min(rows - row, columns - column) >= kLanes) {
+        transpose_square(source, from_stride, target, to_stride, kLanes, kLanes);
+      } else {
+        transpose_square(source, from_stride, target, to_stride, rows - row, columns - column);
+      }
+    }
+  }
+}
+
 // A short run is copied in line, as a call would cost more. Its last vector may overlap the one before.
 INLINE void copy_bytes(const char* from, char* to, Index bytes) {
   constexpr Index kStep = sizeof(Vec);
@@ -112,6 +156,8 @@ void resample_row(const float* x, Index inner, const int32_t* sources, const flo
 }  // namespace
 
 void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns) {
+  if (kLanes == 16 && std::min(rows, columns) >= 7)
+    return transpose_squares(from, from_stride, to, to_stride, rows, columns);
   for (; columns == 3 && to_stride == 3 && rows > 4; rows -= 4, from += 4, to += 12) {  // A picture's colours.
     transpose_4x4<3>(from, from_stride, to, 3);
   }

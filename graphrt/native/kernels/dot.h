@@ -144,6 +144,11 @@ struct BFloatDot {
     return BFloat16::narrow(x);
 #endif
   }
+
+  // Both rounded, with a lane of each in every word.
+  static INLINE Vec interleave(Vec first, Vec second) {
+    return from_bits(zero_extended(narrow(first)) | zero_extended(narrow(second)) << 16);
+  }
 };
 
 // Sixteen codes as inputs. `flip` makes a signed code unsigned.

@@ -137,7 +137,11 @@ constexpr std::pair<std::string_view, Step> kSteps[] = {
 Activation activation_of(const Step& step) {
   if (step.name == "relu") return Activation::kRelu;
   if (step.name == "clip") return Activation::kClip;
-  return step.name == "hard_swish" ? Activation::kHardSwish : Activation::kNone;
+  return step.name == "hard_swish" ? Activation::kHardSwish : Activation::kOther;
+}
+
+bool starts_with_residual(std::span<const Step> steps, bool varies) {
+  return varies && !steps.empty() && (steps[0].name == "add" || steps[0].name == "add_bfloat16");
 }
 
 // `x` broadcast to `y`, with a stride of 0 or 1 along the axis that is innermost in `y`.
@@ -208,16 +212,25 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
   });
 }
 
+void apply_in_place(const Step& step, float* values, Index count) {
+  step.function({values, count, values, count, 1, count}, {}, step.alpha, step.beta);
+}
+
 Finish Epilogue::finish_at(Index row, Index column) const {
-  Finish finish;
-  if (const Plane first = operands[0]; !steps.empty() && steps[0].name == "add" && first.column_stride) {
-    finish.residual = reinterpret_cast<const float*>(first.data) + row * first.row_stride + column;
-    finish.residual_stride = first.row_stride;
+  Finish finish{.rounded = rounded, .rounded_stride = rounded_stride};
+  if (starts_with_residual(steps, operands[0].column_stride)) {
+    finish.residual = operands[0].data, finish.residual_size = size_of(steps[0].operand_type);
+    finish.residual_stride = operands[0].row_stride * finish.residual_size;
   }
-  if (finish.steps() == steps.size()) return finish;
-  const Step& next = steps[finish.steps()];
-  finish.activation = activation_of(next), finish.alpha = next.alpha, finish.beta = next.beta;
-  return finish;
+  if (const Step* next = steps.data() + finish.steps(); finish.steps() < steps.size() && !next->has_operand) {
+    finish.activation = activation_of(*next), finish.alpha = next->alpha, finish.beta = next->beta, finish.step = next;
+  }
+  return finish.from(row, column);
+}
+
+bool Epilogue::is_all_finish(std::span<const Step> steps, bool varies) {
+  steps = steps.subspan(starts_with_residual(steps, varies));
+  return steps.empty() || (steps.size() == 1 && !steps[0].has_operand);
 }
 
 void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, size_t first) const {
@@ -226,6 +239,7 @@ void Epilogue::apply(float* y, Index stride, Index row, Index rows, Index column
 
 void Epilogue::apply_at(float* block, Index stride, Index row, Index rows, Index column, Index columns,
                         size_t first) const {
+  if (first == steps.size()) return;
   const Index at_once = steps.size() > first + 1 ? ceil_div(kBlock, columns) : rows;
   for (Index done = 0; done < rows; done += at_once) {
     float* start = block + done * stride;

@@ -51,10 +51,14 @@ void run_chain(const Tensor& x, Type type, std::span<const Step> steps, const Te
 struct Epilogue {
   std::span<const Step> steps;
   Plane operands[kMostSteps];
-  bool rounds = false;  // The result is bfloat16. Only `multiply_part` sees to that.
+  uint16_t* rounded = nullptr;  // The result, if that is bfloat16. A Finish must then take all the steps.
+  Index rounded_stride = 0;
 
   // The first steps, for a kernel to take in its registers, on the part of the result from `row` and `column` on.
   Finish finish_at(Index row, Index column) const;
+
+  // Whether a Finish takes all these steps, given whether the first one's operand varies along a row.
+  static bool is_all_finish(std::span<const Step> steps, bool varies);
 
   // The steps from `first` on, for a part of the result, which starts at `y` and has `stride` columns.
   void apply(float* y, Index stride, Index row, Index rows, Index column, Index columns, size_t first = 0) const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/simd.h"
+#include "kernels/normal.h"
 
 namespace graphrt {
 
@@ -102,6 +103,7 @@ INLINE Vec erf(Vec x) {
 // max(x, 0) - |x| P(-|x|), which does not cancel in the tail as 1 + erf would. The logarithm of that probability is
 // nearly a polynomial, whose even and odd terms run side by side. Beyond 6, the second term is under 1e-8.
 INLINE Vec gelu(Vec x) {
+  if (kHasPieces) return x * from_pieces(kProbabilityBelow, x);
   const Vec a = abs(x) > 6.f ? Vec{} : abs(x), z = a * a;
   const Vec even = polynomial(z, -0.999999642f, -0.459099829f, 0.00740078371f, -0.000115698283f, -3.04561081e-06f);
   const Vec odd = polynomial(z, -1.15112114f, -0.0527724586f, -0.000352125615f, 2.98182185e-05f, 1.22003669e-07f);

@@ -14,7 +14,7 @@ const Index vector_width = kLanes, panel_width = kPanel;
 namespace {
 
 // So many rows of a panel are used by all of a block's tiles before the next ones are.
-constexpr Index kDepth = 24576 / kPanel;
+#define kDepth KN(5, 24576 / kPanel)
 
 TileFunction tile_function(Format format, Index rows, Index columns) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
@@ -69,7 +69,7 @@ class Tiles {
     const Index terms = ceil_div(a_.count, kTileRows) * words_ * (panels + (rest > 0));
     tile_.ahead = upcoming.start, tile_.ahead_step = std::clamp<Index>(upcoming.bytes / terms + 1, 0, 64);
     if (last - first <= kPanel) return down_panel(first, last - first, false);
-    tile_.step = {0, kPanel * b_.column_words(), kPanel, kPanel, kPanel};
+    tile_.step = {0, kPanel * b_.column_words(), kPanel, kPanel * tile_.finish.residual_size, kPanel, kPanel};
     for (Index row = 0; row < a_.count; row += kTileRows) {
       const Index rows = std::min(kTileRows, a_.count - row);
       place(row, first);
@@ -88,7 +88,9 @@ class Tiles {
 
   void down_panel(Index column, Index columns, bool keeps) {
     const Index down = kTileRows * c_.stride;
-    tile_.step = {kTileRows, 0, adds_ ? down : 0, kTileRows * tile_.finish.residual_stride, down};
+    const Finish& finish = tile_.finish;
+    tile_.step = {
+        kTileRows, 0, adds_ ? down : 0, kTileRows * finish.residual_stride, down, kTileRows * finish.rounded_stride};
     place(0, column);
     if (keeps) run(keeping_tile(b_.format, ceil_div(columns, kLanes)), columns, 1), tile_.at.b = tile_.kept;
     const Format format = keeps ? Format::kFloat32 : b_.format;
@@ -98,12 +100,10 @@ class Tiles {
 
   void place(Index row, Index column) {
     float* const c = c_.data + row * c_.stride + column;
-    const Finish& finish = tile_.finish;
-    tile_.at = {a_.starts + run_ * a_.count + row, b_.at(start_, column),
-                adds_     ? c
-                : c_.bias ? c_.bias + column
-                          : nullptr,
-                finish.residual ? finish.residual + row * finish.residual_stride + column : nullptr, c};
+    const float* const bias = c_.bias ? c_.bias + column : nullptr;
+    const Finish finish = tile_.finish.from(row, column);
+    tile_.at = {
+        a_.starts + run_ * a_.count + row, b_.at(start_, column), adds_ ? c : bias, finish.residual, c, finish.rounded};
     tile_.factors = b_.factors(column);
   }
 
@@ -123,7 +123,8 @@ class Tiles {
 void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const Sums& c) {
   Tiles tiles(a, stretch, b, c);
   const bool has_rows = a.count > kTileRows && a.runs * a.length > 0;
-  if (has_rows && b.is_cached() && !is_widened(b.format)) return tiles.along_rows(first, last);
+  if (has_rows && (K[6] ? b.depth * b.columns <= K[6] : b.is_cached()) && !is_widened(b.format))
+    return tiles.along_rows(first, last);
   tiles.down_panels(first, last);
 }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/amx.h"
 #include "kernels/codes.h"
+#include "kernels/copy.h"
 #include "kernels/dot.h"
 #include "kernels/tile.h"
 #include "kernels/units.h"
@@ -13,6 +14,7 @@ namespace {
 
 // Each word of A and of B holds two terms, the first in its low half.
 struct Pairs : Floats {
+  static constexpr bool kRounds = true;
   static INLINE Vec input(const float* a) { return from_bits(*reinterpret_cast<const uint32_t*>(a) + BitsVec{}); }
   static INLINE void add(Vec& sums, Vec x, Vec w) { BFloatDot::add(sums, x, w); }
 };
@@ -33,7 +35,7 @@ INLINE auto with_terms(Format format, Visit visit) {
   return format == Format::kFloat16 ? visit(Halves()) : format == Format::kInt8 ? visit(Bytes()) : visit(BrainHalves());
 }
 
-// An even row comes first, and clears the halves of the odd one. The last row also clears the padding after it.
+// An even row comes first, and clears the halves of the odd one.
 void store_in_pairs(const float* values, const Panels& panels, Index row, Index column) {
   float* to = panels.at(row - row % 2, column);
   const Index width = panels.width_at(column);
@@ -41,7 +43,6 @@ void store_in_pairs(const float* values, const Panels& panels, Index row, Index 
     const BitsVec bits = bits_of(BFloat16::round(load(values + i)));
     store(to + i, from_bits(row % 2 ? bits_of(load(to + i)) | bits : bits >> 16));
   }
-  if (row + 1 == panels.depth) std::fill(to + width, panels.at(0, column) + panels.column_words() * width, 0.f);
 }
 
 void store_row(const float* values, const Panels& panels, Index row, Index column) {
@@ -62,18 +63,60 @@ void store_row(const float* values, const Panels& panels, Index row, Index colum
   }
 }
 
+INLINE void round_run(const float* from, Index count, uint16_t* to) {
+  for_vectors(count, [=](Index i, Index lanes)
+                         ALWAYS { store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes); });
+}
+
+// `pack_panel` for pairs, from an even row on, where the columns of `b` are neighbours in memory.
+void pack_rows_in_pairs(const Matrix b, const float* factors, float* to, Index width) {
+  for (Index row = 0; row < b.rows; row += 2, to += width) {
+    const float* from = b.data + row * b.row_stride;
+    for_vectors(b.columns, [=](Index i, Index lanes) ALWAYS {
+      const Vec factor = factors ? load(factors + i, lanes) : splat(1);
+      const Vec second = row + 1 < b.rows ? load(from + b.row_stride + i, lanes) * factor : Vec{};
+      store(to + i, BFloatDot::interleave(load(from + i, lanes) * factor, second));
+    });
+  }
+}
+
+// The same where its rows are. Those are pairs as soon as they are rounded.
+void pack_columns_in_pairs(const Matrix b, const float* factors, float* to, Index width) {
+  constexpr Index kWords = 64;
+  alignas(64) float room[kLanes][kWords];
+  for (Index column = 0; column < width; column += kLanes) {
+    for (Index done = 0; done < b.rows; done += 2 * kWords) {
+      const Index count = std::min(2 * kWords, b.rows - done);
+      for (Index i = 0; i < kLanes; i++) {
+        const bool exists = column + i < b.columns;
+        const float factor = factors && exists ? factors[column + i] : 1;
+        const float* from = exists ? b.data + (column + i) * b.column_stride + done : nullptr;
+        for_vectors(count, [&](Index at, Index lanes) ALWAYS {
+          store_halves(room[i] + at / 2,
+                       BFloatDot::narrow(from ? keep(load(from + at, lanes) * factor, lanes, 0) : Vec{}));
+        });
+      }
+      transpose(room[0], kWords, to + done / 2 * width + column, width, ceil_div(count, 2), kLanes);
+    }
+  }
+}
+
 // A copy of `a` as evenly spaced rows of pairs, which end in zeros. It lasts until this thread's next call.
 Words rounded_rows(const Rows& a, Index words) {
   thread_local Scratch<float> room;
   const Index pitch = odd_pitch(words), length = a.is_rounded ? 2 * a.length : a.length;
   float* const first = room.reserve(round_up(a.count, kSide) * pitch);
-  for (Index i = 0; i < a.count; i++) {
-    uint16_t *const row = reinterpret_cast<uint16_t*>(first + i * pitch), *to = row;
-    for (Index run = 0; run < a.runs; run++, to += length) {
-      const float* from = a.starts[run * a.count + i];
-      a.is_rounded ? void(std::memcpy(to, from, 2 * length)) : round_to_bfloat16(from, length, to);
+  const Index count = a.count, whole = a.runs * length;
+  uint16_t* const halves = reinterpret_cast<uint16_t*>(first);
+  for (Index i = 0; whole < 2 * words && i < count; i++) {
+    for (Index at = whole / 2; at < words; at += kLanes) store(first + i * pitch + at, Vec{});
+  }
+  for (Index run = 0; run < a.runs; run++) {
+    const float* const* starts = a.starts + run * count;
+    uint16_t* to = halves + run * length;
+    for (Index i = 0; i < count; i++, to += 2 * pitch) {
+      a.is_rounded ? void(std::memcpy(to, starts[i], 2 * length)) : round_run(starts[i], length, to);
     }
-    std::fill(to, row + 2 * words, 0);
   }
   return {first, pitch};
 }
@@ -86,17 +129,12 @@ Format rounded_format() {
 
 Index tile_rows(Format format) { return format == Format::kTiles ? kBlockSide : kTileRows; }
 
-void round_to_bfloat16(const float* from, Index count, uint16_t* to) {
-  for_vectors(count, [=](Index i, Index lanes)
-                         ALWAYS { store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes); });
+void round_to_bfloat16(const float* from, Index stride, Index rows, Index columns, uint16_t* to, Index to_stride) {
+  if (stride == columns && to_stride == columns) return round_run(from, rows * columns, to);
+  for (Index row = 0; row < rows; row++) round_run(from + row * stride, columns, to + row * to_stride);
 }
 
-Vec vector_at(const Panels& panels, Index row, Index column, Index lane) {
-  if (panels.format == Format::kFloat32) return load(panels.at(row, column) + lane);
-  if (rounds(panels.format)) {
-    const BitsVec both = bits_of(load(panels.at(row - row % 2, column) + lane));
-    return from_bits(row % 2 ? both & 0xFFFF0000u : both << 16);
-  }
+Vec widened_vector_at(const Panels& panels, Index row, Index column, Index lane) {
   const Vec weights = with_terms(panels.format, [&](auto terms) {
     return terms.weights(panels.at(row, column), lane / kLanes, panels.width_at(column) / kLanes);
   });
@@ -118,6 +156,15 @@ void pack_narrow_panel(const Matrix& b, const float* factors, const Panels& pane
   alignas(64) float room[kRows * kPanel];
   const Index columns = std::min(kPanel, b.columns - column);
   if (factors) factors += column;
+  if (rounds(panels.format) && first_row + b.rows + 1 >= panels.depth) {  // The padding down to a whole tile.
+    const Index width = panels.width_at(column);
+    std::fill(panels.at(round_up(panels.depth, 2), column), panels.at(0, column) + panels.column_words() * width, 0.f);
+  }
+  if (rounds(panels.format) && first_row % 2 == 0 && (b.column_stride == 1 || b.row_stride == 1)) {
+    const Matrix part{b.data + column * b.column_stride, b.rows, columns, b.row_stride, b.column_stride};
+    const auto pack_pairs = b.column_stride == 1 ? pack_rows_in_pairs : pack_columns_in_pairs;
+    return pack_pairs(part, factors, panels.at(first_row, column), panels.width_at(column));
+  }
   if (panels.format == Format::kInt8) {
     std::fill_n(panels.factors(column), panels.width_at(column), 1.f);
     if (factors) std::copy_n(std::exchange(factors, nullptr), columns, panels.factors(column));
@@ -145,14 +192,15 @@ void multiply_on_tiles(const Rows& a, const Panels& b, Index first, Index last, 
   const Words rows = rounded_rows(a, b.column_words());
   MatrixUnit unit;
   for (Index start = first; start < last; start += kPanel) {
-    const auto take = [=](Index row, Index column, Vec sums) ALWAYS {
+    const auto take = [&](Index row, Index count, Index column, const float* found) ALWAYS {
       const Index at = start + column, left = last - at;
-      float* to = c.data + row * c.stride + at;
-      sums = c.adds ? sums + load(to, left) : c.bias ? sums + load(c.bias + at, left) : sums;
-      if (c.finish.residual) sums += load(c.finish.residual + row * c.finish.residual_stride + at, left);
-      Vec one[1][1] = {{sums}};
-      activate(one, c.finish);
-      store(to, one[0][0], left);
+      float* const to = c.data + row * c.stride;
+      const Vec bias = c.bias ? load(c.bias + at, left) : Vec{};
+      Vec sums[1][kSide] = {};
+      for (Index i = 0; i < count; i++) {
+        sums[0][i] = load(found + i * kBlockSide) + (c.adds ? load(to + i * c.stride + at, left) : bias);
+      }
+      finish_pixels(sums, c.finish.from(row), count, at, left, to, c.stride);
     };
     multiply_on_tiles<false>(unit, rows, {b.at(0, start), b.width_at(start)}, a.count, b.column_words(),
                              std::min(kPanel, last - start), take);

@@ -17,9 +17,13 @@ using Slope = void (*)(const float* cotangent, const float* x, Index count, floa
 // That of the step of this name, or null. For "relu" and "clip", the activation's result serves as `x` too.
 Slope find_slope(std::string_view name);
 
-// Apply `slope` to a matrix, and sum each column of the result if `sums` is not null.
-void activation_gradient(Slope slope, float alpha, float beta, const float* cotangent, const float* x, Index rows,
+// Apply `slope` to a matrix, and sum each column of the result if `sums` is not null. `x` and `y` are bfloat16 if the
+// cotangent is.
+void activation_gradient(Slope slope, float alpha, float beta, Values cotangent, const float* x, Index rows,
                          Index columns, float* y, float* sums);
+
+// The forward pass of an activation whose operand is kept for that, from bfloat16 to bfloat16.
+void activate_rounded(const Step& step, const float* x, Index count, float* y);
 
 // For `softmax` with the result `y`. A row of NaN has the gradient 0.
 void softmax_gradient(const float* cotangent, const float* y, Index rows, Index length, float* for_x);

@@ -48,6 +48,20 @@ class Windows {
 
   const Window& window() const { return window_; }
 
+  // The input itself from `row` on, if each window is a pixel of whole, aligned words, and those are evenly spaced.
+  const char* in_place(Index row, Index group) const {
+    const Index step = image_.strides[2];
+    Index size = window_[2].size * step;
+    for (const int i : {1, 0}) {
+      if (window_[i].size > 1 && image_.strides[i] != size) return nullptr;
+      size *= window_[i].size;
+    }
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(data_) | step | channels_) % 4 == 0;
+    const bool fits = is_pointwise(window_) && is_aligned && (image_.batch == 1 || image_.batch_stride == size);
+    return fits ? data_ + row * step + group * channels_ : nullptr;
+  }
+  Index step() const { return image_.strides[2]; }
+
  private:
   void gather_row(const char* row, Index first, Index count, char* to, Index pitch) const {
     const Axis axis = window_[2];
@@ -93,6 +107,17 @@ class Block8 {
 
   // What lies past the depth meets weights of 0.
   void gather(const Windows& windows) {
+    constexpr bool kReadsWords = sizeof(Input) == 1 && Tiles::kMostRows <= kTileRows;
+    const char* given = kReadsWords && flip_ == Tiles::kOffset ? windows.in_place(part_.row, group_) : nullptr;
+    if (given) {
+      inputs_ = reinterpret_cast<Input*>(const_cast<char*>(given)), pitch_ = windows.step();
+    } else {
+      copy(windows);
+    }
+    if (!filter_.zeros.empty()) sum_rows();
+  }
+
+  void copy(const Windows& windows) {
     thread_local Scratch<char> room;
     const Index count = windows.window()[2].count;
     char* codes = sizeof(Input) == 1 ? reinterpret_cast<char*>(inputs_) : room.reserve(part_.rows * pitch_);
@@ -107,7 +132,6 @@ class Block8 {
         widen_codes<Tiles>(reinterpret_cast<const uint8_t*>(codes) + at, flip_, inputs_ + at);
       }
     }
-    if (!filter_.zeros.empty()) sum_rows();
   }
 
   void multiply_and_finish(const Int8Ending& ending) {

@@ -167,10 +167,13 @@ struct MatrixTiles {
     block.result.fetch(0, rows), block.residual.fetch(0, rows);
     const Words x{reinterpret_cast<const float*>(block.x), block.pitch},
         w{reinterpret_cast<const float*>(block.w), width};
-    multiply_on_tiles<true>(unit, x, w, rows, block.words, width, [&](Index row, Index column, Vec sums) {
-      words_at(block.sums + row * block.stride + column) =
-          wrapping_sum(reinterpret_cast<IntVec>(sums), words_at(block.initial + column));
-    });
+    const auto take = [&](Index row, Index count, Index column, const float* sums) {
+      for (Index i = 0; i < count; i++) {
+        words_at(block.sums + (row + i) * block.stride + column) =
+            wrapping_sum(reinterpret_cast<IntVec>(load(sums + i * kBlockSide)), words_at(block.initial + column));
+      }
+    };
+    multiply_on_tiles<true>(unit, x, w, rows, block.words, width, take);
   }
 
   MatrixUnit unit;

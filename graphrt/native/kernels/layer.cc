@@ -10,8 +10,9 @@
 namespace graphrt {
 namespace {
 
-Image dense_image(const float* data, const Dims& shape) {
-  return Image({reinterpret_cast<char*>(const_cast<float*>(data)), shape, dense_strides(shape, channels_last(5))});
+Image dense_image(Values x, const Dims& shape) {
+  return Image({reinterpret_cast<char*>(const_cast<float*>(x.data)), shape, dense_strides(shape, channels_last(5)),
+                x.is_rounded ? 2 : 4});
 }
 
 // Channels `first` onwards of a dense image, as one line of `pixels`.
@@ -60,36 +61,36 @@ Held depthwise_weights(const Tensor& w, const float* factors) {
 
 }  // namespace
 
-Image Layer::source(const float* data) const {
-  return dense_image(data, {batch, w.shape[0] * w.shape[2], window[0].size, window[1].size, window[2].size});
+Image Layer::source(Values values) const {
+  return dense_image(values, {batch, w.shape[0] * w.shape[2], window[0].size, window[1].size, window[2].size});
 }
 
-Image Layer::target(const float* data) const {
-  return dense_image(data, {batch, w.shape[0] * w.shape[1], window[0].count, window[1].count, window[2].count});
+Image Layer::target(Values values) const {
+  return dense_image(values, {batch, w.shape[0] * w.shape[1], window[0].count, window[1].count, window[2].count});
 }
 
-void Layer::convolve(const float* x, const float* factors, const float* bias, const Epilogue& epilogue,
-                     float* y) const {
+void Layer::convolve(Values x, const float* factors, const float* bias, const Epilogue& epilogue, float* y) const {
   if (is_depthwise()) {
     return convolve_depthwise(source(x), window, {depthwise_weights(w, factors).floats(), w.shape[0], bias, epilogue},
                               y);
   }
   if (is_pointwise(window) && w.shape[0] == 1) {
-    const Matrix a{x, Line::count(window, batch) * window[2].count, w.shape[2], w.shape[2], 1};
+    const Index words = source(x).words();
+    const Matrix a{x.data, Line::count(window, batch) * window[2].count, words, words, 1};
     if (packed) return matmul(a, Filter(w.shape, packed, format).group(0), bias, epilogue, y);
     return matmul(a, in_panels({w.floats(), w.shape[2], w.shape[1], w.strides[2], w.strides[1]}, factors, format), bias,
                   epilogue, y);
   }
   const Filter filter = packed ? Filter(w.shape, packed, format) : Filter(w, factors, format);
   const Image image = source(x);
-  if (inner && WinogradFilter::pays(filter, window, batch)) {
+  if (inner && WinogradFilter::pays(filter, window, batch, true)) {
     return WinogradFilter(filter, window).convolve({&image, 1}, window, bias, epilogue, y);
   }
   graphrt::convolve({&image, 1}, window, filter, bias, epilogue, y);
 }
 
 // Without strides, it is a convolution with the taps in reverse.
-void Layer::convolve_transposed(const float* y, const float* factors, const float* bias, const Epilogue& epilogue,
+void Layer::convolve_transposed(Values y, const float* factors, const float* bias, const Epilogue& epilogue,
                                 float* x) const {
   const Held weights = scaled(w, factors);
   Layer reverse{batch, window, sorted(weights, {0, 2, 1, 3, 4, 5}), inner, format};
@@ -103,12 +104,15 @@ void Layer::convolve_transposed(const float* y, const float* factors, const floa
   } else if (is_depthwise()) {
     spread_depthwise(target(y), window, depthwise_weights(weights, nullptr).floats(), bias, epilogue, x);
   } else {
-    TransposedFilter(reverse.w, nullptr, reverse.window, format).convolve(target(y), reverse.window, bias, epilogue, x);
+    const bool in_pairs = rounds(format) && w.shape[1] % 2 == 0;
+    const Image given = target(y);
+    const Held halves = in_pairs && !y.is_rounded ? rounded_image({&given, 1}, reverse.window) : Held();
+    TransposedFilter(reverse.w, nullptr, reverse.window, in_pairs ? format : Format::kFloat32)
+        .convolve(halves.data ? Image(halves) : given, reverse.window, bias, epilogue, x);
   }
 }
 
-void Layer::weight_gradients(const float* x, const float* y, const float* factors, float* for_weights,
-                             float* for_factors) const {
+void Layer::weight_gradients(Values x, Values y, const float* factors, float* for_weights, float* for_factors) const {
   const Index groups = w.shape[0], outputs = w.shape[1], inputs = w.shape[2], area = taps(), length = inputs * area;
   // Tap t of input i is sums[t * pitch + i].
   auto finish = [&](Index output, const float* sums, Index pitch) {
@@ -128,7 +132,7 @@ void Layer::weight_gradients(const float* x, const float* y, const float* factor
   };
   if (is_depthwise()) {
     const Buffer sums(area * groups);
-    depthwise_gradient(source(x), window, y, sums.data());
+    depthwise_gradient(source(x), window, y.data, sums.data());
     for (Index channel = 0; channel < groups; channel++) finish(channel, sums.data() + channel, groups);
     return;
   }

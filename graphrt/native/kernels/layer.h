@@ -7,7 +7,8 @@
 namespace graphrt {
 
 // The window slides over the `source` image, and each of its places is a pixel of the `target`. Both are dense and
-// channels-last.
+// channels-last. Either may be bfloat16 in a layer of one group that rounds, but for a source that is a result of
+// `convolve_transposed` with strides.
 struct Layer {
   Index batch;
   Window window;
@@ -18,18 +19,17 @@ struct Layer {
 
   Index taps() const { return w.shape[3] * w.shape[4] * w.shape[5]; }
   bool is_depthwise() const { return w.shape[0] > 1 && w.shape[1] == 1 && w.shape[2] == 1; }
-  Image source(const float* data) const;
-  Image target(const float* data) const;
+  Image source(Values values) const;
+  Image target(Values values) const;
 
   // `factors`, one for each channel of the target, scale the weights. They and `bias` may be null.
-  void convolve(const float* source, const float* factors, const float* bias, const Epilogue& epilogue,
-                float* target) const;
-  void convolve_transposed(const float* target, const float* factors, const float* bias, const Epilogue& epilogue,
+  void convolve(Values source, const float* factors, const float* bias, const Epilogue& epilogue, float* target) const;
+  void convolve_transposed(Values target, const float* factors, const float* bias, const Epilogue& epilogue,
                            float* source) const;
 
   // The gradients of sum(convolve(source) * target) for the weights, which must be dense, and for the factors. Either
   // result may be null.
-  void weight_gradients(const float* source, const float* target, const float* factors, float* for_weights,
+  void weight_gradients(Values source, Values target, const float* factors, float* for_weights,
                         float* for_factors) const;
 };
 

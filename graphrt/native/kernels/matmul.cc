@@ -51,23 +51,28 @@ void multiply_row(const float* a, const Panels& b, Index first, Index last, cons
 
 void multiply_part(const Rows& a, const Panels& b, Index first, Index last, const float* bias, const Epilogue& epilogue,
                    float* y, Index channels, Index row, Index column) {
-  thread_local Scratch<float> room;
-  const Index at = row * channels + column;
-  const Sums c{epilogue.rounds ? room.reserve(a.count * channels) : y + at, channels, bias, false,
-               epilogue.finish_at(row, column)};
+  thread_local Scratch<float> unfinished;
+  const Index at = row * channels + column, pitch = odd_pitch(last - first);
+  const Finish finish = epilogue.finish_at(row, column);
+  const Sums c = finish.rounded ? Sums{unfinished.reserve(a.count * pitch + first), pitch, bias, false, finish}
+                                : Sums{y + at, channels, bias, false, finish};
   if (const int i = epilogue.large_operand(channels); i >= 0 && !c.finish.residual) {
     const Index size = size_of(epilogue.steps[i].operand_type);
     prefetch_rows(epilogue.operands[i].data + (at + first) * size, channels * size, a.count, (last - first) * size);
   }
   multiply(a, b, first, last, c);
   epilogue.apply_at(c.data + first, channels, row, a.count, column + first, last - first, c.finish.steps());
-  for (Index i = 0; epilogue.rounds && i < a.count; i++) {
-    const Index start = i * channels + first;
-    round_to_bfloat16(c.data + start, last - first, reinterpret_cast<uint16_t*>(y) + at + start);
-  }
 }
 
 void matmul(const Matrix& a, const Panels& b, const float* bias, const Epilogue& epilogue, float* y, Index first_row) {
+  if (rounds(b.format) && a.columns == b.depth && b.depth % 2 == 0 && b.columns > kBlockColumns && a.rows > kTileRows) {
+    const Buffer halves(a.rows * b.depth, 2);  // Each block of columns would round them again.
+    parallel_ranges(a.rows, 0.2 * b.depth, [&](Index first, Index last) {
+      round_to_bfloat16(a.data + first * a.row_stride, a.row_stride, last - first, b.depth,
+                        halves.data<uint16_t>() + first * b.depth, b.depth);
+    });
+    return matmul({halves.data(), a.rows, b.depth / 2, b.depth / 2, 1}, b, bias, epilogue, y, first_row);
+  }
   const Tiling tiling(a.rows, b.depth, b.columns, 1, b.format);
   tiling.each_part([&](Index, Tiling::Part part) {
     const FlushSubnormals flush;

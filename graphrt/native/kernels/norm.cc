@@ -5,7 +5,8 @@
 
 #include "base/memory.h"
 #include "base/threads.h"
-#include "kernels/functions.h"
+#include "kernels/finishing.h"
+#include "kernels/softmax.h"
 
 namespace graphrt {
 namespace {
@@ -29,17 +30,6 @@ INLINE float sum_along(Index length, Term term) {
     total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
   return static_cast<float>(total);
-}
-
-// A NaN is skipped here, and comes back through its own difference from the result.
-INLINE float largest(const float* x, Index length) {
-  Vec even = splat(-kInfinity), odd = even;
-  Index i = 0;
-  for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
-    even = at_least(even, load(x + i)), odd = at_least(odd, load(x + i + kLanes));
-  }
-  for (; i < length; i += kLanes) even = at_least(even, keep(load(x + i, length - i), length - i, -kInfinity));
-  return fold_lanes(at_least(even, odd), [](Vec a, Vec b) { return at_least(a, b); });
 }
 
 // The largest term of the sum is 1, and would round the others away. So it is left to log1p to add.
@@ -78,12 +68,33 @@ void moments(const float* x, Index pixels, Index channels, float* means, float* 
       [=](Vec v, Index i, Index lanes) { return (v - load(means + i, lanes)) * (v - load(means + i, lanes)); });
 }
 
+// `terms` are each channel's mean, and then each one's factor.
+void standardize(const float* x, Index pixels, Index channels, const float* terms, const float* bias,
+                 const Finish& finish, float* y) {
+  constexpr int kPixels = 8;
+  for (Index first = 0; first < pixels; first += kPixels) {
+    const Index count = std::min<Index>(kPixels, pixels - first);
+    const Finish own = finish.from(first);
+    for_vectors(channels, [&](Index i, Index lanes) ALWAYS {
+      const Vec mean = load(terms + i, lanes), factor = load(terms + channels + i, lanes),
+                shift = bias ? load(bias + i, lanes) : splat(-0.f);
+      Vec values[1][kPixels] = {};
+      UNROLL
+      for (int j = 0; j < kPixels; j++) {
+        const float* from = x + (first + j) * channels + i;
+        prefetch(reinterpret_cast<uintptr_t>(from) + kPixels * channels * 4);
+        if (j < count) values[0][j] = (load(from, lanes) - mean) * factor + shift;
+      }
+      finish_pixels(values, own, count, i, lanes, y + first * channels, channels);
+    });
+  }
+}
+
 }  // namespace
 
-float exponentiate_row(const float* x, Index length, float* y, float scale) {
-  const float top = largest(x, length), factor = scale * 1.44269504f;
-  map_vectors(x, length, y, [=](Vec v) ALWAYS { return decay(v - top, factor); });
-  return sum_along(length, [=](Index i, Index lanes) { return load(y + i, lanes); });
+float exponentiate_row(const float* x, Index length, float* y) {
+  return exponentiate(x, length, largest(x, length), 1,
+                      [=](Index i, Vec powers, Index lanes) ALWAYS { store(y + i, powers, lanes); });
 }
 
 void softmax(const float* x, Index rows, Index length, float* y) {
@@ -119,7 +130,7 @@ void normalize(const float* x, Index rows, Index length, bool centre, float epsi
 
 // The moments of parts that fit the cache are merged in double precision, so `x` comes from memory only twice.
 void normalize_groups(const float* x, Index batch, Index pixels, Index channels, Index groups, float epsilon,
-                      const float* scale, const float* bias, float* y) {
+                      const float* scale, const float* bias, const Epilogue& epilogue, float* y) {
   const Index part = std::clamp<Index>(32768 / channels, 32, 256), parts = ceil_div(pixels, part),
               each = channels / groups;
   const Buffer found(batch * parts * 2 * channels), terms(batch * 2 * channels);
@@ -152,12 +163,10 @@ void normalize_groups(const float* x, Index batch, Index pixels, Index channels,
   });
   parallel_for(batch * parts, 0.5 * batch * pixels * channels, [&](Index task) {
     const float* own = terms.data() + task / parts * 2 * channels;
-    for (Index at = start_of(task), end = at + pixels_of(task) * channels; at < end; at += channels) {
-      for_vectors(channels, [=](Index i, Index lanes) ALWAYS {
-        const Vec v = (load(x + at + i, lanes) - load(own + i, lanes)) * load(own + channels + i, lanes);
-        store(y + at + i, bias ? v + load(bias + i, lanes) : v, lanes);
-      });
-    }
+    const Index first = start_of(task) / channels, count = pixels_of(task);
+    const Finish finish = epilogue.finish_at(first, 0);
+    standardize(x + start_of(task), count, channels, own, bias, finish, y + start_of(task));
+    epilogue.apply(y, channels, first, count, 0, channels, finish.steps());
   });
 }
 

@@ -1,12 +1,12 @@
 // Softmax and the normalisations, along dense rows.
 #pragma once
 
-#include "base/index.h"
+#include "kernels/elementwise.h"
 
 namespace graphrt {
 
-// y = exp((x - max(x)) * scale), for a positive scale, which may be done in place. Gives the sum.
-float exponentiate_row(const float* x, Index length, float* y, float scale = 1);
+// y = exp(x - max(x)), which may be done in place. Gives the sum.
+float exponentiate_row(const float* x, Index length, float* y);
 
 void softmax(const float* x, Index rows, Index length, float* y);
 void log_softmax(const float* x, Index rows, Index length, float* y);
@@ -17,6 +17,6 @@ void normalize(const float* x, Index rows, Index length, bool centre, float epsi
 
 // Group norm of a dense [batch, pixels, channels]. `scale` and `bias` have a value for each channel, or are null.
 void normalize_groups(const float* x, Index batch, Index pixels, Index channels, Index groups, float epsilon,
-                      const float* scale, const float* bias, float* y);
+                      const float* scale, const float* bias, const Epilogue& epilogue, float* y);
 
 }  // namespace graphrt

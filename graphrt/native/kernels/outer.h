@@ -10,15 +10,19 @@
 namespace graphrt {
 
 // c = a^T b, or with `adds` c += a^T b, over `count` rows. `rows` is rounded up to whole tiles and `columns` to whole
-// vectors: all three must have room for that. A `format` that rounds does so to `a` and `b`.
+// vectors: all three must have room for that. For a `format` that rounds, `a` and `b` are what `as_terms` gives.
 void outer_products(const float* a, Index a_pitch, const float* b, Index b_pitch, Index count, Index rows,
                     Index columns, bool adds, float* c, Index c_pitch, Format format = Format::kFloat32);
+
+// Copy `count` rows, of floats or of bfloat16, as an operand for that. A format that rounds has each two rows in one.
+void as_terms(Values from, Index stride, Index count, Index columns, Format format, float* to, Index pitch);
 
 // A matrix with a row for each place of the window, and a column for each tap and channel.
 struct Patches {
   Index rows() const { return Line::count(window, x.batch) * window[2].count; }
   Index columns() const { return window[0].kernel * window[1].kernel * window[2].kernel * x.channels; }
-  void gather(Index row, Index rows, Index column, Index columns, float* to, Index pitch) const;
+  // A block, as `as_terms` gives it.
+  void gather(Index row, Index rows, Index column, Index columns, Format format, float* to, Index pitch) const;
 
   Image x;
   Window window;

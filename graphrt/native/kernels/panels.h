@@ -1,7 +1,7 @@
 // The shape of the product's tiles and panels in this build. Only kernels see it as constants.
 #pragma once
 
-#include "base/simd.h"
+#include "base/halves.h"
 #include "kernels/gemm.h"
 
 namespace graphrt {
@@ -17,7 +17,14 @@ INLINE void prefetch_rows(const void* first, Index stride, Index rows, Index byt
   }
 }
 
+Vec widened_vector_at(const Panels& panels, Index row, Index column, Index lane);
+
 // The vector that starts `lane` columns into a panel, as floats.
-Vec vector_at(const Panels& panels, Index row, Index column, Index lane);
+INLINE Vec vector_at(const Panels& panels, Index row, Index column, Index lane) {
+  if (panels.format == Format::kFloat32) return load(panels.at(row, column) + lane);
+  if (!rounds(panels.format)) return widened_vector_at(panels, row, column, lane);
+  const BitsVec both = bits_of(load(panels.at(row - row % 2, column) + lane));
+  return from_bits(row % 2 ? both & 0xFFFF0000u : both << 16);
+}
 
 }  // namespace graphrt

@@ -1,9 +1,10 @@
 #include "kernels/reduce.h"
 
+#include <bit>
 #include <span>
 
+#include "base/halves.h"
 #include "base/memory.h"
-#include "base/simd.h"
 #include "base/threads.h"
 
 namespace graphrt {
@@ -71,11 +72,20 @@ void reduce_in_parts(const float* x, Folded folded, float divisor, float* y) {
   if (parts > 1) reduce_in_parts<Combine>(partial.data(), {folded.outer, parts, inner}, divisor, y);
 }
 
+// Of each two bfloat16 that share a word.
+struct MaxOfPairs {
+  static constexpr uint32_t kNeutral = 0xFF80FF80u;
+  INLINE Vec operator()(Vec a, Vec b) const {
+    const Vec high = maximum(from_bits(bits_of(a) & 0xFFFF0000u), from_bits(bits_of(b) & 0xFFFF0000u));
+    return from_bits(bits_of(high) | bits_of(maximum(from_bits(bits_of(a) << 16), from_bits(bits_of(b) << 16))) >> 16);
+  }
+};
+
 template <class Combine>
 void pool_output(std::span<const float* const> rows, Index offset, Index taps, Index step, Index channels,
                  float divisor, float* y) {
   for_vectors(channels, [&](Index channel, Index lanes) ALWAYS {
-    Vec total = splat(Combine::kNeutral);
+    Vec total = from_bits(BitsVec{} + std::bit_cast<uint32_t>(Combine::kNeutral));
     for (const float* row : rows) {
       for (Index tap = 0; tap < taps; tap++) total = Combine()(total, load(row + offset + tap * step + channel, lanes));
     }
@@ -97,7 +107,9 @@ void pool(const Image& x, const Window& window, Reduction reduction, const std::
   const Index most_rows = std::min(window[0].kernel, window[0].size) * std::min(window[1].kernel, window[1].size);
   const Index stretches = ceil_div(axis.count, kStretch);
   const double cycles = (4.0 + most_rows * axis.kernel) * std::min(kStretch, axis.count) * ceil_div(x.channels, kLanes);
-  const auto output = reduction == Reduction::kMax ? pool_output<Max> : pool_output<Sum>;
+  const auto output = x.is_rounded                   ? pool_output<MaxOfPairs>
+                      : reduction == Reduction::kMax ? pool_output<Max>
+                                                     : pool_output<Sum>;
   parallel_ranges(Line::count(window, x.batch) * stretches, cycles, [&](Index first_task, Index last_task) {
     thread_local Scratch<const float*> room;
     const float** rows = room.reserve(most_rows);
@@ -110,8 +122,8 @@ void pool(const Image& x, const Window& window, Reduction reduction, const std::
         const auto [begin, end] = axis.taps_inside(at);
         const Index offset = begin < end ? (axis.start(at) + begin * axis.dilation) * x.strides[2] : 0;
         const float divisor = reduction == Reduction::kMean ? counts[0][line.z] * counts[1][line.y] * counts[2][at] : 1;
-        output({rows, found}, offset, end - begin, axis.dilation * x.strides[2], x.channels, divisor,
-               y + (index * axis.count + at) * x.channels);
+        output({rows, found}, offset, end - begin, axis.dilation * x.strides[2], x.words(), divisor,
+               y + (index * axis.count + at) * x.words());
       }
     }
   });

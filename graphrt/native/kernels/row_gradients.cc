@@ -1,6 +1,7 @@
 // The backward passes of activations, softmax and the normalisations.
 #include <cmath>
 
+#include "base/halves.h"
 #include "base/memory.h"
 #include "base/threads.h"
 #include "kernels/functions.h"
@@ -24,6 +25,7 @@ INLINE Vec through_silu(Vec g, Vec x, float, float) {
 }
 
 INLINE Vec through_gelu(Vec g, Vec x, float, float) {
+  if (kHasPieces) return g * from_pieces(kGeluSlope, x);
   return g * (0.5f + 0.5f * erf(x * 0.707106781f) + x * 0.398942280f * quick_exp(-0.5f * x * x));
 }
 
@@ -58,6 +60,16 @@ INLINE float sum_of(Index length, Term term) {
   return sum_lanes(even + odd);
 }
 
+constexpr Index kCached = 2048;  // Elements at a time.
+
+// Meanwhile it fetches as many more.
+void widen_bfloat16(const float* from, Index count, float* to) {
+  for_vectors(count, [=](Index i, Index lanes) ALWAYS {
+    prefetch(reinterpret_cast<uintptr_t>(from) + (count + i) * 2);
+    store(to + i, load_values<true>(from, i, lanes), lanes);
+  });
+}
+
 INLINE void add_to(float* sums, Vec v, Index lanes) { store(sums, load(sums, lanes) + v, lanes); }
 
 // Call `task(first, last, partial)` on bands of rows. Each adds to `width` sums of its own, and `sums` gets the totals.
@@ -82,14 +94,36 @@ Slope find_slope(std::string_view name) {
   return nullptr;
 }
 
-void activation_gradient(Slope slope, float alpha, float beta, const float* cotangent, const float* x, Index rows,
+void activation_gradient(Slope slope, float alpha, float beta, Values cotangent, const float* x, Index rows,
                          Index columns, float* y, float* sums) {
   sum_over_bands(rows, columns, columns, sums, [=](Index first, Index last, float* partial) {
-    const Index start = first * columns, end = last * columns;
-    slope(cotangent + start, x + start, end - start, alpha, beta, y + start);
-    for (Index at = start; sums && at < end; at += columns) {
-      for_vectors(columns, [&](Index i, Index lanes) { add_to(partial + i, load(y + at + i, lanes), lanes); });
+    thread_local Scratch<float> room;
+    const Index at_once = std::max<Index>(kCached / columns, 1);
+    float* const wide = cotangent.is_rounded ? room.reserve(2 * at_once * columns) : nullptr;
+    for (Index start = first * columns; start < last * columns; start += at_once * columns) {
+      const Index count = std::min(at_once * columns, last * columns - start);
+      float* const found = wide ? wide : y + start;
+      if (wide) {
+        widen_bfloat16(cotangent.data + start / 2, count, wide), widen_bfloat16(x + start / 2, count, wide + count);
+        slope(wide, wide + count, count, alpha, beta, wide);
+        round_to_bfloat16(wide, count, 1, count, reinterpret_cast<uint16_t*>(y) + start, count);
+      } else {
+        slope(cotangent.data + start, x + start, count, alpha, beta, found);
+      }
+      for (Index at = 0; sums && at < count; at += columns) {
+        for_vectors(columns, [&](Index i, Index lanes) { add_to(partial + i, load(found + at + i, lanes), lanes); });
+      }
     }
+  });
+}
+
+void activate_rounded(const Step& step, const float* x, Index count, float* y) {
+  parallel_for(ceil_div(count, kCached), 0.5 * count, [&](Index part) {
+    alignas(64) float wide[kCached];
+    const Index start = part * kCached, some = std::min(kCached, count - start);
+    widen_bfloat16(x + start / 2, some, wide);
+    apply_in_place(step, wide, some);
+    round_to_bfloat16(wide, some, 1, some, reinterpret_cast<uint16_t*>(y) + start, some);
   });
 }
 

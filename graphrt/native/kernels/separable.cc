@@ -24,8 +24,9 @@ class Ring {
  public:
   explicit Ring(const Separable& layers)
       : layers_(layers),
-        is_used_(layers.before || layers.first_steps || crowds(layers.window, layers.channels)),
-        step_(is_used_ ? Separable::pitch_for(layers.channels) : layers.x.strides[3]),
+        is_rounded_(!layers.before && layers.type == Type::kBFloat16),
+        is_used_(layers.before || layers.first_steps || (!is_rounded_ && crowds(layers.window, layers.channels))),
+        step_(is_used_ ? Separable::pitch_for(layers.channels) : layers.x.strides[3] >> is_rounded_),
         width_(layers.window[2].size),
         slots_(std::min(layers.window[1].reach() + 1, layers.window[1].size)) {
     if (!is_used_) return;
@@ -36,6 +37,7 @@ class Ring {
   }
 
   Index step() const { return step_; }
+  bool is_rounded() const { return is_rounded_; }
 
   const float* row(Index sample, Index y) {
     const Tensor& x = layers_.x;
@@ -56,8 +58,10 @@ class Ring {
     const Index stride = layers_.x.strides[3], channels = layers_.channels;
     if (const Pointwise* product = layers_.before) {
       const Sums c{to, step_, product->bias, false, product->epilogue.finish_at(0, 0)};
-      multiply(EvenRows(reinterpret_cast<const float*>(from), stride, pixels, product->weights.depth), product->weights,
-               0, channels, c);
+      const bool halves = layers_.type == Type::kBFloat16;
+      const EvenRows rows(reinterpret_cast<const float*>(from), stride >> halves, pixels,
+                          product->weights.depth >> halves, halves);
+      multiply(rows, product->weights, 0, channels, c);
       return product->epilogue.apply_at(to, step_, 0, pixels, 0, channels, c.finish.steps());
     }
     read_as_floats({from, stride, 1}, layers_.type, to, step_, pixels, channels);
@@ -65,7 +69,7 @@ class Ring {
   }
 
   const Separable& layers_;
-  bool is_used_;
+  bool is_rounded_, is_used_;
   Index step_, width_, slots_;
   float* rows_ = nullptr;
   Index* held_ = nullptr;  // Which row each slot has, counted over the batch.
@@ -79,9 +83,14 @@ Index block_rows(const Separable& layers) {
 // Where the depthwise layer's outputs go: straight into the result, or to a block that is passed on when it is full.
 class Outlet {
  public:
-  Outlet(const Separable& layers, char* y) : layers_(layers), full_(block_rows(layers)), y_(y) {
+  Outlet(const Separable& layers, char* y)
+      : layers_(layers), epilogue_(layers.depthwise.epilogue), full_(block_rows(layers)), y_(y) {
     thread_local Scratch<float> room;
     if (layers.after || layers.result != Type::kFloat32) block_ = room.reserve((full_ + stretch()) * layers.channels);
+    const bool takes_pairs = layers.after && rounds(layers.after->weights.format) && layers.channels % 2 == 0;
+    if (takes_pairs && Epilogue::is_all_finish(epilogue_.steps, false)) {
+      epilogue_.rounded = reinterpret_cast<uint16_t*>(block_), epilogue_.rounded_stride = layers.channels;
+    }
   }
 
   Index stretch() const { return std::min<Index>(DepthwiseLine::stretch(layers_.channels), 48); }
@@ -91,18 +100,18 @@ class Outlet {
   void add(const DepthwiseLine& line, Index first, Index last) {
     const Index channels = layers_.channels;
     float* to = block_ ? block_ + held_ * channels : reinterpret_cast<float*>(y_) + pixel_ * channels;
-    const Epilogue& epilogue = layers_.depthwise.epilogue;
-    const Finish finish = epilogue.finish_at(pixel_ + held_, 0);
+    const Index row = layers_.after ? held_ : pixel_ + held_;
+    const Finish finish = epilogue_.finish_at(row, 0);
     line.convolve(first, last, finish, to);
-    epilogue.apply_at(to, channels, pixel_ + held_, last - first, 0, channels, finish.steps());
+    epilogue_.apply_at(to, channels, row, last - first, 0, channels, finish.steps());
     if ((held_ += last - first) >= full_) pass_on();
   }
 
   void pass_on() {
     const Index channels = layers_.channels;
     if (const Pointwise* next = layers_.after; next && held_) {
-      const Index outputs = next->weights.columns;
-      EvenRows rows(block_, channels, held_, channels);
+      const Index outputs = next->weights.columns, words = epilogue_.rounded ? channels / 2 : channels;
+      EvenRows rows(block_, words, held_, words, epilogue_.rounded);
       if (!layers_.before) rows.upcoming = upcoming();
       multiply_part(rows, next->weights.for_rows(layers_.pixels()), 0, outputs, next->bias, next->epilogue,
                     reinterpret_cast<float*>(y_), outputs, pixel_);
@@ -125,6 +134,7 @@ class Outlet {
   }
 
   const Separable& layers_;
+  Epilogue epilogue_;
   Index pixel_ = 0, held_ = 0, full_;
   char* y_;
   float* block_ = nullptr;
@@ -140,7 +150,8 @@ void convolve_line(const Separable& layers, const Line line, Ring& ring, Outlet&
     rows[found++] = {ring.row(line.sample, height.start(line.y) + tap * height.dilation),
                      filter.weights + tap * width.kernel * filter.pitch};
   }
-  const DepthwiseLine outputs{{rows, found}, width, layers.channels, ring.step(), filter.pitch, filter.bias};
+  const DepthwiseLine outputs{{rows, found}, width,       layers.channels,  ring.step(),
+                              filter.pitch,  filter.bias, ring.is_rounded()};
   for (Index first = 0; first < width.count; first += outlet.stretch()) {
     outlet.add(outputs, first, std::min(first + outlet.stretch(), width.count));
   }

@@ -14,8 +14,8 @@ struct Pointwise {
 };
 
 struct Separable {
-  Tensor x;  // [batch, channels, height, width], whose channels have unit stride.
-  Type type;
+  Tensor x;                     // [batch, channels, height, width], whose channels have unit stride.
+  Type type;                    // Codes need `first_steps`, and bfloat16 cannot have them.
   const Pointwise* before;      // Any of the pointers may be null. The epilogues ahead of the last have no operands.
   const Epilogue* first_steps;  // In place of `before`: steps for `x`, such as the one that dequantises it.
   Window window;

@@ -17,6 +17,7 @@ using TileFunction = void (*)(Tile&);
 // How a tile reads its operands, and multiplies them. A vector of B takes so many words of 32 bits.
 struct Floats {
   static constexpr Index kWords = kLanes;
+  static constexpr bool kRounds = false;  // Only then may the residual and the result be bfloat16.
   static INLINE Vec weights(const float* row, Index v, Index /*vectors*/) { return load(row + v * kLanes); }
   static INLINE Vec input(const float* a) { return splat(*a); }
   static INLINE void add(Vec& sums, Vec x, Vec w) {
@@ -109,19 +110,64 @@ INLINE void sum_terms(Tile& tile, Vec (&sums)[kSets][kRows][kVectors]) {
   tile.ahead = ahead;
 }
 
+// What the tiles below will add and write.
+template <class Terms, int kVectors>
+INLINE void fetch_rows_below(const Tile& tile) {
+  const auto fetch = [](const void* first, Index stride, Index size)
+                         ALWAYS { prefetch_rows(first, stride, kTileRows, kVectors * kLanes * size, kRowsAhead); };
+  const Finish& finish = tile.finish;
+  Terms::kRounds&& finish.rounded ? fetch(tile.at.rounded, finish.rounded_stride * 2, 2)
+                                  : fetch(tile.at.c, tile.c_stride * 4, 4);
+  if (!finish.residual) return;
+  Terms::kRounds&& finish.residual_size == 2 ? fetch(tile.at.residual, finish.residual_stride, 2)
+                                             : fetch(tile.at.residual, finish.residual_stride, 4);
+}
+
+template <bool kIsRounded, bool kPartial, int kRows, int kVectors>
+INLINE void add_residual(const Tile& tile, Vec (&sums)[kRows][kVectors]) {
+  each_vector<kPartial>(tile, sums, tile.finish.residual_stride / (kIsRounded ? 2 : 4),
+                        [from = reinterpret_cast<const float*>(tile.at.residual)](Vec& sum, Index at, Index lanes)
+                            ALWAYS { sum += load_values<kIsRounded>(from, at, lanes); });
+}
+
+template <class Terms, bool kPartial, int kRows, int kVectors>
+INLINE void finish_tile(Tile& tile, Vec (&sums)[kRows][kVectors]) {
+  auto& [starts, b, initial, residual, c, rounded] = tile.at;
+  if (const float* from = tile.factors) {
+    each_vector<false>(tile, sums, 0, [=](Vec& sum, Index at, Index) ALWAYS { sum *= load(from + at); });
+  }
+  if (const float* from = initial) {
+    each_vector<kPartial>(tile, sums, tile.initial_stride,
+                          [=](Vec& sum, Index at, Index lanes) ALWAYS { sum += load(from + at, lanes); });
+    initial += tile.step.initial;
+  }
+  if (residual) {
+    const bool is_rounded = Terms::kRounds && tile.finish.residual_size == 2;
+    is_rounded ? add_residual<true, kPartial>(tile, sums) : add_residual<false, kPartial>(tile, sums);
+    residual += tile.step.residual;
+  }
+  activate(sums, tile.finish);
+  if (Terms::kRounds && rounded) {
+    each_vector<kPartial>(tile, sums, tile.finish.rounded_stride,
+                          [to = rounded](Vec& sum, Index at, Index lanes)
+                              ALWAYS { store_halves(to + at, BFloatDot::narrow(sum), lanes); });
+    rounded += tile.step.rounded;
+  } else {
+    each_vector<kPartial>(tile, sums, tile.c_stride,
+                          [to = c](Vec& sum, Index at, Index lanes) ALWAYS { store(to + at, sum, lanes); });
+  }
+  starts += tile.step.starts, b += tile.step.b, c += tile.step.c;
+}
+
 // A small tile keeps several sets of sums, since with one it would wait for each multiply-add to finish.
 template <class Terms, int kRows, int kVectors, bool kPartial, bool kKeeps = false>
 void multiply_tile(Tile& tile) {
   constexpr int kSets = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 6 ? 2 : 1;
   constexpr bool kIsWhole = kRows == kTileRows && kVectors == kTileVectors;
-  auto& [starts, b, initial, residual, c] = tile.at;
   for (Index left = tile.count; left > 0; left--) {
     Vec sets[kSets][kRows][kVectors] = {};
     auto& sums = sets[0];
-    if constexpr (kRows == kTileRows) {
-      prefetch_rows(c, tile.c_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
-      if (residual) prefetch_rows(residual, tile.finish.residual_stride * 4, kRows, kVectors * kLanes * 4, kRowsAhead);
-    }
+    if (kRows == kTileRows && !K[1]) fetch_rows_below<Terms, kVectors>(tile);
     if constexpr (kIsWhole && kInAssembly<Terms, kKeeps>) {
       sum_terms_in_assembly<kLanes / Terms::kWords / 2>(tile, sums);
     } else {
@@ -131,23 +177,7 @@ void multiply_tile(Tile& tile) {
     for (int i = kRows * kVectors; i < kSets * kRows * kVectors; i++) {
       sums[i / kVectors % kRows][i % kVectors] += sets[i / kVectors / kRows][i / kVectors % kRows][i % kVectors];
     }
-    if (const float* from = tile.factors) {
-      each_vector<false>(tile, sums, 0, [=](Vec& sum, Index at, Index) ALWAYS { sum *= load(from + at); });
-    }
-    if (const float* from = initial) {
-      each_vector<kPartial>(tile, sums, tile.initial_stride,
-                            [=](Vec& sum, Index at, Index lanes) ALWAYS { sum += load(from + at, lanes); });
-      initial += tile.step.initial;
-    }
-    if (const float* from = residual) {
-      each_vector<kPartial>(tile, sums, tile.finish.residual_stride,
-                            [=](Vec& sum, Index at, Index lanes) ALWAYS { sum += load(from + at, lanes); });
-      residual += tile.step.residual;
-    }
-    activate(sums, tile.finish);
-    each_vector<kPartial>(tile, sums, tile.c_stride,
-                          [to = c](Vec& sum, Index at, Index lanes) ALWAYS { store(to + at, sum, lanes); });
-    starts += tile.step.starts, b += tile.step.b, c += tile.step.c;
+    finish_tile<Terms, kPartial>(tile, sums);
   }
 }
 

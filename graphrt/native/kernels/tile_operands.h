@@ -11,8 +11,9 @@ struct TilePlace {
   At<const float* const> starts;
   At<const float> b;
   At<const float> initial;  // The bias, or the sums so far.
-  At<const float> residual;
+  At<const char> residual;
   At<float> c;
+  At<uint16_t> rounded;
 };
 template <class T>
 using Pointer = T*;

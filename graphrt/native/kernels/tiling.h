@@ -6,6 +6,8 @@
 
 namespace graphrt {
 
+constexpr Index kBlockColumns = 384;
+
 class Tiling {
  public:
   struct Part {

@@ -17,6 +17,12 @@ struct Axis {
   bool holds(Index place) const { return 0 <= place && place < size; }
   bool covers(Index output) const { return start(output) >= 0 && start(output) + reach() < size; }
 
+  // A bit for each of `count` inputs from `start` on that is not padding.
+  uint32_t inside(Index start, Index count) const {
+    const Index begin = std::clamp<Index>(-start, 0, count), end = std::clamp(size - start, begin, count);
+    return (1u << end) - (1u << begin);
+  }
+
   // The taps of an output that lie inside the input are those from the first up to the second.
   std::pair<Index, Index> taps_inside(Index output) const {
     if (covers(output)) return {0, kernel};
@@ -34,18 +40,31 @@ inline bool is_pointwise(const Window& window) {
   });
 }
 
-// [batch, channels, *space], whose channels have unit stride.
+// Floats, or bfloat16 of which each two share a word.
+struct Values {
+  const float* data;
+  bool is_rounded = false;
+};
+
+// [batch, channels, *space], whose channels have unit stride. If they are bfloat16, each two share a word, and the
+// strides count those.
 struct Image {
   explicit Image(const Tensor& x)
-      : data(x.floats()), batch(x.shape[0]), channels(x.shape[1]), batch_stride(x.strides[0]) {
-    for (int place = 1; place <= x.rank() - 2; place++) strides[3 - place] = x.strides.from_end(place);
+      : data(x.floats()),
+        is_rounded(x.itemsize == 2),
+        batch(x.shape[0]),
+        channels(x.shape[1]),
+        batch_stride(x.strides[0] >> is_rounded) {
+    for (int place = 1; place <= x.rank() - 2; place++) strides[3 - place] = x.strides.from_end(place) >> is_rounded;
   }
 
+  Index words() const { return channels >> is_rounded; }
   const float* at(Index sample, Index z, Index y, Index x) const {
     return data + sample * batch_stride + z * strides[0] + y * strides[1] + x * strides[2];
   }
 
   const float* data;
+  bool is_rounded;
   Index batch, channels, batch_stride;
   Index strides[3] = {};
 };

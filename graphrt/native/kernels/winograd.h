@@ -3,8 +3,8 @@
 // transformed to a tile of outputs. Each axis of the image has a form of its own.
 #pragma once
 
-#include "base/simd.h"
 #include "kernels/conv.h"
+#include "kernels/dot.h"
 
 namespace graphrt {
 
@@ -38,6 +38,19 @@ struct ThreeTaps {
     const Vec sum1 = m[1] + m[2], gap1 = m[1] - m[2], sum2 = m[3] + m[4], gap2 = m[3] - m[4];
     return {m[0] + sum1 + sum2, gap1 + 2.f * gap2, sum1 + 4.f * sum2, gap1 + 8.f * gap2 + m[5]};
   }
+};
+
+// F(2, 3), at the points 0, 1, -1 and infinity: 4 multiplications in place of 6. It magnifies errors so little that its
+// points can be rounded to bfloat16.
+struct RoundedTaps {
+  static constexpr int kTaps = 3, kStride = 1, kOutputs = 2, kPoints = 4;
+
+  static INLINE Vecs<4> from_inputs(const Vecs<4>& d) { return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; }
+  static INLINE Vecs<4> from_taps(const Vecs<3>& g) {
+    const Vec even = (g[0] + g[2]) * 0.5f, odd = g[1] * 0.5f;
+    return {g[0], even + odd, even - odd, g[2]};
+  }
+  static INLINE Vecs<2> to_outputs(const Vecs<4>& m) { return {m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; }
 };
 
 // With a stride of 2, the outer taps see only the even inputs: F(4, 2), at the points 0, 1, -1, 2 and infinity. The
@@ -81,16 +94,11 @@ INLINE void transform(Get get, Put put) {
   }
 }
 
-// `body(channel)` for whole vectors of channels. The last one overlaps the one before it.
-template <class Body>
-INLINE void for_channels(Index channels, Body body) {
-  for (Index next = 0; next < channels; next += kLanes) body(std::min(next, channels - kLanes));
-}
-
 // The tiles of a batch of images, with the form `Down` along the height and `Along` along the width.
 template <class Down, class Along>
 struct WinogradTiles {
   static constexpr Index kPoints = Down::kPoints * Along::kPoints;
+  static constexpr bool kRounds = std::is_same_v<Along, RoundedTaps>;
 
   // Its first output, and how many of its outputs lie inside the result.
   struct Place {
@@ -117,38 +125,36 @@ struct WinogradTiles {
             std::min<Index>(Along::kOutputs, window[2].count - left)};
   }
 
-  // Point p of the tile's inputs goes to to[p * pitch].
+  // Point p of the tile's inputs goes to to[p * pitch], in pairs if the form rounds.
   void transform_input(const Image& x, const Place& tile, float* to, Index pitch) const {
     const Index top = window[1].start(tile.top), left = window[2].start(tile.left);
-    const uint32_t rows = inside(window[1], top, Down::kPoints), columns = inside(window[2], left, Along::kPoints);
+    const uint32_t rows = window[1].inside(top, Down::kPoints), columns = window[2].inside(left, Along::kPoints);
     const Index offset = tile.sample * x.batch_stride + top * x.strides[1] + left * x.strides[2];
     const bool is_whole = rows + 1 == 1u << Down::kPoints && columns + 1 == 1u << Along::kPoints;
-    (is_whole ? from_inputs<false> : from_inputs<true>)(x, offset, rows, columns, to, pitch);
+    constexpr std::array kKinds{from_inputs<true, false>, from_inputs<false, false>, from_inputs<true, true>,
+                                from_inputs<false, true>};
+    kKinds[2 * x.is_rounded + is_whole](x, offset, rows, columns, to, pitch);
   }
 
   Window window;
   Index down, across, count;
 
  private:
-  // A bit for each of `count` inputs from `start` on that is not padding.
-  static uint32_t inside(const Axis& axis, Index start, Index count) {
-    const Index begin = std::clamp<Index>(-start, 0, count), end = std::clamp(axis.size - start, begin, count);
-    return (1u << end) - (1u << begin);
-  }
-
-  template <bool kAtEdge>
+  template <bool kAtEdge, bool kIsRounded>
   static void from_inputs(const Image x, Index offset, uint32_t rows, uint32_t columns, float* to, Index pitch) {
     constexpr int kAdvance = Along::kOutputs * Along::kStride;
     for_channels(x.channels, [=](Index channel) ALWAYS {
       const auto get = [=](int i, int j) ALWAYS {
-        const Index at = offset + channel + i * x.strides[1] + j * x.strides[2];
-        if (j >= Along::kPoints - kAdvance && channel % 16 < kLanes) {  // What the next tile will add.
+        const Index at = offset + (channel >> kIsRounded) + i * x.strides[1] + j * x.strides[2];
+        if (j >= Along::kPoints - kAdvance && channel % (16 << kIsRounded) < kLanes) {  // What the next tile will add.
           prefetch(reinterpret_cast<uintptr_t>(x.data) + (at + kAdvance * x.strides[2]) * 4);
         }
-        return !kAtEdge || (rows >> i & columns >> j & 1) ? load(x.data + at) : Vec{};
+        return !kAtEdge || (rows >> i & columns >> j & 1) ? load_values<kIsRounded>(x.data + at, 0) : Vec{};
       };
-      const auto put = [=](Index i, Index j, Vec v)
-                           ALWAYS { store(to + (i * Along::kPoints + j) * pitch + channel, v); };
+      const auto put = [=](Index i, Index j, Vec v) ALWAYS {
+        float* const point = to + (i * Along::kPoints + j) * pitch;
+        kRounds ? store_halves(point + channel / 2, BFloatDot::narrow(v)) : store(point + channel, v);
+      };
       transform<Down::kPoints, Along::kPoints, Along::from_inputs, Down::from_inputs>(get, put);
     });
   }

@@ -20,11 +20,15 @@ INLINE Vecs<6> from_outputs(const Vecs<4>& y) {
   return {y[0], even1 + odd1, even1 - odd1, even2 + odd2, even2 - odd2, y[3]};
 }
 
+template <bool kIsRounded>
 void transform_cotangent(const Image& y, const Tiles::Place tile, float* to, Index pitch) {
   for_channels(y.channels, [&](Index channel) ALWAYS {
     const auto get = [&](int i, int j) ALWAYS {
-      return i < tile.rows && j < tile.columns ? load(y.at(tile.sample, 0, tile.top + i, tile.left + j) + channel)
-                                               : Vec{};
+      if (i >= tile.rows || j >= tile.columns) return Vec{};
+      const float* pixel = y.at(tile.sample, 0, tile.top + i, tile.left + j);
+      prefetch(reinterpret_cast<uintptr_t>(pixel) +
+               (4 * y.strides[2] + (channel >> kIsRounded)) * 4);  // For the next tile.
+      return load_values<kIsRounded>(pixel, channel);
     };
     const auto put = [=](Index i, Index j, Vec v) ALWAYS { store(to + (i * kSide + j) * pitch + channel, v); };
     transform<4, 4, from_outputs, from_outputs>(get, put);
@@ -52,20 +56,22 @@ bool winograd_gradient(const Image& x, const Window& window, const Image& cotang
   const Index slabs =
       std::min(ceil_div(inputs * outputs, total <= kMostTiles ? kMostSums : 4 * kMostSums), outputs / 16);
   const Index block = ceil_div(total, ceil_div(total, kMostTiles)),
-              height = round_up(ceil_div(outputs, slabs), kTileRows);
+              height = round_up(ceil_div(outputs, slabs) + 2, kTileRows);
   const Index x_row = odd_pitch(inputs), y_row = odd_pitch(height);
   const Index x_pitch = odd_pitch(block * x_row), y_pitch = odd_pitch(block * y_row), pitch = odd_pitch(height * x_row);
   const Buffer xs(kPoints * x_pitch), ys(kPoints * y_pitch), sums(kPoints * pitch);
   for (Index slab = 0; slab < slabs; slab++) {
-    const Index start = outputs * slab / slabs;
+    const auto start_of = [&](Index i) { return i == slabs ? outputs : outputs / 2 * i / slabs * 2; };  // Of a pair.
+    const Index start = start_of(slab);
     Image y = cotangent;
-    y.data += start, y.channels = outputs * (slab + 1) / slabs - start;
+    y.data += start >> y.is_rounded, y.channels = start_of(slab + 1) - start;
     for (Index first = 0; first < total; first += block) {
       const Index count = std::min(block, total - first);
       parallel_for(count, 12.0 * count * (inputs + y.channels), [&](Index i) {
         const Tiles::Place place = tiles.place(first + i);
         if (slab == 0 || block < total) tiles.transform_input(x, place, xs.data() + i * x_row, x_pitch);
-        transform_cotangent(y, place, ys.data() + i * y_row, y_pitch);
+        (y.is_rounded ? transform_cotangent<true> : transform_cotangent<false>)(y, place, ys.data() + i * y_row,
+                                                                                y_pitch);
       });
       parallel_for(kPoints, 2.0 * count * inputs * y.channels, [&](Index p) {
         const FlushSubnormals flush;

@@ -7,6 +7,7 @@
 
 #include "kernels/copy.h"
 #include "kernels/formula.h"
+#include "kernels/gemm.h"
 #include "python/module.h"
 
 namespace graphrt {
@@ -49,6 +50,7 @@ Chain::Chain(const std::vector<Description>& descriptions, int least_rank, int i
 
 void Chain::allow_rounding(nb::handle like) {
   require(bfloat16s(like).has_value(), "A result can be rounded only to bfloat16.");
+  require(rounds(rounded_format()), "This processor has no unit for bfloat16.");
   rounded_like_ = nb::borrow(like);
 }
 
@@ -61,7 +63,7 @@ std::optional<Epilogue> Chain::in_passing(int rank) const {
   return Epilogue{steps_, {}};
 }
 
-bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) const {
+bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found, bool rounds) const {
   if (shape.rank() < least_rank_) return false;
   size_t used = 0;
   for (size_t i = 0; i < steps_.size(); found.shapes[i++] = shape) {
@@ -69,7 +71,7 @@ bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) co
     if (!steps_[i].has_operand) continue;
     if (constants_[i].is_none() && used == given.size()) return false;
     const nb::handle array = constants_[i].is_none() ? nb::handle(given[used++]) : nb::handle(constants_[i]);
-    if (rounded_add_ && steps_[i].name == "add" && bfloat16s(array)) found.steps[i] = *rounded_add_;
+    if (rounds && steps_[i].name == "add" && bfloat16s(array)) found.steps[i] = *find_step("add_bfloat16", 0, 0);
     auto operand = typed(array, found.steps[i].operand_type);
     if (!operand || (axes_[i] >= 0 && axes_[i] + operand->rank() > shape.rank())) return false;
     while (axes_[i] >= 0 && axes_[i] + operand->rank() < shape.rank()) operand->shape.push(1), operand->strides.push(0);
@@ -79,6 +81,13 @@ bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found) co
     shape = *both;
   }
   return used == given.size();
+}
+
+bool Chain::gives_rounded(const Operands& found, const Dims& shape, const Order& order) const {
+  const Index axis = order.from_end(1);
+  if (!may_round() || output_ != Type::kFloat32 || shape[axis] < 2) return false;
+  const bool varies = !steps_.empty() && steps_[0].has_operand && broadcast_to(found.tensors[0], shape)->strides[axis];
+  return Epilogue::is_all_finish({found.steps, steps_.size()}, varies);
 }
 
 // The end of the steps from `first` on whose results have `shape`.
@@ -126,7 +135,6 @@ void define_chain(nb::module_& module) {
   nb::class_<Chain>(module, "Chain")
       .def(nb::init<const std::vector<Chain::Description>&, int, int, int>())
       .def("allow_rounding", &Chain::allow_rounding)
-      .def("allow_rounded_residuals", &Chain::allow_rounded_residuals)
       .def("has_operands", &Chain::has_operands)
       .def("run", &Chain::run);
 }

@@ -23,11 +23,9 @@ class Chain {
 
   nb::object run(nb::handle x, const nb::args& operands) const;
 
-  // From now on, a product that rounds may give its result in the dtype of `like`, which is bfloat16.
+  // From now on, a kernel that rounds may give its result in the dtype of `like`, which is bfloat16.
   void allow_rounding(nb::handle like);
-
-  // From now on, what a run gives to be added may be bfloat16.
-  void allow_rounded_residuals() { rounded_add_ = find_step("add_bfloat16", 0, 0); }
+  bool may_round() const { return rounded_like_.is_valid(); }
 
   // The steps for a value of `rank` dims that never leaves the cache, if they need no operand and give floats.
   std::optional<Epilogue> in_passing(int rank) const;
@@ -35,32 +33,37 @@ class Chain {
   Type input() const { return input_; }
   Type output() const { return output_; }
 
-  // What a kernel can write besides float32.
-  enum class Writes { kNothingElse, kBFloat16, kAnyType };
+  // What a kernel can do besides float32.
+  struct Abilities {
+    bool rounds = false;    // It adds residuals of bfloat16, and writes that where a Finish takes all the steps.
+    bool any_type = false;  // It writes codes or sums.
+  };
 
   // The result of a product of `shape` and the chain. `compute(epilogue, y)` fills the product's dense result, in
   // `order`, and applies those first steps that do not enlarge it.
   template <class Compute>
   nb::object after(const Dims& shape, const Order& order, const nb::args& operands, double work, Compute compute,
                    bool rounds = false) const {
-    return after_any(shape, order, operands, work, rounds ? Writes::kBFloat16 : Writes::kNothingElse,
+    return after_any(shape, order, operands, work, {.rounds = rounds},
                      [&](const Epilogue& epilogue, Type, char* y) { compute(epilogue, reinterpret_cast<float*>(y)); });
   }
 
   // The same with `compute(epilogue, type, y)`.
   template <class Compute>
-  nb::object after_any(const Dims& shape, const Order& order, const nb::args& operands, double work, Writes writes,
+  nb::object after_any(const Dims& shape, const Order& order, const nb::args& operands, double work, Abilities can,
                        Compute compute) const {
     Operands found;
-    if (!find_operands(shape, operands, found)) return declined();
+    if (!find_operands(shape, operands, found, can.rounds)) return declined();
     const size_t count = steps_within(shape, found, 0);
-    const bool is_all = count == steps_.size() && (writes == Writes::kAnyType || output_ == Type::kFloat32);
-    const bool rounds = is_all && writes == Writes::kBFloat16 && rounded_like_.is_valid();
+    const bool is_all = count == steps_.size() && (can.any_type || output_ == Type::kFloat32);
     const Type type = is_all ? output_ : Type::kFloat32;
+    const bool rounds = is_all && can.rounds && gives_rounded(found, shape, order);
     const Result y = rounds ? Result(shape, order, nb::handle(rounded_like_)) : Result(shape, order, type);
     unlocked(work, [&] {
       Buffer copies[kMostSteps];
-      Epilogue epilogue{{found.steps, count}, {}, rounds};
+      Epilogue epilogue{{found.steps, count}, {}};
+      if (rounds)
+        epilogue.rounded = reinterpret_cast<uint16_t*>(y.data), epilogue.rounded_stride = shape[order.from_end(1)];
       for (size_t i = 0; i < count; i++) {
         if (steps_[i].has_operand) epilogue.operands[i] = as_plane(found.tensors[i], shape, order, copies[i]);
       }
@@ -76,7 +79,8 @@ class Chain {
     Dims shapes[kMostSteps];  // Of each step's result.
   };
 
-  bool find_operands(Dims shape, const nb::args& given, Operands& found) const;
+  bool find_operands(Dims shape, const nb::args& given, Operands& found, bool rounds = false) const;
+  bool gives_rounded(const Operands& found, const Dims& shape, const Order& order) const;
   size_t steps_within(const Dims& shape, const Operands& found, size_t first) const;
   nb::object run_from(size_t first, const Tensor& x, Type type, const Operands& found) const;
   static Plane as_plane(const Tensor& operand, const Dims& shape, const Order& order, Buffer& room);
@@ -87,7 +91,6 @@ class Chain {
   int least_rank_;
   Type input_, output_;
   nb::object rounded_like_;
-  std::optional<Step> rounded_add_;
 };
 
 }  // namespace graphrt

@@ -26,7 +26,7 @@ struct Layer {
     const Order order = channels_last(x.rank());
     return chain.after(
         shape, order, operands, geometry.work(shape),
-        [&](const Epilogue& epilogue, float* y) { compute(with_unit_stride(x, order), epilogue, y); }, rounds);
+        [&](const Epilogue& epilogue, float* y) { compute(in_words(x, order), epilogue, y); }, rounds);
   }
 
   Geometry geometry;
@@ -36,62 +36,70 @@ struct Layer {
 
 class Conv {
  public:
-  // An `inner` layer may use Winograd's form.
+  // An `inner` layer may use Winograd's form. With a format that rounds, even a depthwise one takes and gives bfloat16.
   Conv(const Geometry& geometry, nb::handle weights, nb::handle factors, nb::handle bias, const Chain& chain,
        bool inner, Format format)
-      : layer_(geometry, bias, chain), inner_(inner) {
+      : layer_(geometry, bias, chain), inner_(inner), rounds_(rounds(checked_format(format))) {
     const Tensor w = geometry.checked(floats(weights));
     const float* scales = checked_vector(factors, geometry.outputs());
     if (w.shape[0] > 1 && w.shape[1] == 1 && w.shape[2] == 1) {
       pack_depthwise(w, scales);
     } else {
-      filter_.emplace(w, scales, checked_format(format));
+      filter_.emplace(w, scales, format);
     }
   }
 
   nb::object run(nb::handle array, const nb::args& operands) {
     if (!filter_) return run_depthwise(array, operands);
-    const auto given = items(array), x = operand_for(filter_->format, array, 1);
-    const auto window = x ? layer_.geometry.place(given->shape) : std::nullopt;
+    const auto x = floats_or_pairs(array, 1, rounds_ && filter_->inputs % 2 == 0);
+    const auto window = x ? layer_.geometry.place(x->shape) : std::nullopt;
     if (!window) return declined();
-    if (x->shape[1] % filter_->groups) return declined();
-    const bool winograd = given->itemsize == 4 && prepare_winograd(*window, x->shape[0]);
+    const bool winograd = prepare_winograd(*window, x->shape[0]);
     const auto compute = [&](const Tensor& input, const Epilogue& epilogue, float* y) {
       const Image image(input);
       const auto rows = as_matrix(input, *window);
       if (rows) return matmul(*rows, filter_->group(0), layer_.bias.data(), epilogue, y);
       convolve_images({&image, 1}, *window, winograd, epilogue, y);
     };
-    return layer_.run(*x, *window, operands, compute, rounds(filter_->format) && !winograd);
+    return layer_.run(*x, *window, operands, compute, rounds_);
   }
 
-  // The layer on the concatenation of `arrays` along their channels, which are read where they lie. It declines those
-  // that would make short runs, or are not channels-last.
+  // The layer on the concatenation of `arrays` along their channels. They are read where they lie, or else rounded into
+  // one image. It declines those that are not channels-last, or that would make short runs of floats.
   nb::object run_joined(const nb::tuple& arrays, const nb::args& operands) {
     std::vector<Tensor> parts;
-    Index channels = 0, length = 0;
+    Index channels = 0, length = 0, halves = 0;
     for (nb::handle array : arrays) {
-      const auto part = floats(array);
-      if (!part || part->rank() < 3 || part->strides[1] != 1) return declined();
+      const auto part = floats_or_pairs(array, 1, rounds_);
+      if (!part || part->rank() < 3 || !is_in_words(*part, 1)) return declined();
       parts.push_back(*part), channels += part->shape[1], length = std::gcd(length, part->shape[1]);
+      halves += part->itemsize == 2;
     }
-    if (!filter_ || filter_->groups > 1 || length < kShortestRun) return declined();
+    if (!filter_ || filter_->groups > 1 || parts.empty()) return declined();
     Dims shape = parts[0].shape;
-    std::vector<Image> images;
     for (const Tensor& part : parts) {
       if (shape[1] = part.shape[1]; part.shape != shape) return declined();
-      for (Index at = 0; at < shape[1]; at += length) images.emplace_back(part.slice(1, at, length));
     }
     shape[1] = channels;
     const auto window = layer_.geometry.place(shape);
     if (!window) return declined();
     const bool winograd = prepare_winograd(*window, shape[0]);
     const double uses = layer_.geometry.work(layer_.geometry.result_shape(shape[0], *window)) / shape.product();
-    if (!winograd && uses > 16 * length) return declined();  // Starting the runs would cost more than the copy.
+    const bool is_mixed = halves && halves < std::ssize(parts);
+    // With many uses, starting the runs would cost more than the copy.
+    const bool in_place =
+        length >= kShortestRun && (!rounds_ || length % 2 == 0) && (winograd || (uses <= 16 * length && !is_mixed));
+    if (!in_place && !(rounds_ && length % 2 == 0)) return declined();
     const auto compute = [&](const Tensor&, const Epilogue& epilogue, float* y) {
-      convolve_images(images, *window, winograd, epilogue, y);
+      std::vector<Image> images;
+      for (const Tensor& part : parts) {
+        const Index step = in_place && !winograd ? length : part.shape[1];
+        for (Index at = 0; at < part.shape[1]; at += step) images.emplace_back(part.slice(1, at, step));
+      }
+      const Held whole = in_place ? Held() : rounded_image(images, *window);
+      convolve_images(in_place ? images : std::vector{Image(whole)}, *window, winograd, epilogue, y);
     };
-    return layer_.run(parts[0], *window, operands, compute, rounds(filter_->format) && !winograd);
+    return layer_.run(parts[0], *window, operands, compute, rounds_);
   }
 
   // This depthwise layer between its neighbours: a product or steps before it, and a product after it. Any may be null.
@@ -99,9 +107,10 @@ class Conv {
   nb::object run_between(const Conv* before, const Chain* first_steps, const Conv* after, nb::handle array,
                          const nb::args& operands) const {
     const Geometry& geometry = layer_.geometry;
-    const Type type = first_steps ? first_steps->input() : Type::kFloat32;
-    const auto x = typed(array, type);
+    const auto x =
+        first_steps ? typed(array, first_steps->input()) : floats_or_pairs(array, 1, (before ? before : this)->rounds_);
     if (filter_ || !x || x->rank() != 4 || (before && first_steps)) return declined();
+    const Type type = first_steps ? first_steps->input() : x->itemsize == 2 ? Type::kBFloat16 : Type::kFloat32;
     const Index channels = geometry.outputs();
     const auto window = geometry.place({x->shape[0], channels, x->shape[2], x->shape[3]});
     const bool codes = first_steps || layer_.chain.output() != Type::kFloat32;
@@ -117,7 +126,7 @@ class Conv {
     const Layer& last = after ? after->layer_ : layer_;
     shape[1] = last.geometry.outputs();
     const auto compute = [&](const Epilogue& epilogue, Type result, char* y) {
-      const Held image = with_unit_stride(*x, channels_last(4));
+      const Held image = in_words(*x, channels_last(4));
       const auto expand = before ? std::optional(before->as_product(*first)) : std::nullopt;
       const auto project = after ? std::optional(after->as_product(epilogue)) : std::nullopt;
       Separable{image,
@@ -132,7 +141,7 @@ class Conv {
           .convolve(y);
     };
     return last.chain.after_any(shape, channels_last(4), operands, last.geometry.work(shape),
-                                after ? Chain::Writes::kNothingElse : Chain::Writes::kAnyType, compute);
+                                {.rounds = (after ? after : this)->rounds_, .any_type = !after}, compute);
   }
 
  private:
@@ -152,12 +161,13 @@ class Conv {
 
   nb::object run_depthwise(nb::handle array, const nb::args& operands) const {
     if (nb::object y = run_between(nullptr, nullptr, nullptr, array, operands); !y.is(declined())) return y;
-    const auto x = floats(array);
+    const auto x = floats_or_pairs(array, 1, rounds_);
     const auto window = x ? layer_.geometry.place(x->shape) : std::nullopt;
     if (!window) return declined();
-    return layer_.run(*x, *window, operands, [&](const Tensor& image, const Epilogue& epilogue, float* y) {
+    const auto compute = [&](const Tensor& image, const Epilogue& epilogue, float* y) {
       convolve_depthwise(Image(image), *window, as_depthwise(epilogue), y);
-    });
+    };
+    return layer_.run(*x, *window, operands, compute, rounds_);
   }
 
   void pack_depthwise(const Tensor& w, const float* scales) {
@@ -188,11 +198,11 @@ class Conv {
   std::optional<Matrix> as_matrix(const Tensor& x, const Window& window) const {
     if (!is_pointwise(window)) return {};
     const auto rows = reshaped(sorted(x, channels_last(x.rank())), {x.size() / x.shape[1], x.shape[1]});
-    return rows ? std::optional(matrix_of(*rows, 0)) : std::nullopt;
+    return rows ? std::optional(words_of(*rows)) : std::nullopt;
   }
 
   Layer layer_;
-  bool inner_;
+  bool inner_, rounds_;
   std::optional<Filter> filter_;
   std::optional<WinogradFilter> winograd_;
   Buffer depthwise_;
@@ -204,7 +214,7 @@ class ConvTranspose {
                 Format format)
       : layer_(geometry, bias, chain),
         filter_(geometry.checked(floats(w)), checked_vector(factors, geometry.outputs()),
-                with_few_phases(geometry.window()), checked_format(format)) {}
+                with_few_phases(geometry.window()), exact(format)) {}
 
   // `crops` are the outputs left out at the start of each axis, and `sizes` those that are kept.
   nb::object run(const Ints& crops, const Ints& sizes, nb::handle array, const nb::args& operands) const {
@@ -223,6 +233,11 @@ class ConvTranspose {
   }
 
  private:
+  static Format exact(Format format) {
+    require(!rounds(format), "A transposed convolution does not round.");
+    return format;
+  }
+
   static const Window& with_few_phases(const Window& window) {
     require(1.0 * window[0].stride * window[1].stride * window[2].stride <= 4096, "The strides are too large.");
     return window;

@@ -75,7 +75,7 @@ class Int8Layer {
     if (!type || !(zero.is_none() || (point && point->size() == 1))) return declined();
     const char code = point ? *point->data : 0;
     const int32_t offset = *type == Type::kInt8 ? static_cast<int8_t>(code) : static_cast<uint8_t>(code);
-    return chain_.after_any(shape, order, operands, geometry_.work(shape), Chain::Writes::kAnyType,
+    return chain_.after_any(shape, order, operands, geometry_.work(shape), {.any_type = true},
                             [&](const Epilogue& epilogue, Type result, char* y) {
                               const Int8Ending ending(result, factors_.data(), shifts_.data(), epilogue, y);
                               if (winograd_) return winograd_->convolve(image(), *type, offset, window, ending);

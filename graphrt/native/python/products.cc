@@ -40,14 +40,14 @@ class Linear {
       : weights_(weights), bias_(bias, weights_.columns), chain_(chain) {}
 
   nb::object run(nb::handle array, const nb::args& operands) const {
-    const auto given = items(array), x = operand_for(weights_.format, array, -1);
-    if (!x || x->rank() == 0 || given->shape.from_end(1) != weights_.depth) return declined();
+    const auto x = floats_or_pairs(array, -1, rounds(weights_.format));
+    if (!x || x->rank() == 0 || x->shape.from_end(1) != weights_.depth) return declined();
     Dims shape = x->shape;
     shape.from_end(1) = weights_.columns;
     const auto compute = [&](const Epilogue& epilogue, float* y) {
-      matmul(matrix_of(as_rows(*x), 0), weights_, bias_.data(), epilogue, y);
+      matmul(words_of(as_rows(*x)), weights_, bias_.data(), epilogue, y);
     };
-    const double work = 1.0 * given->size() * weights_.columns;
+    const double work = 1.0 * x->size() * weights_.columns;
     return chain_.after(shape, row_major(x->rank()), operands, work, compute, rounds(weights_.format));
   }
 

@@ -6,7 +6,9 @@
 #include "kernels/norm.h"
 #include "kernels/reduce.h"
 #include "python/arrays.h"
+#include "python/chain.h"
 #include "python/module.h"
+#include "python/weights.h"
 
 namespace graphrt {
 namespace {
@@ -59,8 +61,8 @@ nb::object reduced(int reduction, const std::vector<Index>& axes, bool keepdims,
 nb::object pooled(int reduction, const std::vector<std::array<Index, 5>>& axes, const nb::tuple& counts,
                   nb::handle array) {
   static constexpr float kOne = 1;
-  const auto x = floats(array);
   const bool is_mean = Reduction{reduction} == Reduction::kMean;
+  const auto x = floats_or_pairs(array, 1, !is_mean);
   if (!x || axes.empty() || axes.size() > 3 || axes.size() + 2 != static_cast<size_t>(x->rank())) return declined();
   if (is_mean ? counts.size() != axes.size() : Reduction{reduction} != Reduction::kMax) return declined();
   Window window;
@@ -76,9 +78,8 @@ nb::object pooled(int reduction, const std::vector<std::array<Index, 5>>& axes, 
     shape.push(count);
   }
   const Order order = channels_last(x->rank());
-  const Result y(shape, order);
-  unlocked(x->size(),
-           [&] { pool(Image(with_unit_stride(*x, order)), window, Reduction{reduction}, divisors, y.floats()); });
+  const Result y(shape, order, array);
+  unlocked(x->size(), [&] { pool(Image(in_words(*x, order)), window, Reduction{reduction}, divisors, y.floats()); });
   return y.array;
 }
 
@@ -122,19 +123,19 @@ nb::object normalized(bool centre, Index given_axis, float epsilon, nb::handle a
 }
 
 // For [batch, channels, *space] whose channels are innermost, as they stay.
-nb::object normalized_groups(Index groups, float epsilon, nb::handle array, nb::handle scale, nb::handle bias) {
+nb::object normalized_groups(const Chain& chain, Index groups, float epsilon, nb::handle array, nb::handle scale,
+                             nb::handle bias, const nb::args& operands) {
   const auto x = floats(array);
   if (!x || x->rank() < 3 || groups < 1 || x->shape[1] % groups) return declined();
   const Index batch = x->shape[0], channels = x->shape[1];
   const auto factors = as_row(scale, channels), shifts = as_row(bias, channels);
   if (!factors || !shifts) return declined();
   const Order order = channels_last(x->rank());
-  const Result y(x->shape, order);
-  unlocked(x->size(), [&] {
+  const auto compute = [&](const Epilogue& epilogue, float* y) {
     normalize_groups(dense(*x, order).floats(), batch, x->size() / batch / channels, channels, groups, epsilon,
-                     factors->floats(), shifts->floats(), y.floats());
-  });
-  return y.array;
+                     factors->floats(), shifts->floats(), epilogue, y);
+  };
+  return chain.after(x->shape, order, operands, x->size(), compute, chain.may_round());
 }
 
 }  // namespace
@@ -144,7 +145,8 @@ void define_reductions(nb::module_& module) {
   module.def("reduce", reduced);
   module.def("pool", pooled);
   module.def("softmax", softmax_along);
-  module.def("normalize_groups", normalized_groups, one, one, one, nb::arg().none(), nb::arg().none());
+  module.def("normalize_groups", normalized_groups, one, one, one, one, nb::arg().none(), nb::arg().none(),
+             nb::arg("operands"));
   module.def("normalize", normalized, one, one, one, one, nb::arg("scale").none() = nb::none(),
              nb::arg("bias").none() = nb::none());
 }

@@ -40,27 +40,44 @@ inline Packed packed_matrix(nb::handle array, nb::handle factors) {
   return packed;
 }
 
-// What a product in `format` multiplies: floats; or, if it rounds, bfloat16 seen as words, each a pair along `axis`.
-inline std::optional<Tensor> operand_for(Format format, nb::handle array, Index axis) {
-  auto x = rounds(format) ? bfloat16s(array) : std::nullopt;
+// Floats; or, if allowed, bfloat16 that come in pairs along `axis`.
+inline std::optional<Tensor> floats_or_pairs(nb::handle array, Index axis, bool allowed) {
+  const auto x = allowed ? bfloat16s(array) : std::nullopt;
   if (!x) return floats(array);
   const auto at = axis_within(axis, x->rank());
-  if (!at || x->strides[*at] != 1 || x->shape[*at] % 2 || reinterpret_cast<uintptr_t>(x->data) % 4) return {};
-  x->strides[*at] = 2, x->shape[*at] /= 2, x->itemsize = 4;
-  for (Index& stride : x->strides) {
-    if (stride % 2) return {};
-    stride /= 2;
+  return at && x->shape[*at] % 2 == 0 ? x : std::nullopt;
+}
+
+// Whether `x` has unit stride along `axis`, and each pair of bfloat16 there is an aligned word.
+inline bool is_in_words(const Tensor& x, Index axis) {
+  uintptr_t offsets = reinterpret_cast<uintptr_t>(x.data);
+  for (int other = 0; other < x.rank(); other++) {
+    if (other != axis && x.shape[other] > 1) offsets |= x.strides[other] * x.itemsize;
   }
-  return x;
+  return x.strides[axis] == 1 && offsets % 4 == 0;
+}
+
+// `with_unit_stride`, such that this holds.
+inline Held in_words(const Tensor& x, const Order& order) {
+  if (x.itemsize != 2 || is_in_words(x, order.from_end(1))) return with_unit_stride(x, order);
+  Held aligned(x.shape, order, x.itemsize);
+  copy(x, aligned);
+  return aligned;
 }
 
 // `x` as a matrix whose rows have unit stride, with all dims but the last merged.
 inline Held as_rows(const Tensor& x) {
   const Dims shape{x.size() / x.shape.from_end(1), x.shape.from_end(1)};
-  if (const auto view = reshaped(x, shape)) return with_unit_stride(*view, {0, 1});
+  if (const auto view = reshaped(x, shape)) return in_words(*view, {0, 1});
   Held rows = dense(x, row_major(x.rank()));
   rows.shape = shape, rows.strides = {shape[1], 1};
   return rows;
+}
+
+// The words of such rows.
+inline Matrix words_of(const Tensor& rows) {
+  const int halves = rows.itemsize == 2;
+  return {rows.floats(), rows.shape[0], rows.shape[1] >> halves, rows.strides[0] >> halves, 1};
 }
 
 }  // namespace graphrt

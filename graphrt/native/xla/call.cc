@@ -6,22 +6,24 @@ namespace {
 constexpr Index kLargest = Index{1} << 30;  // Of an attribute, so that sums and products of a few cannot overflow.
 
 template <class Kind>
-Tensor tensor_at(int index, int64_t count, const Kind* kinds, void* const* buffers, Kind buffer_kind) {
+Tensor tensor_at(int index, int64_t count, const Kind* kinds, void* const* buffers, Kind buffer_kind,
+                 bool takes_halves) {
   require(index < count && kinds[index] == buffer_kind, "An array is missing.");
   const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(buffers[index]);
-  require(buffer.dtype == XLA_FFI_DataType_F32 && buffer.rank >= 1 && buffer.rank <= kMaxRank,
+  const bool is_rounded = takes_halves && buffer.dtype == XLA_FFI_DataType_BF16;
+  require((is_rounded || buffer.dtype == XLA_FFI_DataType_F32) && buffer.rank >= 1 && buffer.rank <= kMaxRank,
           "An array must be float32, with 1 to 8 dims.");
-  Tensor x{static_cast<char*>(buffer.data), {}, {}};
+  Tensor x{static_cast<char*>(buffer.data), {}, {}, is_rounded ? 2 : 4};
   for (int axis = 0; axis < buffer.rank; axis++) x.shape.push(buffer.dims[axis]);
   x.strides = dense_strides(x.shape, row_major(x.rank()));
   return x;
 }
 
-Tensor at(const XLA_FFI_Args& all, int i) {
-  return tensor_at(i, all.size, all.types, all.args, XLA_FFI_ArgType_BUFFER);
+Tensor at(const XLA_FFI_Args& all, int i, bool takes_halves = false) {
+  return tensor_at(i, all.size, all.types, all.args, XLA_FFI_ArgType_BUFFER, takes_halves);
 }
-Tensor at(const XLA_FFI_Rets& all, int i) {
-  return tensor_at(i, all.size, all.types, all.rets, XLA_FFI_RetType_BUFFER);
+Tensor at(const XLA_FFI_Rets& all, int i, bool takes_halves = false) {
+  return tensor_at(i, all.size, all.types, all.rets, XLA_FFI_RetType_BUFFER, takes_halves);
 }
 
 Tensor filled(const Tensor& x) {
@@ -45,6 +47,10 @@ const float* Call::optional_operand(int index, const Dims& shape) const {
 }
 float* Call::optional_result(int index, const Dims& shape) const {
   return index < frame_.rets.size ? data_of(at(frame_.rets, index), shape) : nullptr;
+}
+Tensor Call::any_operand(int index) const { return at(frame_.args, index, true); }
+Tensor Call::any_result(int index) const {
+  return index < frame_.rets.size ? at(frame_.rets, index, true) : Tensor{nullptr, {0}, {1}};
 }
 bool Call::has_operand(int index) const { return at(frame_.args, index).size() > 0; }
 

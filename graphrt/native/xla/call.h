@@ -33,6 +33,10 @@ class Call {
   float* optional_result(int index, const Dims& shape) const;
   bool has_operand(int index) const;
 
+  // These may be absent, or bfloat16.
+  Tensor any_operand(int index) const;
+  Tensor any_result(int index) const;
+
   std::span<const int64_t> integers(std::string_view name) const;
   Index integer(std::string_view name) const;
   float real(std::string_view name) const;

@@ -15,7 +15,7 @@ constexpr Index kLargeBytes = 512 << 10;
 
 Index bytes_of(const void* array) {
   const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(array);
-  Index bytes = 4;
+  Index bytes = buffer.dtype == XLA_FFI_DataType_BF16 ? 2 : 4;
   for (int64_t axis = 0; axis < buffer.rank; axis++) bytes *= buffer.dims[axis];
   return bytes;
 }

@@ -57,10 +57,10 @@ class Timers:
 
 def _layer(op: Op, args: Sequence[Value]) -> tuple[Op, Sequence[Value]]:
     """The op with its operands; or the convolution after its concatenation, as if that had been made."""
-    if op.kind != "_fused" or (concat := op.attrs["body"].ops[0]).kind != "concat":
+    if op.kind != "_fused" or (concat := links_of(op.attrs["body"])[0]).kind != "concat":
         return op, args
     count, (batch, _, *space) = len(concat.inputs), args[0].shape
-    return op.attrs["body"].ops[1], [stand_in((batch, sum(x.shape[1] for x in args[:count]), *space)), *args[count:]]
+    return op.attrs["body"].ops[-1], [stand_in((batch, sum(x.shape[1] for x in args[:count]), *space)), *args[count:]]
 
 
 def _first(op: Op) -> Op:
@@ -72,7 +72,7 @@ def _fused_flops(body: Program, args: Sequence[Value]) -> float:
     if (first := links_of(body)[0]).kind != "_fused":
         return flops(first, args)
     x, given, total = args[0], iter(args[1:]), 0.0
-    for layer in body.ops:
+    for layer in links_of(body):
         operands = [x, *(next(given) for _ in layer.inputs[1:])]
         total += flops(layer, operands)
         if (conv := _first(layer)).kind == "conv":

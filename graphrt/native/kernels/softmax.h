@@ -1,0 +1,52 @@
+// The two passes over a row that softmax and attention share.
+#pragma once
+
+#include "kernels/functions.h"
+
+namespace graphrt {
+
+// The largest of `term(index, lanes)` along a row. A NaN is skipped here, and comes back through its own difference
+// from the result.
+template <class Term>
+INLINE float largest_along(Index length, Term term) {
+  Vec even = splat(-kInfinity), odd = even;
+  Index i = 0;
+  for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
+    even = at_least(even, term(i, kLanes)), odd = at_least(odd, term(i + kLanes, kLanes));
+  }
+  for (; i < length; i += kLanes) even = at_least(even, keep(term(i, length - i), length - i, -kInfinity));
+  return fold_lanes(at_least(even, odd), [](Vec a, Vec b) { return at_least(a, b); });
+}
+
+INLINE float largest(const float* x, Index length) {
+  return largest_along(length, [=](Index i, Index lanes) ALWAYS { return load(x + i, lanes); });
+}
+
+// `put(index, powers, lanes)` with exp((x - top) * scale), for a positive scale. Gives their sum. A long row is summed
+// in parts, which keeps the error small.
+template <class Put>
+INLINE float exponentiate(const float* x, Index length, float top, float scale, Put put) {
+  constexpr Index kAtOnce = 4, kPart = 128 * kLanes;  // Several vectors, as in `map_vectors`.
+  const float factor = scale * 1.44269504f;
+  double total = 0;
+  for (Index i = 0; i < length;) {
+    const Index end = length - i < kPart ? length : i + kPart;
+    Vec sums{};
+    for (; i + kAtOnce * kLanes <= end; i += kAtOnce * kLanes) {
+      Vec powers[kAtOnce];
+      UNROLL
+      for (int j = 0; j < kAtOnce; j++) powers[j] = decay(load(x + i + j * kLanes) - top, factor);
+      UNROLL
+      for (int j = 0; j < kAtOnce; j++) put(i + j * kLanes, powers[j], kLanes);
+      sums += (powers[0] + powers[1]) + (powers[2] + powers[3]);
+    }
+    for (; i < end; i += kLanes) {
+      const Vec powers = keep(decay(load(x + i, end - i) - top, factor), end - i, 0);
+      put(i, powers, end - i), sums += powers;
+    }
+    total += sum_lanes(sums);
+  }
+  return static_cast<float>(total);
+}
+
+}  // namespace graphrt
