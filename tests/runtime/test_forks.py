@@ -37,9 +37,9 @@ def test_a_child_runs_direct_models_and_is_refused_its_parents_jax():
         model = graphrt.load("programs/digits.grt", "cpu", threads=3)
         compiled = graphrt.Model(model.program, model.params, "cpu", executor="compiled")
         run = "model.run(feed)['probabilities']"
-        first, threads = in_child(run), len(os.listdir("/proc/self/task"))
+        first, threads = in_child(run), set(os.listdir("/proc/self/task"))  # The pool's may still be ending.
         assert np.array_equal(first, attempt(run))
-        assert len(os.listdir("/proc/self/task")) - threads == 2 * bool(graphrt.native.kernels)
+        assert len(set(os.listdir("/proc/self/task")) - threads) == 2 * bool(graphrt.native.kernels)
         assert np.array_equal(first, in_child(run))
         assert np.allclose(first, in_child("compiled.run(feed)['probabilities']"), atol=1e-4)
 
