@@ -13,6 +13,8 @@ namespace {
 
 constexpr Index kFewQueries = 4;  // For more, the keys and values are worth packing.
 
+constexpr Index kRowsAhead = 16;  // Keys and values are read once, mostly from memory.
+
 struct Span {
   Index begin, end;
 };
@@ -49,9 +51,9 @@ float weigh(const Attention& attention, const Matrix& mask, Index head, Index qu
     return std::fill_n(scores, count, 0.f), 1;
   }
   if (rules && rules->sinks) top = std::max(top, scores[count++] = rules->sinks[head % rules->heads]);
-  const float inverse = 1 / exponentiate(scores, count, top, 1, [=](Index i, Vec powers, Index lanes) ALWAYS {
+  const float inverse = 1 / sum_lanes(exponentiate(scores, count, top, 1, [=](Index i, Vec powers, Index lanes) ALWAYS {
                           store(scores + i, powers, lanes);
-                        });
+                        }));
   if (attention.zero_nan && inverse != inverse) return std::fill_n(scores, count, 0.f), 1;
   return inverse;
 }
@@ -68,7 +70,10 @@ struct Head {
         k(matrix_of(attention.k, index)),
         v(matrix_of(attention.v, index)),
         mask(mask_of(attention, index)),
-        y(matrix_of(y, index)) {}
+        y(matrix_of(y, index)),
+        is_masked(mask.data &&
+                  (mask.row_stride || !mask.column_stride ||
+                   std::any_of(mask.data, mask.data + mask.columns, [](float shift) { return shift != 0; }))) {}
 
   // Its rows lie far apart, where the processor would not look ahead by itself.
   INLINE void fetch(Index position) const {
@@ -81,7 +86,33 @@ struct Head {
 
   Index index;
   Matrix q, k, v, mask, y;
+  bool is_masked;  // The mask of a sample without padding is a row of zeros.
 };
+
+// Keys share much, such as their bias. Taking the same vector from all changes no weight, and leaves less to round.
+// That is the mean of some of them, if every query sees them all.
+void pack_keys(const Attention& attention, const Matrix k, const Panels& panels) {
+  if (!rounds(panels.format) || attention.rules || attention.mask || k.row_stride != 1) return pack(k, nullptr, panels);
+  constexpr Index kSamples = 64;
+  thread_local Scratch<float> room;
+  const Index words = panels.column_words(), pitch = round_up(words, kLanes);
+  float *const rounded = room.reserve((k.columns + 2) * pitch), *const mean = rounded + k.columns * pitch;
+  const Index step = ceil_div(k.columns, kSamples);
+  for_vectors(k.rows, [&](Index at, Index lanes) ALWAYS {
+    Vec sum{};
+    for (Index i = 0; i < k.columns; i += step) sum += load(k.data + i * k.column_stride + at, lanes);
+    store(mean + at, abs(sum) < kInfinity ? sum / static_cast<float>(ceil_div(k.columns, step)) : Vec{});
+  });
+  for (Index i = 0; i < k.columns; i++) {
+    const float* key = k.data + i * k.column_stride;
+    prefetch_rows(key, k.column_stride * 4, 1, k.rows * 4, kRowsAhead);
+    store(rounded + (i + 1) * pitch - kLanes, Vec{});
+    for_vectors(k.rows, [=](Index at, Index lanes) ALWAYS {
+      store_halves(rounded + i * pitch + at / 2, BFloatDot::narrow(load(key + at, lanes) - load(mean + at)));
+    });
+  }
+  pack({rounded, words, k.columns, 1, pitch}, nullptr, {panels.data, words, k.columns});
+}
 
 // The scores of a few queries.
 struct Scores {
@@ -92,11 +123,11 @@ struct Scores {
   float inverses[kMostBlockRows];
 };
 
-// `weigh` for queries that see all the keys. No row waits for its own maximum, since all of those are found first.
-// Rounded weights take the start of their row, and end in a whole pair.
+// `weigh` for queries that see all the keys. Each stage is taken for all rows, so that none waits for its maximum or
+// its sum. Rounded weights take the start of their row, and end in a whole pair.
 template <bool kRounds>
 void weigh_all(const Attention& attention, const Head& head, const Head& next, Scores& scores) {
-  const bool only_scaled = !head.mask.data && attention.scale > 0;
+  const bool only_scaled = !head.is_masked && attention.scale > 0;
   const Index keys = scores.keys;
   const float scale = only_scaled ? attention.scale : 1;
   for (Index i = 0; i < scores.count; i++) {
@@ -106,12 +137,16 @@ void weigh_all(const Attention& attention, const Head& head, const Head& next, S
   }
   for (Index i = 0; i < scores.count; i++) {
     float* const row = scores.row(i);
-    if (!K[7]) next.fetch(scores.first + i);
-    const float sum = exponentiate(row, keys, scores.inverses[i], scale, [=](Index at, Vec powers, Index) ALWAYS {
-      kRounds ? store_halves(row + at / 2, BFloatDot::narrow(powers)) : store(row + at, powers);
-    });
+    next.fetch(scores.first + i);
+    const auto put = [=](Index at, Vec powers, Index) ALWAYS {
+      kRounds ? store_halves(row + (at >> 1), BFloatDot::narrow(powers)) : store(row + at, powers);
+    };
+    store(row + scores.pitch - kLanes, exponentiate(row, keys, scores.inverses[i], scale, put));
+  }
+  for (Index i = 0; i < scores.count; i++) {
+    const float sum = sum_lanes(load(scores.row(i) + scores.pitch - kLanes));
     scores.inverses[i] = 1 / sum;
-    if (attention.zero_nan && sum != sum) std::fill_n(row, keys, 0.f), scores.inverses[i] = 1;
+    if (attention.zero_nan && sum != sum) std::fill_n(scores.row(i), keys, 0.f), scores.inverses[i] = 1;
   }
 }
 
@@ -145,8 +180,6 @@ void attend_queries(const Attention& attention, const Head& head, const Head& ne
            {out, stride});
   for (Index i = 0; i < count; i++) scale_row(out + i * stride, v.columns, scores.inverses[i]);
 }
-
-constexpr Index kRowsAhead = 16;  // A cache is read once, mostly from memory.
 
 // Each lane gets the sum of one of the vectors: pairs of them are merged, until one is left.
 template <int kCount>
@@ -276,6 +309,12 @@ void attend_in_stretches(const Attention& attention, Index sharing, const Tensor
   }
 }
 
+// The queries whose scores stay in the cache together. Processors with wide vectors have larger ones.
+Index tiles_for(Index keys) {
+  if (kLanes == 16 && keys <= 2048) return keys <= 256 ? 8 : 12;
+  return keys <= 256 ? 4 : keys <= 4096 ? 6 : 2;
+}
+
 // So many heads in a row have the same keys and values.
 Index sharing_of(const Attention& attention) {
   const bool shared = attention.k.rank() > 2 && !attention.k.strides.from_end(3) && !attention.v.strides.from_end(3);
@@ -314,11 +353,7 @@ void attend(const Attention& attention, const Tensor& y) {
   }
   const Format format = attention.format();
   const Index k_size = Panels::size(width, keys, format), v_size = Panels::size(keys, values, format);
-  const Index tiles = format == Format::kTiles ? 1
-                                               : KN(0, keys <= 512 && kLanes == 16 ? 16
-                                                       : keys <= 256               ? 4
-                                                       : keys <= 4096              ? 6
-                                                                                   : 2);
+  const Index tiles = format == Format::kTiles ? 1 : tiles_for(keys);
   const Index unit = tile_rows(format), each = ceil_div(queries, unit), blocks = ceil_div(each, tiles);
   const double cycles = heads * (500 + (queries + 8.0) * (k_size + v_size + 24 * keys) / (2 * kLanes));
   share_out(heads * blocks, cycles, [&](Claims& claims) {
@@ -331,7 +366,8 @@ void attend(const Attention& attention, const Tensor& y) {
       if (index != head.index || packed < 0) {
         head = Head(attention, index, y), following = Head(attention, std::min(index + 1, heads - 1), y);
       }
-      if (std::exchange(packed, index / sharing) != index / sharing) pack(head.k, nullptr, k), pack(head.v, nullptr, v);
+      if (std::exchange(packed, index / sharing) != index / sharing)
+        pack_keys(attention, head.k, k), pack(head.v, nullptr, v);
       const Index first = each * block / blocks * unit, last = std::min(queries, each * (block + 1) / blocks * unit);
       attend_queries(attention, head, following, first, last - first, k, v);
     }

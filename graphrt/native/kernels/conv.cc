@@ -9,6 +9,7 @@
 #include "kernels/copy.h"
 #include "kernels/matmul.h"
 #include "kernels/panels.h"
+#include "kernels/rounding.h"
 #include "kernels/tiling.h"
 
 namespace graphrt {
@@ -206,34 +207,6 @@ Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.
       pack_panel(b, own_factors, group(index), tap * inputs, column);
     }
   });
-}
-
-Held rounded_image(Images x, const Window& window) {
-  constexpr Index kStretch = 64;
-  const Index depth = window[0].size, height = window[1].size, width = window[2].size;
-  Index channels = 0;
-  for (const Image& part : x) channels += part.channels;
-  const bool is_odd = channels % 2;
-  channels += is_odd;
-  Held y({x[0].batch, channels, depth, height, width}, channels_last(5), 2);
-  const Index stretches = ceil_div(width, kStretch), lines = x[0].batch * depth * height;
-  parallel_ranges(lines * stretches, 0.2 * std::min(width, kStretch) * channels, [&](Index first, Index last) {
-    for (Index task = first; task < last; task++) {
-      const Index line = task / stretches, start = task % stretches * kStretch,
-                  count = std::min(kStretch, width - start);
-      uint16_t* to = reinterpret_cast<uint16_t*>(y.data) + (line * width + start) * channels;
-      if (is_odd) std::fill_n(to, count * channels, 0);
-      for (const Image& part : x) {
-        const float* from = part.at(line / height / depth, line / height % depth, line % height, start);
-        if (!part.is_rounded) round_to_bfloat16(from, part.strides[2], count, part.channels, to, channels);
-        for (Index i = 0; part.is_rounded && i < count; i++) {
-          copy_floats(from + i * part.strides[2], part.words(), reinterpret_cast<float*>(to + i * channels));
-        }
-        to += part.channels;
-      }
-    }
-  });
-  return y;
 }
 
 void convolve(Images x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,

@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "kernels/copy.h"
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 #include "kernels/window.h"
@@ -35,10 +34,6 @@ struct Filter {
 // several images.
 void convolve(Images x, const Window& window, const Filter& filter, const float* bias, const Epilogue& epilogue,
               float* y);
-
-// The images' concatenation along the channels, as bfloat16 and channels-last, and with a 0 after an odd number of
-// channels. `window` gives their size.
-Held rounded_image(Images x, const Window& window);
 
 // A transposed convolution. The outputs that lie alike between the strides, a phase, see the same few taps. So each
 // phase is a plain convolution, and no zero is multiplied.

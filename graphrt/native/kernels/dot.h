@@ -151,6 +151,11 @@ struct BFloatDot {
   }
 };
 
+INLINE void round_run(const float* from, Index count, uint16_t* to) {
+  for_vectors(count, [=](Index i, Index lanes)
+                         ALWAYS { store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes); });
+}
+
 // Sixteen codes as inputs. `flip` makes a signed code unsigned.
 template <class Dot>
 INLINE void widen_codes(const uint8_t* from, uint8_t flip, typename Dot::Input* to) {

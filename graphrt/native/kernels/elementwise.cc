@@ -223,7 +223,10 @@ Finish Epilogue::finish_at(Index row, Index column) const {
     finish.residual_stride = operands[0].row_stride * finish.residual_size;
   }
   if (const Step* next = steps.data() + finish.steps(); finish.steps() < steps.size() && !next->has_operand) {
-    finish.activation = activation_of(*next), finish.alpha = next->alpha, finish.beta = next->beta, finish.step = next;
+    const Activation activation = activation_of(*next);
+    if (rounded || activation != Activation::kOther) {
+      finish.activation = activation, finish.alpha = next->alpha, finish.beta = next->beta, finish.step = next;
+    }
   }
   return finish.from(row, column);
 }

@@ -7,7 +7,8 @@ namespace graphrt {
 
 struct Step;
 
-// Any but kOther is so cheap that the sums stay in their registers.
+// Any but kOther is so cheap that the sums stay in their registers. That one is faster on a whole block of floats, so
+// a Finish takes it only for a result that is rounded.
 enum class Activation { kNone, kRelu, kClip, kHardSwish, kOther };
 
 // Its pointers stand at a block's first row, and at column 0.

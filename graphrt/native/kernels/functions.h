@@ -72,8 +72,14 @@ INLINE Vec quick_exp(Vec x) {
 
 // 2 to the power x * factor, which must not be above 0. Beyond -126 it is 0.
 INLINE Vec decay(Vec x, float factor) {
+#if defined(__AVX512F__)  // These two instructions take an infinite power too. They may give subnormal numbers.
+  const Vec power = x * factor, fraction = _mm512_maskz_reduce_ps(0xFFFF, power, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_maskz_scalef_ps(0xFFFF, two_to_fraction(fraction),
+                                _mm512_maskz_roundscale_ps(0xFFFF, power, _MM_FROUND_TO_NEAREST_INT));
+#else
   const Vec power = at_least(x * factor, splat(-127.f)), rounded = power + kExponentRounder;
   return two_to_fraction(power - (rounded - kExponentRounder)) * two_to_rounded(rounded);
+#endif
 }
 
 // For x up to 88.

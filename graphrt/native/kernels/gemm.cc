@@ -14,7 +14,7 @@ const Index vector_width = kLanes, panel_width = kPanel;
 namespace {
 
 // So many rows of a panel are used by all of a block's tiles before the next ones are.
-#define kDepth KN(5, 24576 / kPanel)
+constexpr Index kDepth = 24576 / kPanel;
 
 TileFunction tile_function(Format format, Index rows, Index columns) {
   static constexpr auto kFunctions = []<size_t... i>(std::index_sequence<i...>) {
@@ -123,8 +123,7 @@ class Tiles {
 void multiply_stretch(const Rows& a, Stretch stretch, const Panels& b, Index first, Index last, const Sums& c) {
   Tiles tiles(a, stretch, b, c);
   const bool has_rows = a.count > kTileRows && a.runs * a.length > 0;
-  if (has_rows && (K[6] ? b.depth * b.columns <= K[6] : b.is_cached()) && !is_widened(b.format))
-    return tiles.along_rows(first, last);
+  if (has_rows && b.is_cached() && !is_widened(b.format)) return tiles.along_rows(first, last);
   tiles.down_panels(first, last);
 }
 

@@ -34,9 +34,6 @@ Format rounded_format();
 // The rows of A that the format's micro-kernel takes at once.
 Index tile_rows(Format format);
 
-// To bfloat16, and only where `rounded_format` rounds. Subnormal numbers may become 0, as they do in its products.
-void round_to_bfloat16(const float* from, Index stride, Index rows, Index columns, uint16_t* to, Index to_stride);
-
 // B as panels of kPanel columns, each row-major. The last is only as many vectors wide as it needs, filled with zeros.
 struct Panels {
   float* data = nullptr;

@@ -63,15 +63,11 @@ void store_row(const float* values, const Panels& panels, Index row, Index colum
   }
 }
 
-INLINE void round_run(const float* from, Index count, uint16_t* to) {
-  for_vectors(count, [=](Index i, Index lanes)
-                         ALWAYS { store_halves(to + i, BFloatDot::narrow(load(from + i, lanes)), lanes); });
-}
-
 // `pack_panel` for pairs, from an even row on, where the columns of `b` are neighbours in memory.
 void pack_rows_in_pairs(const Matrix b, const float* factors, float* to, Index width) {
   for (Index row = 0; row < b.rows; row += 2, to += width) {
     const float* from = b.data + row * b.row_stride;
+    prefetch_rows(from, b.row_stride * 4, 2, b.columns * 4, kRowsAhead);
     for_vectors(b.columns, [=](Index i, Index lanes) ALWAYS {
       const Vec factor = factors ? load(factors + i, lanes) : splat(1);
       const Vec second = row + 1 < b.rows ? load(from + b.row_stride + i, lanes) * factor : Vec{};
@@ -128,11 +124,6 @@ Format rounded_format() {
 }
 
 Index tile_rows(Format format) { return format == Format::kTiles ? kBlockSide : kTileRows; }
-
-void round_to_bfloat16(const float* from, Index stride, Index rows, Index columns, uint16_t* to, Index to_stride) {
-  if (stride == columns && to_stride == columns) return round_run(from, rows * columns, to);
-  for (Index row = 0; row < rows; row++) round_run(from + row * stride, columns, to + row * to_stride);
-}
 
 Vec widened_vector_at(const Panels& panels, Index row, Index column, Index lane) {
   const Vec weights = with_terms(panels.format, [&](auto terms) {

@@ -6,6 +6,7 @@
 #include "kernels/matmul.h"
 #include "kernels/outer.h"
 #include "kernels/panels.h"
+#include "kernels/rounding.h"
 
 namespace graphrt {
 namespace {

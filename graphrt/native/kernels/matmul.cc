@@ -4,6 +4,7 @@
 
 #include "base/threads.h"
 #include "kernels/panels.h"
+#include "kernels/rounding.h"
 #include "kernels/tiling.h"
 
 namespace graphrt {

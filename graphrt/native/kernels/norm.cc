@@ -93,8 +93,8 @@ void standardize(const float* x, Index pixels, Index channels, const float* term
 }  // namespace
 
 float exponentiate_row(const float* x, Index length, float* y) {
-  return exponentiate(x, length, largest(x, length), 1,
-                      [=](Index i, Vec powers, Index lanes) ALWAYS { store(y + i, powers, lanes); });
+  return sum_lanes(exponentiate(x, length, largest(x, length), 1,
+                                [=](Index i, Vec powers, Index lanes) ALWAYS { store(y + i, powers, lanes); }));
 }
 
 void softmax(const float* x, Index rows, Index length, float* y) {

@@ -1,9 +1,9 @@
 // The backward passes of activations, softmax and the normalisations.
 #include <cmath>
 
-#include "base/halves.h"
 #include "base/memory.h"
 #include "base/threads.h"
+#include "kernels/dot.h"
 #include "kernels/functions.h"
 #include "kernels/gradients.h"
 
@@ -106,7 +106,7 @@ void activation_gradient(Slope slope, float alpha, float beta, Values cotangent,
       if (wide) {
         widen_bfloat16(cotangent.data + start / 2, count, wide), widen_bfloat16(x + start / 2, count, wide + count);
         slope(wide, wide + count, count, alpha, beta, wide);
-        round_to_bfloat16(wide, count, 1, count, reinterpret_cast<uint16_t*>(y) + start, count);
+        round_run(wide, count, reinterpret_cast<uint16_t*>(y) + start);
       } else {
         slope(cotangent.data + start, x + start, count, alpha, beta, found);
       }
@@ -123,7 +123,7 @@ void activate_rounded(const Step& step, const float* x, Index count, float* y) {
     const Index start = part * kCached, some = std::min(kCached, count - start);
     widen_bfloat16(x + start / 2, some, wide);
     apply_in_place(step, wide, some);
-    round_to_bfloat16(wide, some, 1, some, reinterpret_cast<uint16_t*>(y) + start, some);
+    round_run(wide, some, reinterpret_cast<uint16_t*>(y) + start);
   });
 }
 

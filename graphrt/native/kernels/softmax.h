@@ -9,26 +9,28 @@ namespace graphrt {
 // from the result.
 template <class Term>
 INLINE float largest_along(Index length, Term term) {
-  Vec even = splat(-kInfinity), odd = even;
+  Vec tops[] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
   Index i = 0;
-  for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
-    even = at_least(even, term(i, kLanes)), odd = at_least(odd, term(i + kLanes, kLanes));
+  for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
+    UNROLL
+    for (int j = 0; j < 4; j++) tops[j] = at_least(tops[j], term(i + j * kLanes, kLanes));
   }
-  for (; i < length; i += kLanes) even = at_least(even, keep(term(i, length - i), length - i, -kInfinity));
-  return fold_lanes(at_least(even, odd), [](Vec a, Vec b) { return at_least(a, b); });
+  for (; i < length; i += kLanes) tops[0] = at_least(tops[0], keep(term(i, length - i), length - i, -kInfinity));
+  const auto larger = [](Vec a, Vec b) { return at_least(a, b); };
+  return fold_lanes(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])), larger);
 }
 
 INLINE float largest(const float* x, Index length) {
   return largest_along(length, [=](Index i, Index lanes) ALWAYS { return load(x + i, lanes); });
 }
 
-// `put(index, powers, lanes)` with exp((x - top) * scale), for a positive scale. Gives their sum. A long row is summed
-// in parts, which keeps the error small.
+// `put(index, powers, lanes)` with exp((x - top) * scale), for a positive scale. Gives each lane's sum. A long row is
+// summed in parts, which keeps the error small.
 template <class Put>
-INLINE float exponentiate(const float* x, Index length, float top, float scale, Put put) {
-  constexpr Index kAtOnce = 4, kPart = 128 * kLanes;  // Several vectors, as in `map_vectors`.
+INLINE Vec exponentiate(const float* x, Index length, float top, float scale, Put put) {
+  constexpr Index kAtOnce = 4, kPart = 256 * kLanes;  // Several vectors, as in `map_vectors`.
   const float factor = scale * 1.44269504f;
-  double total = 0;
+  Vec total{};
   for (Index i = 0; i < length;) {
     const Index end = length - i < kPart ? length : i + kPart;
     Vec sums{};
@@ -44,9 +46,9 @@ INLINE float exponentiate(const float* x, Index length, float top, float scale, 
       const Vec powers = keep(decay(load(x + i, end - i) - top, factor), end - i, 0);
       put(i, powers, end - i), sums += powers;
     }
-    total += sum_lanes(sums);
+    total += sums;
   }
-  return static_cast<float>(total);
+  return total;
 }
 
 }  // namespace graphrt

@@ -167,7 +167,7 @@ void multiply_tile(Tile& tile) {
   for (Index left = tile.count; left > 0; left--) {
     Vec sets[kSets][kRows][kVectors] = {};
     auto& sums = sets[0];
-    if (kRows == kTileRows && !K[1]) fetch_rows_below<Terms, kVectors>(tile);
+    if constexpr (kRows == kTileRows) fetch_rows_below<Terms, kVectors>(tile);
     if constexpr (kIsWhole && kInAssembly<Terms, kKeeps>) {
       sum_terms_in_assembly<kLanes / Terms::kWords / 2>(tile, sums);
     } else {

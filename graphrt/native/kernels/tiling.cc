@@ -24,10 +24,10 @@ Tiling::Tiling(Index rows, Index depth, Index columns, Index alike, Format forma
     return;
   }
   const bool few_weights = depth * columns <= kFewWeights;
-  const Index many_rows = KN(2, is_widened(format) ? 144 : 96);  // Each block widens the weights again.
+  const Index many_rows = is_widened(format) ? 144 : 96;  // Each block widens the weights again.
   cut(few_weights ? std::clamp<Index>(8192 / (std::min<Index>(depth, 384) + columns), 24, 192) : many_rows,
-      KN(3, kBlockColumns));
-  share(cycles_ * alike > 4e5 ? KN(4, 8) : 2, few_weights);
+      kBlockColumns);
+  share(cycles_ * alike > 4e5 ? 8 : 2, few_weights);
 }
 
 Tiling Tiling::of_gathered_rows(Index rows, Index depth, Index columns, Index alike, Index tile_rows) {

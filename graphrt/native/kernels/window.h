@@ -54,7 +54,8 @@ struct Image {
         is_rounded(x.itemsize == 2),
         batch(x.shape[0]),
         channels(x.shape[1]),
-        batch_stride(x.strides[0] >> is_rounded) {
+        batch_stride(x.strides[0] >> is_rounded),
+        channel_stride(x.strides[1]) {
     for (int place = 1; place <= x.rank() - 2; place++) strides[3 - place] = x.strides.from_end(place) >> is_rounded;
   }
 
@@ -66,6 +67,7 @@ struct Image {
   const float* data;
   bool is_rounded;
   Index batch, channels, batch_stride;
+  Index channel_stride;  // Only `rounded_image` reads it.
   Index strides[3] = {};
 };
 

@@ -132,7 +132,7 @@ bool WinogradFilter::pays(const Filter& filter, const Window& window, Index batc
     if (filter.groups > 1 || filter.is_padded || window[1].count < Down::kOutputs || window[2].count < Along::kOutputs)
       return;
     if (tiles.kRounds) {
-      pays = channels >= 64 && tiles.count >= (once ? KN(9, 192) : 24);
+      pays = channels >= 64 && tiles.count >= (once ? 192 : 24);
     } else if (std::is_same_v<Down, ThreeTaps>) {
       pays = filter.format != Format::kTiles && channels >= 16 && tiles.count >= (weights <= 256 * 256 ? 12 : 96);
     } else if (std::is_same_v<Down, StridedTaps>) {

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/matmul.h"
+#include "kernels/rounding.h"
 #include "kernels/separable.h"
 #include "python/chain.h"
 #include "python/geometry.h"
@@ -18,15 +19,16 @@ struct Layer {
   Layer(const Geometry& geometry, nb::handle bias, const Chain& chain)
       : geometry(geometry), bias(bias, geometry.outputs()), chain(chain) {}
 
-  // `compute(x, epilogue, y)` gets the input with its channels innermost.
+  // `compute(x, epilogue, y)` gets the input with its channels innermost, unless it `takes_planes`.
   template <class Compute>
-  nb::object run(const Tensor& x, const Window& placed, const nb::args& operands, Compute compute,
-                 bool rounds = false) const {
+  nb::object run(const Tensor& x, const Window& placed, const nb::args& operands, Compute compute, bool rounds = false,
+                 bool takes_planes = false) const {
     const Dims shape = geometry.result_shape(x.shape[0], placed);
     const Order order = channels_last(x.rank());
     return chain.after(
         shape, order, operands, geometry.work(shape),
-        [&](const Epilogue& epilogue, float* y) { compute(in_words(x, order), epilogue, y); }, rounds);
+        [&](const Epilogue& epilogue, float* y) { compute(takes_planes ? x : in_words(x, order), epilogue, y); },
+        rounds);
   }
 
   Geometry geometry;
@@ -61,7 +63,8 @@ class Conv {
       if (rows) return matmul(*rows, filter_->group(0), layer_.bias.data(), epilogue, y);
       convolve_images({&image, 1}, *window, winograd, epilogue, y);
     };
-    return layer_.run(*x, *window, operands, compute, rounds_);
+    const bool takes_planes = filter_->is_padded && x->shape[1] == 3 && x->strides.from_end(1) == 1;
+    return layer_.run(*x, *window, operands, compute, rounds_, takes_planes);
   }
 
   // The layer on the concatenation of `arrays` along their channels. They are read where they lie, or else rounded into
