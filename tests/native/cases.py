@@ -10,9 +10,9 @@ import graphrt
 from graphrt.cpu.emitted.epilogue import STEPS, STEPS_WITH_CONSTANTS
 from graphrt.ir.schema import SIGNATURES
 from tests.forests import random_forest
-from tests.native import decoder_cases
+from tests.native import decoder_cases, rounded_cases
 
-FAMILIES = [*decoder_cases.FAMILIES]
+FAMILIES = [*decoder_cases.FAMILIES, *rounded_cases.FAMILIES]
 UNARY_STEPS, BINARY_STEPS = (
     {kind for kind in STEPS - STEPS_WITH_CONSTANTS if len(SIGNATURES[kind].operands) == count} for count in (1, 2)
 )
@@ -23,6 +23,7 @@ class Case:
     def __init__(self, seed, wild=False, families=FAMILIES):
         self.rng, self.wild = np.random.default_rng([seed, wild]), wild
         self.b, self.inputs, self.params = graphrt.Builder(), {}, {}
+        self.unit = None  # With one, the case runs on it, in bfloat16.
         self.family = families[seed % len(families)]
         results = self.family(self)
         for index, value in enumerate([results] if isinstance(results, str) else results):
@@ -354,7 +355,8 @@ def group_norm(c):
     channels, space, layout = groups * c.size(9), [3 + c.size(40), c.size(20)][: c.pick(1, 2)], c.pick("nchw", "nhwc")
     x = c.input([2, channels, *space] if layout == "nchw" else [2, *space, channels])
     vectors = [c.pick(None, c.weight([channels])) for _ in range(2)]
-    return c.b.op("group_norm", x, *vectors, groups=c.pick(None, c.number(groups, groups)), layout=layout)
+    y = c.b.op("group_norm", x, *vectors, groups=c.pick(None, c.number(groups, groups)), layout=layout)
+    return c.pick(Case.steps, _finished)(c, y, [2, channels, *space]) if layout == "nchw" else y
 
 
 @family

@@ -8,6 +8,7 @@ The bodies run on NumPy. FILE has what they gave under JAX for the first tame ca
 import argparse
 import pickle
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,21 @@ from graphrt.runtime.direct import BoundProgram, Settings
 from graphrt.runtime.plan import Options, Plan
 from tests.native.cases import Case
 
-OPTIONS = Options(resolve("cpu"), executor="direct")
+
+@contextmanager
+def using(unit):
+    """Says whether it could: a build has a stand-in only for the instructions that it lacks."""
+    before = native.kernels.unit()
+    try:
+        yield not unit or native.kernels.use_unit(native.kernels.Unit[unit])
+    finally:
+        native.kernels.use_unit(before)
 
 
 def on_native_kernels(case, threads):
     """The results, and the ops that ran their bodies instead. It runs twice, as some steps remember."""
-    plan, on_bodies = Plan(case.program, None, (), False, OPTIONS), set()
+    options = Options(resolve("cpu"), executor="direct", precision="bfloat16" if case.unit else "float32")
+    on_bodies = set()
 
     def observer(op, operands, call, is_native):
         def watched(*args):
@@ -35,8 +45,9 @@ def on_native_kernels(case, threads):
 
         return watched
 
-    bound = plan.bind(case.params, observer)
-    return [bound.run(case.inputs, 0, None, threads) for _ in range(2)][1], on_bodies
+    with using(case.unit):
+        bound = Plan(case.program, None, (), False, options).bind(case.params, observer)
+        return [bound.run(case.inputs, 0, None, threads) for _ in range(2)][1], on_bodies
 
 
 def on_numpy(case):

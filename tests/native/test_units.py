@@ -16,12 +16,11 @@ pytestmark = pytest.mark.skipif(not native.kernels, reason="the extension is not
 @pytest.fixture
 def unit(request, monkeypatch):
     """Plans hold weights that were packed for a unit, so the test has its own."""
-    before = native.kernels.unit()
-    if not native.kernels.use_unit(native.kernels.Unit[request.param]):
-        pytest.skip("this build has the instructions, and this processor has not")
-    monkeypatch.setattr(plan, "_plans", lru.LRU(plan.PLANS))
-    yield request.param
-    native.kernels.use_unit(before)
+    with check.using(request.param) as is_used:
+        if not is_used:
+            pytest.skip("this build has the instructions, and this processor has not")
+        monkeypatch.setattr(plan, "_plans", lru.LRU(plan.PLANS))
+        yield request.param
 
 
 def on(*units):

@@ -24,6 +24,10 @@ from tools.bench.workloads import Workload
 PAUSE = 0.3
 BLOCK = 0.2
 TOLERANCE = {"bfloat16": 1.0, "gradient": 2e-3}  # Of the largest expected value. Others get the workload's.
+RIVALS = {
+    "bfloat16": {"to float32": "graphrt", "to its peer": "OpenVINO bfloat16"},
+    "bfloat16 gradient": {"to float32": "graphrt gradient", "to its peer": "PyTorch bfloat16"},
+}
 
 
 class EngineFailed(Exception):
@@ -86,13 +90,13 @@ def compare(workload: Workload, engines: Sequence[str], rounds: int, paddle_pyth
                 print(f"OpenVINO cannot run {workload.title}: {error}", file=sys.stderr)
                 continue
             workers[engine] = worker
-            figures[engine] = {"first": first["seconds"], "error": _error(workload, folder, engine, engines[0])}
+            figures[engine] = {"first": first["seconds"], **_errors(workload, folder, engine, engines[0])}
         blocks = [{engine: worker.block() for engine, worker in workers.items()} for _ in range(rounds)]
         for engine, row in figures.items():
             row["seconds"] = statistics.median(block[engine]["seconds"] for block in blocks)
-            row["ratio"] = statistics.median(b[engine]["seconds"] / b[engines[0]]["seconds"] for b in blocks)
-            if "OpenVINO" in figures:
-                row["to OpenVINO"] = statistics.median(b[engine]["seconds"] / b["OpenVINO"]["seconds"] for b in blocks)
+            for name, other in {"ratio": engines[0], "to OpenVINO": "OpenVINO", **RIVALS.get(engine, {})}.items():
+                if other in figures:
+                    row[name] = statistics.median(b[engine]["seconds"] / b[other]["seconds"] for b in blocks)
             row["peak"] = blocks[-1][engine]["peak"]
     if "graphrt" in figures:
         figures["graphrt"] |= {"weights": _weights(model), "share": _share_of_peak(workload, figures["graphrt"])}
@@ -113,7 +117,7 @@ def stream(workload: Workload, engines: Sequence[str], rounds: int) -> dict[str,
             engine: {
                 **{name: statistics.median(run[engine][name] for run in runs) for name in ("seconds", "peak")},
                 "ratio": statistics.median(run[engine]["seconds"] / run[engines[0]]["seconds"] for run in runs),
-                "error": _error(workload, folder, engine, engines[0]),
+                **_errors(workload, folder, engine, engines[0]),
             }
             for engine in engines
         }
@@ -138,15 +142,18 @@ def _share_of_peak(workload: Workload, figures: dict[str, float]) -> float:
     return flops / figures["seconds"] / 1e9 / max(kernels.measure_peak() for _ in range(10))
 
 
-def _error(workload: Workload, folder: Path, engine: str, reference: str) -> float:
+def _errors(workload: Workload, folder: Path, engine: str, reference: str) -> dict[str, float]:
+    """The largest difference, and the root of the mean square."""
     found, expected = np.load(folder / f"{engine}.npy"), np.load(folder / f"{reference}.npy")
     if found.shape != expected.shape:
         raise EngineFailed(f"{engine} gives the shape {found.shape}, and {reference} gives {expected.shape}.")
     scale = np.abs(expected) if reference == "PyTorch" else np.abs(expected).max()
-    error = float((np.abs(found - expected) / scale).max())
-    if not error <= next((TOLERANCE[word] for word in engine.split() if word in TOLERANCE), workload.tolerance):
+    errors = np.abs(found - expected) / scale
+    if not (error := float(errors.max())) <= next(
+        (TOLERANCE[word] for word in engine.split() if word in TOLERANCE), workload.tolerance
+    ):
         raise EngineFailed(f"{engine} differs from {reference} by {error:.1e} of the output's range.")
-    return error
+    return {"error": error, "rms": float(np.sqrt(np.mean(errors**2)))}
 
 
 def _weights(model: Path) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tools.bench.decoders import STEPS
 from tools.bench.engines import THREADS
+from tools.bench.measure import RIVALS
 from tools.bench.workloads import HEADLINE
 
 Rows = dict[str, dict[str, Any]]  # Workload -> engine -> figures. The first engine is the reference.
@@ -146,13 +147,16 @@ def _decoders_memory(rows: Rows) -> str:
 def _bfloat16(rows: Rows, digits: int) -> str:
     """Calls, and then training steps. The peer's bfloat16 is run only on a processor with a unit for it."""
 
-    def line(title: str, half: Any, exact: Any, peer: Any) -> list[str]:
-        cells = [title, _ms(half), f"{half['ratio'] / exact['ratio']:.{digits}f}", f"{half['error']:.0e}"]
-        return cells + ([f"{half['ratio'] / peer['ratio']:.{digits}f}", f"{peer['error']:.0e}"] if peer else [])
+    def errors(side: dict[str, float]) -> str:
+        return f"{side['error']:.1e}, {side['rms']:.1e}"
 
-    sides = ("bfloat16", "graphrt", "OpenVINO bfloat16"), ("bfloat16 gradient", "graphrt gradient", "PyTorch bfloat16")
+    def line(title: str, half: Any, peer: Any) -> list[str]:
+        cells = [title, _ms(half), f"{half['to float32']:.{digits}f}", errors(half)]
+        return cells + ([f"{half['to its peer']:.{digits}f}", errors(peer)] if peer else [])
+
+    sides = [(engine, rivals["to its peer"]) for engine, rivals in RIVALS.items()]
     lines = [line(title, *map(row.get, names)) for title, row in rows.items() for names in sides if names[0] in row]
-    header = ["workload", "bfloat16", "bfloat16 / float32", "difference", "bfloat16 / the peer's", "its difference"]
+    header = ["workload", "bfloat16", "/ float32", "differences", "/ the peer's bfloat16", "its differences"]
     return markdown(header[: max(map(len, lines), default=0)], lines)
 
 
