@@ -81,7 +81,6 @@ def _product_of(layer: Op) -> Op:
 
 def _has_pairs(g: Graph, layer: Op) -> bool:
     """Whether the layer's input has an even length along its innermost axis, in each group unless it is depthwise."""
-    product, shape = _product_of(layer), g.facts[layer.inputs[1]].shape or ()
-    length = shape[1 if product.kind == "conv" or product.attrs.get("transpose_b") else 0]
-    length = shape[0] if product.kind == "conv" and length == 1 else length
-    return type(length) is int and length % 2 == 0
+    product, (first, second, *_) = _product_of(layer), g.facts[layer.inputs[1]].shape or (None, None)
+    is_second = second != 1 if product.kind == "conv" else product.attrs.get("transpose_b")
+    return type(length := second if is_second else first) is int and length % 2 == 0

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from graphrt.cpu.emitted.epilogue import has_bfloat16_unit, is_wide
 from graphrt.cpu.emitted.folding import ACTIVATIONS
 from graphrt.cpu.ffi.rows import TWINS
+from graphrt.ir import DTYPES
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.exposure import inner_convolutions
 from graphrt.passes.scalings import folded, is_vector, scalings_after
@@ -23,30 +26,28 @@ def lower_products(g: Graph, half: bool, packs: bool) -> None:
 def narrow_hidden_layers(g: Graph) -> None:
     """An activation that only the next layer reads, to round it, is stored as bfloat16. So is its gradient."""
 
-    def rounds(node: Node) -> bool:
-        return bool(node.attr("half")) and node.attrs.get("groups", 1) == 1
-
     narrowed: set[str] = set()
 
     def visit(g: Graph, node: Node) -> tuple[str, ...] | None:
-        narrow, result = (0,) * (node.inputs[0] in narrowed), node.outputs[0]
-        (reader, *others), residual = g.readers[result], node.inputs[-2]
-        if (
-            reader.kind == node.kind
-            and not others
-            and rounds(node)
-            and rounds(reader)
-            and node.attr("activation")
-            and not residual
-        ):
-            channels = (g.facts[node.inputs[1]].shape or ())[node.attr("transposed")]
-            if reader.inputs[0] == result and channels % 2 == 0 and set(reader.attrs.get("strides", ())) <= {1}:
-                narrow += (1,)
-                narrowed.add(result)
+        narrow = (0,) * (node.inputs[0] in narrowed) + (1,) * _is_hidden(g, node)
+        if 1 in narrow:
+            narrowed.add(node.outputs[0])
         return g.again(node, narrow=narrow) if narrow else None
 
     if has_bfloat16_unit():
         g.apply(visit, "_linear", "_conv")
+
+
+def _is_hidden(g: Graph, node: Node) -> bool:
+    reader, residual, activation = g.follower(node, node.kind), node.inputs[-2], node.attr("activation")
+    if not reader or reader.inputs[0] != node.outputs[0] or residual or not activation:
+        return False
+    if not all(layer.attr("half") and layer.attrs.get("groups", 1) == 1 for layer in (node, reader)):
+        return False
+    bounds = np.array(node.attr("constants") * (activation == "clip"), np.float32)  # Its slope compares the result.
+    channels = (g.facts[node.inputs[1]].shape or ())[node.attr("transposed")]
+    is_exact = np.array_equal(bounds, bounds.astype(DTYPES["bfloat16"]))
+    return is_exact and channels % 2 == 0 and set(reader.attrs.get("strides", ())) <= {1}
 
 
 def use_twins(g: Graph) -> None:

@@ -363,8 +363,8 @@ def group_norm(c):
 def reduce(c):
     shape = _shape(c)
     axes = [c.number(axis, axis) for axis in range(len(shape)) if c.flip()]
-    kind, attrs = c.pick("reduce_sum", "reduce_mean", "reduce_max"), {"empty_axes": c.pick("all", "none")}
-    return c.b.op(kind, c.input(shape), c.pick(axes, axes, None), keepdims=c.flip(), **attrs)
+    x, attrs = c.input(shape), {"empty_axes": c.pick("all", "none"), "keepdims": c.flip()}
+    return [c.b.op(f"reduce_{kind}", x, c.pick(axes, axes, None), **attrs) for kind in ("sum", "mean", "max")]
 
 
 @family

@@ -3,6 +3,7 @@
 GRAPHRT_FFI_CASES sets how many random cases of each family run.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -136,6 +137,14 @@ def test_random_values_and_gradients(seed):
     assert_close(*(graphrt.run_program_grad(*args, cotangents, optimize=choice) for choice in (True, False)))
 
 
+def test_the_slope_of_gelu_over_its_whole_range():
+    x, b = np.float32([*np.linspace(-12, 12, 4801), 1e30, -1e30]).reshape(-1, 1), graphrt.Builder()
+    b.output("y", b.op("gelu", b.op("matmul", b.input("x", x.shape, "float32"), b.param("w", [1, 1], "float32"))))
+    found = graphrt.run_program_grad(b.build(), {"x": x}, {"w": np.float32([[1]])}, {"y": np.ones_like(x)})["x"]
+    want = [math.erfc(-v / 2**0.5) / 2 + v * math.exp(-v * v / 2) / math.tau**0.5 for v in x.ravel().tolist()]
+    np.testing.assert_allclose(found.ravel(), want, rtol=0, atol=1e-6)
+
+
 def network():
     """It has one of each kernel."""
     b, params, rng = graphrt.Builder(), {}, np.random.default_rng(0)
@@ -185,7 +194,7 @@ def _dot(a, b):
 TRANSFORMS = {
     "forward mode": lambda f: lambda *args: jax.jvp(f, args, _along(args)),
     "forward over reverse": lambda f: lambda *args: jax.jvp(jax.grad(f, (0, 1)), args, _along(args)),
-    "reverse over reverse": lambda f: jax.grad(lambda p, x: _dot(jax.grad(f)(p, x), _along(PARAMS))),
+    "reverse over reverse": lambda f: jax.grad(lambda p, x: _dot(jax.grad(f)(p, x), _along(jax.lax.stop_gradient(p)))),
     "reverse over forward": lambda f: jax.grad(lambda p, x: jax.jvp(lambda x: f(p, x), (x,), (_along(x),))[1]),
     "vmap over inputs": lambda f: lambda p, x: jax.vmap(jax.value_and_grad(f), (None, 1))(p, jnp.stack([x, -x], 1)),
     "grad of vmap over weights": lambda f: jax.grad(

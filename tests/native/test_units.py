@@ -1,5 +1,6 @@
 """precision="bfloat16" and int8 on each unit. Where a build lacks a unit's instructions, it has a stand-in."""
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import graphrt
 from graphrt import native
 from graphrt.runtime import lru, plan
 from tests.native import cases, check
+from tests.native.test_ffi import TRANSFORMS, assert_close
 from tests.passes.test_halves import model_of, normal, run, steps_of
 
 pytestmark = pytest.mark.skipif(not native.kernels, reason="the extension is not built")
@@ -59,10 +61,29 @@ def test_a_convolution_rounds_its_operands_and_not_its_residual(unit):
 
 @on("dots")
 def test_winograds_form_is_kept_where_it_saves_more_than_pairs(unit):
-    x, w, last = normal(1, 65, 16, 16), normal(64, 65, 3, 3, scale=0.04), normal(3, 64, 1, 1, scale=0.1)
+    x, w, last = normal(1, 66, 16, 16), normal(64, 66, 3, 3, scale=0.04), normal(3, 64, 1, 1, scale=0.1)
     formula = lambda b, x, w, last: b.op("conv", b.op("conv", x, w, pads=[1] * 4), last)  # noqa: E731
     y = run(formula, x, {"w": w, "last": last}, precision="bfloat16")
     np.testing.assert_allclose(y, convolved(convolved(x, rounded(w)), last), atol=5e-5)
+
+
+@on("dots")
+def test_winograds_form_in_pairs_errs_little_more_than_the_plain_one(unit):
+    x, w, last = normal(1, 128, 16, 16), normal(128, 128, 3, 3, scale=0.03), normal(3, 128, 1, 1, scale=0.1)
+    formula = lambda b, x, w, last: b.op("conv", b.op("conv", x, w, pads=[1] * 4), last)  # noqa: E731
+    y = run(formula, x, {"w": w, "last": last}, precision="bfloat16")
+    exact, plain = (convolved(convolved(cast(x), cast(w)), last) for cast in (np.float64, rounded))
+    assert 1.1 < np.std(y - exact) / np.std(plain - exact) < 2.5
+
+
+@on("dots")
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 1, 0, 2)])
+def test_a_picture_is_rounded_in_any_layout(unit, order):
+    x, w = normal(2, 3, 21, 37), normal(16, 3, 3, 3, scale=0.2)
+    x[1, 0, 10, 20] = np.inf  # The fourth colour has no weight, and must not be the next pixel's first.
+    laid_out = np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+    y = run(lambda b, x, w: b.op("conv", x, w, pads=[1] * 4), laid_out, {"w": w}, precision="bfloat16")
+    np.testing.assert_allclose(y, convolved(rounded(x), rounded(w)), atol=1e-5)
 
 
 @on("vectors")
@@ -89,9 +110,10 @@ def test_without_a_unit_a_decoder_counts_as_having_few_rows(unit, is_decoder):
     )
 
 
-@on("tiles")
+@on("dots", "tiles")
 def test_a_narrow_product_stays_exact(unit):
-    x, w = normal(3, 63), normal(63, 200)
+    depth = {"dots": 47, "tiles": 63}[unit]
+    x, w = normal(3, depth), normal(depth, 200)
     y = run(lambda b, x, w: b.op("matmul", x, w), x, {"w": w}, precision="bfloat16")
     np.testing.assert_allclose(y, x.astype(float) @ w, atol=1e-5)
 
@@ -137,6 +159,33 @@ def test_a_residual_is_stored_as_bfloat16_unless_something_else_reads_it(unit, s
     assert errors.max() < (1e-5 if shown else 2**-6 + 1e-5)
 
 
+@on("dots", "tiles")
+@pytest.mark.parametrize("between", ["depthwise", "max_pool", "slice", "concat", "group_norm"])
+def test_values_stay_in_bfloat16_from_the_first_layer_to_the_last(unit, between):
+    x, taps = normal(1, 64, 9, 11), normal(128, 1, 3, 3, scale=0.3)
+    weights = {"first": normal(128, 64, 1, 1, scale=0.1), "last": normal(64, 128, 1, 1, scale=0.1)}
+
+    def block(b, x, first, last):
+        y = b.op("conv", x, first)
+        if between == "depthwise":
+            y = b.op("conv", b.op("conv", y, taps, groups=128), taps, groups=128, strides=[2, 2])
+        elif between == "max_pool":
+            y = b.op("max_pool", y, kernel=[2, 2])
+        elif between == "slice":
+            y = b.op("slice", y, [1], [7], [2])
+        elif between == "concat":
+            y = b.op("concat", *(b.op("slice", y, [start], [start + 64], [1]) for start in (64, 0)), axis=1)
+        else:
+            y = b.op("gelu", b.op("group_norm", y, groups=4))
+        return b.op("conv", y, last)
+
+    model = model_of(block, x, weights, precision="bfloat16")
+    *earlier, last = (op.attrs["narrows"] for op, _ in steps_of(model, x) if op.kind == "_fused")
+    assert (earlier[-1], last) == (True, False)
+    exact = run(block, x, weights, optimize=False)
+    assert np.abs(model.run({"x": x})["y"] - exact).max() < 1e-2 * np.abs(exact).max()
+
+
 @on("vectors", "dots", "tiles")
 @pytest.mark.parametrize("kernel", [(), (1, 1), (3, 3)])
 def test_a_layer_under_jax_rounds_in_all_three_products(unit, kernel):
@@ -151,7 +200,58 @@ def test_a_layer_under_jax_rounds_in_all_three_products(unit, kernel):
         np.testing.assert_allclose(np.reshape(found[name], want.shape), want, atol=2e-6 * np.abs(want).max())
 
 
-@on("tiles")
+def two_layers(kernel, activate):
+    """The network, its arguments, and a cotangent. All are small multiples of a half, and no sum meets a kink."""
+    rng, b, space = np.random.default_rng(1), graphrt.Builder(), [13, 10][: len(kernel)] or []
+    x, g = (np.float32(rng.integers(-2, 3, [2, n, *space] if kernel else [75, n])) for n in (64, 70))
+    params = {"bias": np.full([66, *[1] * len(kernel)], 0.5, np.float32)}
+    for name, shape in {"up": [66, 64, *kernel], "down": [70, 66, *kernel]}.items():
+        params[name] = np.float32(rng.choice([-1, 1], shape) * (rng.random(shape) * np.prod(shape[1:]) < 4))
+    bias, up, down = (b.param(name, w.shape, "float32") for name, w in params.items())
+
+    def product(x, w):
+        return b.op("conv", x, w, pads=[kernel[0] // 2] * 4) if kernel else b.op("matmul", x, w, transpose_b=True)
+
+    b.output("y", product(activate(b, b.op("add", product(b.input("x", x.shape, "float32"), up), bias)), down))
+    return (b.build(), {"x": x}, params), {"y": g}
+
+
+@on("dots", "tiles")
+@pytest.mark.parametrize("kernel", [(), (1, 1), (3, 3)])
+@pytest.mark.parametrize(
+    ("activation", "bounds", "is_narrow", "tolerance"),
+    [
+        ("relu", [], True, 1e-5),
+        ("clip", [-1, 2], True, 1e-5),
+        ("clip", [0, 0.7], False, 4e-3),
+        ("gelu", [], True, 1e-2),
+    ],
+)
+def test_a_hidden_activation_under_jax(unit, kernel, activation, bounds, is_narrow, tolerance):
+    """Rounded, 0.7 would lie inside the bounds, and so seem to have a slope."""
+    args, cotangents = two_layers(kernel, lambda b, y: b.op(activation, y, *np.float32(bounds)))
+    model = graphrt.Model(args[0], args[2], "cpu", precision="bfloat16")
+    assert ("bf16" in str(jax.make_jaxpr(model.apply)(model.params, args[1]))) == is_narrow
+    found, exact = (
+        graphrt.run_program(*args, **how) | graphrt.run_program_grad(*args, cotangents, **how)
+        for how in ({"precision": "bfloat16"}, {"optimize": False})
+    )
+    assert_close(found, exact, tolerance)
+
+
+@on("dots")
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_of_a_hidden_activation(unit, name):
+    (program, inputs, params), _ = two_layers((), lambda b, y: b.op("silu", y))
+
+    def transformed(**how):
+        model = graphrt.Model(program, params, "cpu", **how)
+        return jax.jit(TRANSFORMS[name](lambda p, x: (model.apply(p, {"x": x})["y"] ** 2).mean()))(params, inputs["x"])
+
+    assert_close(transformed(precision="bfloat16"), transformed(optimize=False), 2e-2)
+
+
+@on("dots", "tiles")
 def test_attention_and_a_strided_layer_are_close_in_both_directions(unit):
     """The stride leaves the layer's transpose with phases that have no tap."""
     b, inputs = graphrt.Builder(), {"x": normal(2, 64, 18, 22)}
@@ -172,12 +272,25 @@ def test_attention_and_a_strided_layer_are_close_in_both_directions(unit):
         assert 1e-4 < np.abs(found - exact[name]).max() / np.abs(exact[name]).max() < 2e-2, name
 
 
-@on("tiles")
-def test_attention_rounds_its_own_operands(unit):
-    x = normal(2, 40, 33, scale=0.5)
-    y = run(
-        lambda b, x: b.op("matmul", b.op("softmax", b.op("matmul", x, x, transpose_b=True)), x), x, precision="bfloat16"
-    )
+def attention(b, q, k, v):
+    return b.op("matmul", b.op("softmax", b.op("matmul", q, k, transpose_b=True)), v)
+
+
+@on("dots", "tiles")
+def test_what_keys_share_costs_no_accuracy(unit):
+    x, shared = normal(2, 150, 32, scale=0.5), normal(32, scale=100)
+    y = run(lambda b, x: attention(b, x, b.op("add", x, shared), x), x, precision="bfloat16")
+    powers = np.exp(x.astype(float) @ x.mT)
+    np.testing.assert_allclose(y, powers @ x / powers.sum(-1, keepdims=True), atol=2e-2)
+
+
+@on("dots", "tiles")
+@pytest.mark.parametrize("keys", [40, 41])
+def test_attention_rounds_its_own_operands(unit, keys):
+    half = normal(2, keys // 2, 33, scale=0.5)
+    x = np.stack([half, -half], 2).reshape(2, -1, 33)  # The mean, which is taken off the keys, is 0.
+    x = np.pad(x, [(0, 0), (0, keys % 2), (0, 0)])
+    y = run(lambda b, x: attention(b, x, x, x), x, precision="bfloat16")
     scores = rounded(x) @ rounded(x).mT
     powers = np.exp(scores - scores.max(-1, keepdims=True))
     errors = np.abs(y - rounded(powers) @ rounded(x) / powers.sum(-1, keepdims=True)).max(-1)
