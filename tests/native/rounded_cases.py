@@ -89,6 +89,8 @@ def _picked(c, values):
         first = c.pick(channels // 2, 1, 2 if channels > 2 else 1)
         return c.b.op("slice", x, [first], [channels], [1]), [batch, channels - first, *sizes]
     rank, stride = len(sizes), c.pick(1, 2)
+    if channels % 2 == 0 and c.flip() and len(values) > 1:
+        return c.b.op("resize", x, np.float32([1] * (rank + 1) + [2])), [batch, channels, *sizes[:-1], 2 * sizes[-1]]
     y = c.b.op("max_pool", x, kernel=[3] * rank, strides=[stride] * rank, pads=[1] * 2 * rank)
     return y, [batch, channels, *((n - 1) // stride + 1 for n in sizes)]
 

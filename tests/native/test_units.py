@@ -160,7 +160,7 @@ def test_a_residual_is_stored_as_bfloat16_unless_something_else_reads_it(unit, s
 
 
 @on("dots", "tiles")
-@pytest.mark.parametrize("between", ["depthwise", "max_pool", "slice", "concat", "group_norm"])
+@pytest.mark.parametrize("between", ["depthwise", "max_pool", "resize", "slice", "concat", "group_norm"])
 def test_values_stay_in_bfloat16_from_the_first_layer_to_the_last(unit, between):
     x, taps = normal(1, 64, 9, 11), normal(128, 1, 3, 3, scale=0.3)
     weights = {"first": normal(128, 64, 1, 1, scale=0.1), "last": normal(64, 128, 1, 1, scale=0.1)}
@@ -171,6 +171,8 @@ def test_values_stay_in_bfloat16_from_the_first_layer_to_the_last(unit, between)
             y = b.op("conv", b.op("conv", y, taps, groups=128), taps, groups=128, strides=[2, 2])
         elif between == "max_pool":
             y = b.op("max_pool", y, kernel=[2, 2])
+        elif between == "resize":
+            y = b.op("resize", y, np.float32([1, 1, 2, 1.5]))
         elif between == "slice":
             y = b.op("slice", y, [1], [7], [2])
         elif between == "concat":

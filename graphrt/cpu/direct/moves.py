@@ -63,7 +63,7 @@ def pad(x: Operand, pads: Operand, value: Operand = None, axes: Operand = None, 
     return planned(plan)
 
 
-@native_kernel("resize")
+@native_kernel("resize", ANY)
 def resize(*_: Operand, **attrs: Any) -> Call | None:
     from graphrt.kernels.images.resize import stages
 

@@ -52,6 +52,32 @@ void each_row(Index rows, Index length, double cycles, Row row) {
   });
 }
 
+constexpr Index kMostRowsTogether = 8;
+
+// Each stage is taken for all the rows, so that none waits for its sums.
+void normalize_rows(const float* x, Index rows, Index length, bool centre, float epsilon, const float* scale,
+                    const float* bias, float* y) {
+  float means[kMostRowsTogether] = {}, inverses[kMostRowsTogether];
+  for (Index row = 0; centre && row < rows; row++) {
+    means[row] = sum_along(length, [=](Index i, Index lanes) { return load(x + row * length + i, lanes); }) / length;
+  }
+  for (Index row = 0; row < rows; row++) {
+    const float squares = sum_along(length, [=, mean = means[row]](Index i, Index lanes) {
+      prefetch(reinterpret_cast<uintptr_t>(x + row * length + i) + rows * length * 4);
+      const Vec centred = load(x + row * length + i, lanes) - mean;
+      return centred * centred;
+    });
+    inverses[row] = 1 / std::sqrt(squares / length + epsilon);
+  }
+  for (Index row = 0; row < rows; row++, x += length, y += length) {
+    for_vectors(length, [=, mean = means[row], inverse = inverses[row]](Index i, Index lanes) ALWAYS {
+      Vec v = (load(x + i, lanes) - mean) * inverse;
+      if (scale) v *= load(scale + i, lanes);
+      store(y + i, bias ? v + load(bias + i, lanes) : v, lanes);
+    });
+  }
+}
+
 // Each channel's mean over a few pixels, and the sum of its squared distances from that.
 void moments(const float* x, Index pixels, Index channels, float* means, float* squares) {
   std::fill_n(means, channels, 0.f), std::fill_n(squares, channels, 0.f);
@@ -111,20 +137,12 @@ void log_softmax(const float* x, Index rows, Index length, float* y) {
 
 void normalize(const float* x, Index rows, Index length, bool centre, float epsilon, const float* scale,
                const float* bias, float* y) {
-  each_row(rows, length, 4, [=](Index at) {
-    const float* row = x + at;
-    const float mean =
-        centre ? sum_along(length, [&](Index i, Index lanes) { return load(row + i, lanes); }) / length : 0;
-    const float squares = sum_along(length, [&](Index i, Index lanes) {
-      const Vec centred = load(row + i, lanes) - mean;
-      return centred * centred;
-    });
-    const float inverse = 1 / std::sqrt(squares / length + epsilon);
-    for_vectors(length, [=](Index i, Index lanes) ALWAYS {
-      Vec v = (load(row + i, lanes) - mean) * inverse;
-      if (scale) v *= load(scale + i, lanes);
-      store(y + at + i, bias ? v + load(bias + i, lanes) : v, lanes);
-    });
+  const Index together = std::clamp<Index>(4096 / length, 1, kMostRowsTogether);
+  parallel_ranges(ceil_div(rows, together), together * (20 + 4.0 * length / kLanes), [=](Index first, Index last) {
+    for (Index row = first * together; row < std::min(rows, last * together); row += together) {
+      normalize_rows(x + row * length, std::min(together, rows - row), length, centre, epsilon, scale, bias,
+                     y + row * length);
+    }
   });
 }
 

@@ -93,8 +93,9 @@ nb::object padded(const std::vector<Index>& widths, int border, float fill, nb::
 }
 
 // `indices` and `weights` are dense, and shaped [outputs, taps]. Without weights there is one tap.
+// Without weights, it takes any dtype whose stretches after the axis are whole words.
 nb::object resampled(nb::handle array, Index given_axis, nb::handle indices, nb::handle weights) {
-  const auto x = floats(array), sources = int32s(indices), factors = floats(weights);
+  const auto x = weights.is_none() ? items(array) : floats(array), sources = int32s(indices), factors = floats(weights);
   const auto axis = x ? axis_within(given_axis, x->rank()) : std::nullopt;
   if (!axis || !sources || sources->rank() != 2 || !is_dense(*sources, {0, 1})) return declined();
   const bool fits = factors ? factors->shape == sources->shape && is_dense(*factors, {0, 1})
@@ -105,10 +106,13 @@ nb::object resampled(nb::handle array, Index given_axis, nb::handle indices, nb:
   const Order order = order_of(*x);
   Dims shape = x->shape;
   shape[*axis] = sources->shape[0];
-  const Result y(shape, order);
+  const auto [outer, length, inner] = fold_around(x->shape, order, *axis);
+  if (inner * x->itemsize % 4) return declined();
+  const Folded words{outer, length, inner * x->itemsize / 4};
+  const Result y(shape, order, array);
   unlocked(y.size(), [&] {
-    resample(dense(*x, order).floats(), fold_around(x->shape, order, *axis), places,
-             factors ? factors->floats() : nullptr, sources->shape[0], sources->shape[1], y.floats());
+    resample(dense(*x, order).floats(), words, places, factors ? factors->floats() : nullptr, sources->shape[0],
+             sources->shape[1], y.floats());
   });
   return y.array;
 }
