@@ -59,6 +59,7 @@ endif()
 # On x86, GCC interleaves independent instructions only on request. `map_vectors` counts on that.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set_source_files_properties(kernels/elementwise.cc kernels/norm.cc kernels/int8_ending.cc kernels/attention.cc
+                              kernels/attention_weights.cc kernels/attention_in_place.cc
                               PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
 endif()
 

@@ -34,9 +34,8 @@ struct Attention {
   }
 };
 
-// One query's products with the keys become its scores, of which it gives the largest. The row has room for whole
-// vectors.
-float scale_and_mask(float* scores, Index keys, const Attention& attention, const float* mask, Index mask_stride);
+// For so few queries that packing the keys and values would not pay. It says whether it took them.
+bool attend_in_place(const Attention& attention, const Tensor& y);
 
 void attend(const Attention& attention, const Tensor& y);
 

@@ -3,6 +3,7 @@
 
 #include "base/simd.h"
 #include "base/threads.h"
+#include "kernels/attention_weights.h"
 #include "kernels/gemm.h"
 #include "kernels/gradients.h"
 #include "kernels/norm.h"
