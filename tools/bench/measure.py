@@ -149,9 +149,9 @@ def _errors(workload: Workload, folder: Path, engine: str, reference: str) -> di
         raise EngineFailed(f"{engine} gives the shape {found.shape}, and {reference} gives {expected.shape}.")
     scale = np.abs(expected) if reference == "PyTorch" else np.abs(expected).max()
     errors = np.abs(found - expected) / scale
-    if not (error := float(errors.max())) <= next(
-        (TOLERANCE[word] for word in engine.split() if word in TOLERANCE), workload.tolerance
-    ):
+    error = float(errors.max())
+    allowed = next((TOLERANCE[word] for word in engine.split() if word in TOLERANCE), workload.tolerance)
+    if not error <= allowed and engine != "OpenVINO bfloat16":  # How far the peer's rounding strays is a result.
         raise EngineFailed(f"{engine} differs from {reference} by {error:.1e} of the output's range.")
     return {"error": error, "rms": float(np.sqrt(np.mean(errors**2)))}
 

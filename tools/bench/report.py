@@ -17,12 +17,11 @@ from tools.bench.workloads import HEADLINE
 Rows = dict[str, dict[str, Any]]  # Workload -> engine -> figures. The first engine is the reference.
 
 
-def tables(results: dict[str, Rows], digits: int = 2) -> dict[str, str]:
-    """Ratios of times have `digits` decimals."""
+def tables(results: dict[str, Rows]) -> dict[str, str]:
     inference = results["inference"]
     return {
-        "speed": _speed(inference, digits),
-        "streams": _streams(results["streams"], digits),
+        "speed": _speed(inference),
+        "streams": _streams(results["streams"]),
         "start": _start(inference),
         "endurance": markdown(
             ["workload", "resident after a tenth", "resident after all"],
@@ -31,17 +30,15 @@ def tables(results: dict[str, Rows], digits: int = 2) -> dict[str, str]:
                 for title, row in results["endurance"].items()
             ),
         ),
-        "decoders": _decoders(results["decoders"], digits),
+        "decoders": _decoders(results["decoders"]),
         "decoders' memory": _decoders_memory(results["decoders"]),
-        "bfloat16": _bfloat16(
-            inference | {f"{title}, a step": row for title, row in results["training"].items()}, digits
-        ),
-        "training": _training(results["training"], digits),
+        "bfloat16": _bfloat16(inference | {f"{title}, a step": row for title, row in results["training"].items()}),
+        "training": _training(results["training"]),
     }
 
 
 def write(results: dict[str, Rows], page: Path, paddle_python: str) -> None:
-    put_tables(tables(results, digits=1) | {"machine": _machine(paddle_python)}, page)
+    put_tables(tables(results) | {"machine": _machine(paddle_python)}, page)
     _chart(results["inference"], page.with_suffix(".svg"))
 
 
@@ -73,7 +70,7 @@ def _to_faster(figures: dict[str, float]) -> float:
     return max(figures["ratio"], figures.get("to OpenVINO", 0))
 
 
-def _speed(rows: Rows, digits: int) -> str:
+def _speed(rows: Rows) -> str:
     """The headline workloads come first, and their mean right after them."""
 
     def line(title: str, row: dict[str, Any]) -> list[str]:
@@ -83,7 +80,7 @@ def _speed(rows: Rows, digits: int) -> str:
             "compiled" in row and _to_faster(row["compiled"]),
             row.get("control", {}).get("ratio"),
         )
-        cells = [*(_ms(side) if side else "" for side in times), *(f"{n:.{digits}f}" if n else "" for n in ratios)]
+        cells = [*(_ms(side) if side else "" for side in times), *(f"{n:.2f}" if n else "" for n in ratios)]
         return [title, *cells, f"{ours['share']:.0%}", f"{ours['error']:.0e}"]
 
     lines = [line(*item) for item in rows.items()]
@@ -94,10 +91,10 @@ def _speed(rows: Rows, digits: int) -> str:
     return markdown(["workload", *header, "share of peak", "difference"], lines)
 
 
-def _streams(rows: Rows, digits: int) -> str:
+def _streams(rows: Rows) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         ours, peer = row["graphrt"], _peer(row)
-        times = f"{ours['seconds']:.2f} s", f"{peer['seconds']:.2f} s", f"{ours['ratio']:.{digits}f}"
+        times = f"{ours['seconds']:.2f} s", f"{peer['seconds']:.2f} s", f"{ours['ratio']:.2f}"
         return [title, *times, f"{ours['peak']:.0f} MB", f"{peer['peak']:.0f} MB", f"{ours['peak'] / peer['peak']:.2f}"]
 
     header = ["workload", "graphrt", "onnxruntime", "time ratio", "graphrt's memory", "onnxruntime's", "memory ratio"]
@@ -115,16 +112,16 @@ def _start(rows: Rows) -> str:
     )
 
 
-def _decoders(rows: Rows, digits: int) -> str:
+def _decoders(rows: Rows) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         ours, cells = row["graphrt"], [title]
         for part in ("prompt", "token"):
             cells += [
                 *(_ms({"seconds": side[part]}) for side in (ours, _peer(row))),
-                f"{ours[f'{part} ratio']:.{digits}f}",
+                f"{ours[f'{part} ratio']:.2f}",
             ]
         control = ", ".join(
-            f"{row['control'][f'{part} ratio']:.{digits}f}" for part in ("prompt", "token") if "control" in row
+            f"{row['control'][f'{part} ratio']:.2f}" for part in ("prompt", "token") if "control" in row
         )
         return [*cells, control, f"{ours['same']} of {STEPS + 1}"]
 
@@ -144,15 +141,15 @@ def _decoders_memory(rows: Rows) -> str:
     return markdown(["decoder", *header], (line(*item) for item in rows.items()))
 
 
-def _bfloat16(rows: Rows, digits: int) -> str:
+def _bfloat16(rows: Rows) -> str:
     """Calls, and then training steps. The peer's bfloat16 is run only on a processor with a unit for it."""
 
     def errors(side: dict[str, float]) -> str:
         return f"{side['error']:.1e}, {side['rms']:.1e}"
 
     def line(title: str, half: Any, peer: Any) -> list[str]:
-        cells = [title, _ms(half), f"{half['to float32']:.{digits}f}", errors(half)]
-        return cells + ([f"{half['to its peer']:.{digits}f}", errors(peer)] if peer else [])
+        cells = [title, _ms(half), f"{half['to float32']:.2f}", errors(half)]
+        return cells + ([f"{half['to its peer']:.2f}", errors(peer)] if peer else [])
 
     sides = [(engine, rivals["to its peer"]) for engine, rivals in RIVALS.items()]
     lines = [line(title, *map(row.get, names)) for title, row in rows.items() for names in sides if names[0] in row]
@@ -160,14 +157,14 @@ def _bfloat16(rows: Rows, digits: int) -> str:
     return markdown(header[: max(map(len, lines), default=0)], lines)
 
 
-def _training(rows: Rows, digits: int) -> str:
+def _training(rows: Rows) -> str:
     def line(title: str, row: dict[str, Any]) -> list[str]:
         ours = row["graphrt gradient"]
         return [
             title,
             _ms(ours),
             _ms(_peer(row)),
-            f"{ours['ratio']:.{digits}f}",
+            f"{ours['ratio']:.2f}",
             f"{ours['peak']:.0f} MB",
             f"{_peer(row)['peak']:.0f} MB",
             f"{ours['error']:.0e}",
@@ -177,7 +174,7 @@ def _training(rows: Rows, digits: int) -> str:
     lines = [line(*item) for item in rows.items()]
     if lines:
         mean = statistics.geometric_mean(row["graphrt gradient"]["ratio"] for row in rows.values())
-        lines.append(["**geometric mean**", "", "", f"**{mean:.{digits}f}**", "", "", "", ""])
+        lines.append(["**geometric mean**", "", "", f"**{mean:.2f}**", "", "", "", ""])
     header = ["graphrt", "PyTorch", "graphrt / PyTorch", "graphrt's memory", "PyTorch's", "difference", "first step"]
     return markdown(["workload", *header], lines)
 
