@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from graphrt.cpu.emitted.epilogue import links_of
 from graphrt.errors import GraphrtError
 from graphrt.extras import jax
 from graphrt.ir import Op, Program
@@ -79,9 +80,11 @@ def _direct(plan: Plan, params: Env, values: Env, runs: int, threads: int | None
 
 
 def _kind(op: Op) -> str:
+    """A fused product is named first: the casts and the concatenation before it only say how it reads its operands."""
     if op.kind != "_fused":
         return op.kind.lstrip("_")
-    return "+".join(_kind(part) if part.kind == "_fused" else part.kind for part in op.attrs["body"].ops)
+    links = links_of(op.attrs["body"])
+    return "+".join(_kind(part) if part.kind == "_fused" else part.kind for part in links[links[0].kind == "concat" :])
 
 
 @exact

@@ -29,6 +29,7 @@ def test_two_convolutions_take_the_parts(taps):
     np.testing.assert_allclose(model.run({"x": X})["y"], want, atol=1e-5)
     rows = profile(model.program, model.params, model._options, {"x": X}, 1).rows
     assert sum(row.flops for row in rows) == 2 * 2 * want.size * 96 * taps**2
+    assert [row.kind.partition("+")[0] for row in rows if row.flops] == ["conv", "conv"]
 
 
 @pytest.mark.parametrize("case", ["another axis", "fetched", "groups", "also added"])

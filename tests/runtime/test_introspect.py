@@ -38,3 +38,12 @@ def test_the_profile_uses_the_models_own_names():
     inputs, params = {"x": np.zeros((4, 64, 64))}, {"w": np.ones((64, 256))}
     result = profile(program(), params, Options(resolve("cpu")), inputs, runs=2)
     assert ('the "product"', "matmul") in [row[:2] for row in result.rows if row.seconds > 0]
+
+
+def test_the_profile_charges_a_product_of_narrow_weights_to_the_product():
+    b = graphrt.Builder()
+    x, w = b.input("x", [4, 512], "float32"), b.param("w", [512, 256], "float16")
+    b.output("y", b.op("relu", b.op("matmul", x, b.op("cast", w, dtype="float32"))))
+    inputs, params = {"x": np.zeros((4, 512), np.float32)}, {"w": np.ones((512, 256), np.float16)}
+    result = profile(b.build(), params, Options(resolve("cpu"), executor="direct"), inputs, runs=1)
+    assert [row.kind for row in result.rows if row.flops] == ["matmul+relu"]
