@@ -1,8 +1,7 @@
 """Let convolutions read the parts of a concatenation where they lie, so that it is never made."""
 
-from graphrt.cpu.emitted.epilogue import links_of
 from graphrt.ir.graph import Graph, Node
-from graphrt.passes.epilogues import as_layer, fused
+from graphrt.passes.epilogues import as_layer, fixed_convolution, fused
 
 
 def join_concats(g: Graph) -> None:
@@ -21,8 +20,6 @@ def join_concats(g: Graph) -> None:
 
 def _takes_parts(g: Graph, node: Node, name: str, axis: int) -> bool:
     """Whether the node is a plain convolution with fixed weights, whose channels lie along `axis` of `name`."""
-    conv = links_of(node.attrs["body"])[0] if node.kind == "_fused" else node
-    if conv.kind != "conv" or conv.attrs.get("layout", "nchw") != "nchw" or conv.attrs.get("groups", 1) != 1:
+    if (conv := fixed_convolution(g, node)) is None or conv.attrs.get("groups", 1) != 1:
         return False
-    is_fixed = g.fixed.issuperset(node.inputs[1 : len(conv.inputs)])
-    return is_fixed and name not in node.inputs[1:] and axis in (1, 1 - (g.rank(node.inputs[1]) or 0))
+    return name not in node.inputs[1:] and axis in (1, 1 - (g.rank(node.inputs[1]) or 0))

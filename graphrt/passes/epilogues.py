@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from graphrt.cpu.emitted.epilogue import HEADS, INTEGER_PRODUCTS, MOST_STEPS, STEPS_WITH_CONSTANTS, is_step
+from graphrt.cpu.emitted.epilogue import HEADS, INTEGER_PRODUCTS, MOST_STEPS, STEPS_WITH_CONSTANTS, is_step, links_of
 from graphrt.ir import Input, Op, Output, Program, TensorType
 from graphrt.ir.graph import Graph, Node
 from graphrt.passes.exposure import inner_convolutions
@@ -89,6 +89,13 @@ def as_layer(node: Node) -> Op:
     """The node as a `_fused` op, for the body of another."""
     operands, attrs = as_fused(node)
     return Op("_fused", tuple(operands), node.outputs, attrs, node.origin)
+
+
+def fixed_convolution(g: Graph, node: Node) -> Op | Node | None:
+    """The channels-first convolution with fixed weights that the node is, or starts with."""
+    conv = links_of(node.attrs["body"])[0] if node.kind == "_fused" else node
+    is_plain = conv.kind == "conv" and conv.attrs.get("layout", "nchw") == "nchw"
+    return conv if is_plain and g.fixed.issuperset(node.inputs[1 : len(conv.inputs)]) else None
 
 
 def widening(body: Program, place: int) -> Program:

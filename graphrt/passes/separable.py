@@ -1,8 +1,7 @@
 """Give a depthwise convolution the layers on either side of it, so that their wide tensors can stay in the cache."""
 
-from graphrt.cpu.emitted.epilogue import links_of
 from graphrt.ir.graph import Graph, Node
-from graphrt.passes.epilogues import as_layer, fused
+from graphrt.passes.epilogues import as_layer, fixed_convolution, fused
 
 
 def join_separable(g: Graph) -> None:
@@ -27,11 +26,10 @@ def join_separable(g: Graph) -> None:
 
 def _convolution(g: Graph, node: Node, depthwise: bool = False) -> bool:
     """Whether the node is a convolution of an image with fixed weights, and either depthwise or of 1x1."""
-    conv = links_of(node.attrs["body"])[0] if node.kind == "_fused" else node
-    if conv.kind != "conv" or conv.attrs.get("layout", "nchw") != "nchw":
+    if (conv := fixed_convolution(g, node)) is None:
         return False
     shape, groups = g.facts[node.inputs[1]].shape or (), conv.attrs.get("groups", 1)
-    if len(shape) != 4 or not g.fixed.issuperset(node.inputs[1 : len(conv.inputs)]) or node.inputs[0] in g.fixed:
+    if len(shape) != 4 or node.inputs[0] in g.fixed:
         return False
     return groups > 1 and shape[:2] == (groups, 1) if depthwise else groups == 1 and shape[2:] == (1, 1)
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from graphrt.native import kernels
+from graphrt.cpu.emitted.epilogue import has_bfloat16_unit
 from tools import peers
 from tools.bench import decoders, measure, report
 from tools.bench.workloads import ENDURANCE, HEADLINE, INFERENCE, STREAMS, TRAINING
@@ -55,7 +55,7 @@ def _measure(section: str, workload: Any, skipped: set[str], args: argparse.Name
     def chosen(*engines: str) -> list[str]:
         return [engine for engine in engines if skipped.isdisjoint(engine.split())]
 
-    has_unit = kernels.unit() != kernels.Unit.vectors  # Without one, the peers' bfloat16 is no match.
+    has_unit = has_bfloat16_unit()  # Without one, the peers' bfloat16 is no match.
 
     if section == "decoders":
         return decoders.compare(workload, chosen("onnxruntime", "graphrt", "control"), min(args.rounds, 3))

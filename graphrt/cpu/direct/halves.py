@@ -58,7 +58,7 @@ def _widen(x: np.ndarray) -> Any:
 
 def widened(x: np.ndarray) -> np.ndarray:
     """A value that may have been stored as bfloat16, as float32."""
-    return x if (wide := _caster("bfloat16", True)(x)) is NotImplemented else wide
+    return x if (wide := _widen(x)) is NotImplemented else wide
 
 
 @native_kernel("cast", ANY)

@@ -6,8 +6,8 @@
 #include "kernels/attention_weights.h"
 #include "kernels/gemm.h"
 #include "kernels/gradients.h"
-#include "kernels/norm.h"
 #include "kernels/outer.h"
+#include "kernels/softmax.h"
 
 namespace graphrt {
 namespace {
@@ -25,8 +25,8 @@ void copy_rows(const float* from, Index from_pitch, Index rows, Index columns, c
 // One query's scores become its weights, and the gradient for those becomes that for the product of q and k.
 void through_softmax(const Attention& attention, const float* mask, Index mask_stride, Index keys, float* scores,
                      float* gradient) {
-  scale_and_mask(scores, keys, attention, mask, mask_stride);
-  const float inverse = 1 / exponentiate_row(scores, keys, scores), scale = attention.scale;
+  const float top = scale_and_mask(scores, keys, attention, mask, mask_stride);
+  const float inverse = 1 / exponentiate_row(scores, keys, top, scores), scale = attention.scale;
   if (std::isnan(inverse)) {
     std::fill_n(scores, keys, attention.zero_nan ? 0 : inverse), std::fill_n(gradient, keys, 0.f);
     return;
@@ -53,7 +53,7 @@ void through_softmax(const Attention& attention, const float* mask, Index mask_s
 void head_gradient(const Attention& attention, Index head, const Matrix& g, const Matrix& for_q, const Matrix& for_k,
                    const Matrix& for_v) {
   const Matrix q = matrix_of(attention.q, head), k = matrix_of(attention.k, head), v = matrix_of(attention.v, head);
-  const Matrix mask = attention.mask ? matrix_of(*attention.mask, head) : Matrix{};
+  const Matrix mask = mask_of(attention, head);
   const Index width = k.rows, keys = k.columns, values = v.columns, tall = round_up(keys, kTileRows);
   const Index pitch = odd_pitch(keys), q_pitch = round_up(width, kLanes), v_pitch = round_up(values, kLanes);
   thread_local Scratch<float> room;
@@ -77,7 +77,7 @@ void head_gradient(const Attention& attention, Index head, const Matrix& g, cons
     multiply(queries, q.row_stride, count, k_columns, 0, keys, nullptr, weights, pitch);
     multiply(cotangents, g.row_stride, count, v_columns, 0, keys, nullptr, slopes, pitch);
     for (Index i = 0; i < count; i++) {
-      const float* shifts = mask.data ? mask.data + (first + i) * mask.row_stride : nullptr;
+      const float* shifts = shifts_of(mask, first + i);
       through_softmax(attention, shifts, mask.column_stride, keys, weights + i * pitch, slopes + i * pitch);
     }
     float* out = const_cast<float*>(for_q.data) + first * for_q.row_stride;

@@ -1,6 +1,7 @@
 // Attention for a few queries, as a decoder has, on the keys and values where they lie.
 #include "base/threads.h"
 #include "kernels/attention_weights.h"
+#include "kernels/softmax.h"
 
 namespace graphrt {
 namespace {

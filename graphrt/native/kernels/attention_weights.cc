@@ -35,9 +35,7 @@ float weigh(const Attention& attention, const Matrix& mask, Index head, Index qu
     return std::fill_n(scores, count, 0.f), 1;
   }
   if (rules && rules->sinks) top = std::max(top, scores[count++] = rules->sinks[head % rules->heads]);
-  const float inverse = 1 / sum_lanes(exponentiate(scores, count, top, 1, [=](Index i, Vec powers, Index lanes) ALWAYS {
-                          store(scores + i, powers, lanes);
-                        }));
+  const float inverse = 1 / exponentiate_row(scores, count, top, scores);
   if (attention.zero_nan && inverse != inverse) return std::fill_n(scores, count, 0.f), 1;
   return inverse;
 }

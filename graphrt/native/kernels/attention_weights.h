@@ -1,7 +1,6 @@
 // Which keys a query sees, and how much of each: what the kernels of attention share.
 #pragma once
 
-#include "base/simd.h"
 #include "kernels/attention.h"
 
 namespace graphrt {
@@ -27,10 +26,6 @@ inline Matrix mask_of(const Attention& attention, Index head) {
 
 inline const float* shifts_of(const Matrix& mask, Index query, Index key = 0) {
   return mask.data ? mask.data + query * mask.row_stride + key * mask.column_stride : nullptr;
-}
-
-inline void scale_row(float* row, Index count, float factor) {
-  for_vectors(count, [=](Index at, Index lanes) { store(row + at, load(row + at, lanes) * factor, lanes); });
 }
 
 // So many heads in a row have the same keys and values.

@@ -195,8 +195,7 @@ Filter::Filter(const Tensor& w, const float* factors, Format format) : Filter(w.
   parallel_for(groups * panels, 2.0 * w.size(), [&](Index task) {
     const Index index = task / panels, column = task % panels * kPanel;
     const float* own_factors = factors ? factors + index * outputs : nullptr;
-    if (line && std::abs(line->strides[0]) == 1 && column + kPanel <= outputs && inputs == w.shape[2] &&
-        inputs % 2 == 0) {
+    if (line && std::abs(line->strides[0]) == 1 && column + kPanel <= outputs && !is_padded && inputs % 2 == 0) {
       const Taps some{w.floats() + index * w.strides[0] + column * w.strides[1], w.strides[1], w.strides[2],
                       taps.size(), line->strides[0] < 0};
       return pack_taps(some, own_factors ? own_factors + column : nullptr, group(index), column);

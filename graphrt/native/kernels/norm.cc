@@ -118,16 +118,10 @@ void standardize(const float* x, Index pixels, Index channels, const float* term
 
 }  // namespace
 
-float exponentiate_row(const float* x, Index length, float* y) {
-  return sum_lanes(exponentiate(x, length, largest(x, length), 1,
-                                [=](Index i, Vec powers, Index lanes) ALWAYS { store(y + i, powers, lanes); }));
-}
-
 void softmax(const float* x, Index rows, Index length, float* y) {
   each_row(rows, length, 10, [=](Index at) {
     const FlushSubnormals flush;
-    const float inverse = 1 / exponentiate_row(x + at, length, y + at);
-    for_vectors(length, [&](Index i, Index lanes) { store(y + at + i, load(y + at + i, lanes) * inverse, lanes); });
+    scale_row(y + at, length, 1 / exponentiate_row(x + at, length, largest(x + at, length), y + at));
   });
 }
 

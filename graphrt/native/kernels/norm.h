@@ -5,9 +5,6 @@
 
 namespace graphrt {
 
-// y = exp(x - max(x)), which may be done in place. Gives the sum.
-float exponentiate_row(const float* x, Index length, float* y);
-
 void softmax(const float* x, Index rows, Index length, float* y);
 void log_softmax(const float* x, Index rows, Index length, float* y);
 

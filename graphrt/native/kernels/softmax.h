@@ -1,4 +1,4 @@
-// The two passes over a row that softmax and attention share.
+// The passes over a row that softmax and attention share.
 #pragma once
 
 #include "kernels/functions.h"
@@ -49,6 +49,16 @@ INLINE Vec exponentiate(const float* x, Index length, float top, float scale, Pu
     total += sums;
   }
   return total;
+}
+
+// y = exp(x - top), which may be done in place. Gives the sum.
+INLINE float exponentiate_row(const float* x, Index length, float top, float* y) {
+  return sum_lanes(
+      exponentiate(x, length, top, 1, [=](Index i, Vec powers, Index lanes) ALWAYS { store(y + i, powers, lanes); }));
+}
+
+inline void scale_row(float* row, Index count, float factor) {
+  for_vectors(count, [=](Index at, Index lanes) { store(row + at, load(row + at, lanes) * factor, lanes); });
 }
 
 }  // namespace graphrt

@@ -64,6 +64,7 @@ std::optional<Epilogue> Chain::in_passing(int rank) const {
 }
 
 bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found, bool rounds) const {
+  static const Step rounded_add = *find_step("add_bfloat16", 0, 0);
   if (shape.rank() < least_rank_) return false;
   size_t used = 0;
   for (size_t i = 0; i < steps_.size(); found.shapes[i++] = shape) {
@@ -71,7 +72,7 @@ bool Chain::find_operands(Dims shape, const nb::args& given, Operands& found, bo
     if (!steps_[i].has_operand) continue;
     if (constants_[i].is_none() && used == given.size()) return false;
     const nb::handle array = constants_[i].is_none() ? nb::handle(given[used++]) : nb::handle(constants_[i]);
-    if (rounds && steps_[i].name == "add" && bfloat16s(array)) found.steps[i] = *find_step("add_bfloat16", 0, 0);
+    if (rounds && steps_[i].name == "add" && bfloat16s(array)) found.steps[i] = rounded_add;
     auto operand = typed(array, found.steps[i].operand_type);
     if (!operand || (axes_[i] >= 0 && axes_[i] + operand->rank() > shape.rank())) return false;
     while (axes_[i] >= 0 && axes_[i] + operand->rank() < shape.rank()) operand->shape.push(1), operand->strides.push(0);
